@@ -1,0 +1,55 @@
+//! Driver results.
+
+use std::ffi::CStr;
+use std::fmt;
+
+use crate::sys;
+
+/// The `CUresult` values that gpunap tells apart.
+#[allow(missing_docs)]
+pub mod code {
+    pub const SUCCESS: i32 = 0;
+    pub const INVALID_VALUE: i32 = 1;
+    pub const OUT_OF_MEMORY: i32 = 2;
+    pub const NOT_INITIALIZED: i32 = 3;
+    pub const NO_DEVICE: i32 = 100;
+    pub const INVALID_CONTEXT: i32 = 201;
+    pub const OPERATING_SYSTEM: i32 = 304;
+    pub const INVALID_HANDLE: i32 = 400;
+    pub const NOT_FOUND: i32 = 500;
+    pub const NOT_SUPPORTED: i32 = 801;
+    pub const UNKNOWN: i32 = 999;
+}
+
+/// A driver call that failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Error {
+    /// The entry point.
+    pub call: &'static str,
+    /// Its `CUresult`.
+    pub code: i32,
+}
+
+/// The outcome of a driver call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// The driver's own words for the result.
+    pub fn text(&self) -> String {
+        let mut text = std::ptr::null();
+        // SAFETY: `text` is a valid place for the pointer.
+        if unsafe { sys::cuGetErrorString(self.code, &mut text) }.is_err() || text.is_null() {
+            return "unknown error".into();
+        }
+        // SAFETY: the driver returned one of its static C strings.
+        unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} failed: {} (CUDA error {})", self.call, self.text(), self.code)
+    }
+}
+
+impl std::error::Error for Error {}

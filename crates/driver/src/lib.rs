@@ -1,0 +1,21 @@
+//! The CUDA driver, loaded at run time: raw calls in [`sys`], and owning handles on top of them.
+
+mod checkpoint;
+mod context;
+mod device;
+mod error;
+mod library;
+mod memory;
+pub mod nvml;
+mod stream;
+pub mod sys;
+mod vmm;
+
+pub use checkpoint::{MIN_DRIVER, Process, ProcessState};
+pub use context::{Context, Current, Primary};
+pub use device::{Device, Uuid, attribute, init, version};
+pub use error::{Error, Result, code};
+pub use library::{SONAME, is_simulated, load, set_resolver};
+pub use memory::{DeviceBuffer, Pinned};
+pub use stream::{Function, Module, Stream};
+pub use vmm::{Access, Location, Physical, Properties, Reservation, set_access, unmap};

@@ -1,0 +1,85 @@
+//! Plain device allocations and pinned host ranges. Make and drop them with their context current.
+
+use crate::sys::{self, out};
+use crate::{Error, Result, code};
+
+/// Memory from `cuMemAlloc`.
+pub struct DeviceBuffer {
+    address: u64,
+    size: u64,
+}
+
+impl DeviceBuffer {
+    /// Allocates `size` bytes.
+    pub fn new(size: u64) -> Result<Self> {
+        // SAFETY: `out` gives a valid place.
+        Ok(Self { address: out(|address| unsafe { sys::cuMemAlloc_v2(address, size) })?, size })
+    }
+
+    /// Its device address.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Its size.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Copies `data` to `offset`, and waits until it has arrived.
+    pub fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
+        let to = self.at("cuMemcpyHtoD_v2", offset, data.len())?;
+        // SAFETY: `data` is readable, and the driver is done with it on return.
+        unsafe { sys::cuMemcpyHtoD_v2(to, data.as_ptr().cast(), data.len() as u64) }?;
+        // SAFETY: the null stream always exists. A copy from pageable memory may still be on its way there.
+        unsafe { sys::cuStreamSynchronize(0) }
+    }
+
+    /// Fills `data` from `offset`.
+    pub fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
+        let from = self.at("cuMemcpyDtoH_v2", offset, data.len())?;
+        // SAFETY: `data` is writable, and the copy is complete on return.
+        unsafe { sys::cuMemcpyDtoH_v2(data.as_mut_ptr().cast(), from, data.len() as u64) }
+    }
+
+    fn at(&self, call: &'static str, offset: u64, len: usize) -> Result<u64> {
+        let inside = offset.checked_add(len as u64).is_some_and(|end| end <= self.size);
+        inside.then(|| self.address + offset).ok_or(Error { call, code: code::INVALID_VALUE })
+    }
+}
+
+impl Drop for DeviceBuffer {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours and not used again.
+        let _ = unsafe { sys::cuMemFree_v2(self.address) };
+    }
+}
+
+/// Host memory registered for DMA, which kernels reach at its host address.
+pub struct Pinned(usize);
+
+impl Pinned {
+    /// Registers a range.
+    ///
+    /// # Safety
+    /// The range must stay mapped until the result is dropped.
+    pub unsafe fn new(host: *mut u8, len: usize) -> Result<Self> {
+        const PORTABLE_AND_MAPPED: u32 = 3;
+        // SAFETY: the caller vouches for the range.
+        unsafe { sys::cuMemHostRegister_v2(host.cast(), len as u64, PORTABLE_AND_MAPPED) }?;
+        let pinned = Self(host as usize);
+        // SAFETY: `out` gives a valid place, and the range is registered.
+        let seen_at = out(|address| unsafe { sys::cuMemHostGetDevicePointer_v2(address, host.cast(), 0) })?;
+        if seen_at != host as u64 {
+            return Err(Error { call: "cuMemHostGetDevicePointer_v2", code: code::NOT_SUPPORTED });
+        }
+        Ok(pinned)
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: `new` registered this address.
+        let _ = unsafe { sys::cuMemHostUnregister(self.0 as *mut _) };
+    }
+}
