@@ -1,0 +1,245 @@
+//! What a CUDA process under the preload can be asked. Every answer is a `Result` of the type that the request names.
+//!
+//! `Pause`, `Resume` and `Unpark` reserve the process for their connection. If that closes while the process has its
+//! GPU state, the process runs on.
+
+use serde::{Deserialize, Serialize};
+
+use crate::keeper::Order;
+use crate::{Failure, Item, Transfer};
+
+/// A request to a process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Answers with a [`Status`], at once.
+    Status,
+    /// Closes the gate and waits for the GPU's work, or fails with the gate open. Answers with [`Sharing`].
+    Pause {
+        /// How long to try.
+        timeout_ms: u64,
+    },
+    /// Takes a paused process off the GPU. Answers with a [`Report`]. One descriptor may come along: a folder that is
+    /// to hold the data in place of memory.
+    Suspend(SuspendOptions),
+    /// Brings a suspended process back, paused. Answers with a [`Report`].
+    Resume(ResumeOptions),
+    /// Lets a paused process run. Answers with `()`.
+    Proceed,
+    /// Hands a paused process's buffers to the caller. Answers with an [`Exported`], then sends the descriptors of
+    /// its orders' items.
+    Export,
+    /// Takes a process that has exported its buffers off the GPU without saving them. Answers with [`Parked`], then
+    /// closes every socket, this one last, until its doorbell rings.
+    Park,
+    /// Brings a parked process back, paused. The descriptors follow in the order of `Export`. Answers with a [`Report`].
+    Unpark(Unpark),
+    /// For CUDA IPC: lends a buffer to the caller. Answers with `()` and its descriptor.
+    Borrow {
+        /// The buffer.
+        id: u64,
+    },
+    /// For CUDA IPC: the caller no longer maps a buffer. Answers with `()`.
+    Return {
+        /// The buffer.
+        id: u64,
+    },
+}
+
+/// Options of [`Request::Suspend`].
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SuspendOptions {
+    /// Copy every chunk.
+    pub full: bool,
+    /// Fingerprint every chunk, and have the next resume check them.
+    pub check: bool,
+}
+
+/// Options of [`Request::Resume`].
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ResumeOptions {
+    /// Prove that every chunk is as it was.
+    pub check: bool,
+    /// Give the host copy back afterwards.
+    pub drop_cache: bool,
+    /// Do not insist on room for the driver's own state.
+    pub force: bool,
+}
+
+/// The contents of [`Request::Unpark`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Unpark {
+    /// How many descriptors follow.
+    pub descriptors: usize,
+    /// Whether this is a copy that CRIU has brought back, and not the process that was dumped.
+    pub restored: bool,
+    /// Pairs of old and new GPU UUIDs.
+    pub device_map: Vec<(String, String)>,
+    /// The keeper to use from now on.
+    pub keeper: Option<String>,
+}
+
+/// Where a process is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// Its CUDA calls run.
+    #[default]
+    Running,
+    /// It is on the GPU, and its CUDA calls wait.
+    Paused,
+    /// It is leaving the GPU.
+    Suspending,
+    /// It is off the GPU, with its data in a host copy.
+    Suspended,
+    /// It is coming back.
+    Resuming,
+    /// It is off the GPU for a snapshot, whose taker holds its GPU memory.
+    Snapshotting,
+    /// The driver has lost its state.
+    Failed,
+}
+
+impl std::fmt::Display for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// What a process says about itself.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    /// Where it is.
+    pub state: State,
+    /// GPU memory that gpunap moves itself.
+    pub tracked_bytes: u64,
+    /// The number of buffers in that.
+    pub buffers: u64,
+    /// The application's GPU allocations that are left to the driver's checkpoint.
+    pub driver_bytes: u64,
+    /// Host memory that holds its copy of GPU data.
+    pub host_bytes: u64,
+    /// How many of the tracked bytes the operation in progress has dealt with.
+    pub progress_bytes: u64,
+    /// Completed suspends and snapshots.
+    pub checkpoints: u64,
+    /// How often it has been brought back from a snapshot.
+    pub restores: u64,
+    /// What would make a checkpoint fail.
+    pub blockers: Vec<Failure>,
+    /// While it is off the GPU, what it needs to come back.
+    pub needs: Vec<Need>,
+    /// The name of its keeper, if it was given one.
+    pub keeper: Option<String>,
+    /// The driver that it runs on.
+    pub driver: Driver,
+}
+
+/// The memory that a process needs on one GPU.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Need {
+    /// The GPU's UUID.
+    pub gpu: String,
+    /// The GPU's model.
+    pub model: String,
+    /// For its buffers.
+    pub tracked_bytes: u64,
+    /// For the driver's state, by estimate.
+    pub driver_bytes: u64,
+    /// Whether a keeper has the data, and so will secure the memory.
+    pub kept: bool,
+}
+
+/// What another process needs to see the same GPUs through the same driver.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Driver {
+    /// The CUDA version that it implements.
+    pub version: i32,
+    /// Whether it is the simulated one.
+    pub simulated: bool,
+    /// The library's path.
+    pub path: String,
+    /// The environment variables for which [`Driver::reads`] holds.
+    pub environment: Vec<(String, String)>,
+}
+
+impl Driver {
+    /// Whether an environment variable decides which GPUs a process sees.
+    pub fn reads(name: &str) -> bool {
+        ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"].contains(&name) || name.starts_with("GPUNAP_SIM_")
+    }
+
+    /// This process's variables for which [`Driver::reads`] holds, sorted.
+    pub fn own_environment() -> Vec<(String, String)> {
+        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+            Some((name.into_string().ok().filter(|name| Self::reads(name))?, value.into_string().ok()?))
+        };
+        let mut variables: Vec<_> = std::env::vars_os().filter_map(text).collect();
+        variables.sort();
+        variables
+    }
+}
+
+/// The processes that share GPU memory with a paused one. They have to leave the GPU together.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sharing {
+    /// The process's pid in its own namespace.
+    pub own_pid: u32,
+    /// The others' pids in that namespace.
+    pub peers: Vec<u32>,
+}
+
+/// One step of an operation. Steps may overlap.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Phase {
+    /// What was done.
+    pub name: String,
+    /// How long it took.
+    pub seconds: f64,
+}
+
+/// The account of one process's suspend or resume.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    /// The bulk data.
+    pub transfer: Transfer,
+    /// Whether a keeper moved it.
+    pub keeper: bool,
+    /// The host memory that the driver took for its own state.
+    pub driver_staging_bytes: u64,
+    /// The steps, in order.
+    pub phases: Vec<Phase>,
+}
+
+/// The answer to [`Request::Export`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Exported {
+    /// What a keeper needs to save the buffers, one order for each GPU.
+    pub orders: Vec<Order>,
+    /// A descriptor in the process. Writing a byte to it has a parked process listen again.
+    pub doorbell: i32,
+}
+
+impl Exported {
+    /// The buffers, in the order of their descriptors.
+    pub fn items(&self) -> impl Iterator<Item = &Item> {
+        self.orders.iter().flat_map(|order| &order.items)
+    }
+}
+
+/// The answer to [`Request::Park`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Parked {
+    /// The steps.
+    pub report: Report,
+    /// What the process needs to come back.
+    pub needs: Vec<Need>,
+}

@@ -1,0 +1,129 @@
+//! What the keeper can be asked. Each request has a connection of its own.
+
+use std::os::fd::OwnedFd;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Channel, Item, Kind, Method, Result, Transfer, socket};
+
+/// The environment variable that names a job's keeper.
+pub const VARIABLE: &str = "GPUNAP_KEEPER";
+
+/// One process's buffers on one GPU.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Order {
+    /// The GPU's UUID.
+    pub gpu: String,
+    /// The seed of the process's fingerprint key.
+    pub seed: [u32; 8],
+    /// The number of this save among the process's. Forecasts hold only against the one before.
+    pub generation: u64,
+    /// How to decide what to copy.
+    pub method: Method,
+    /// The buffers.
+    pub items: Vec<Item>,
+}
+
+/// A request to the keeper.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Answers with a [`Status`].
+    Status,
+    /// Stay alive as long as the caller does. Answers with `()`.
+    Attach,
+    /// Get ready, in the background, to save this much of the caller's. Answers with `()`.
+    Prepare {
+        /// The GPU's UUID.
+        gpu: String,
+        /// The caller's tracked bytes there.
+        bytes: u64,
+    },
+    /// Saves buffers. Answers with `()`, receives their descriptors, then sends [`Event`]s. The host copy stays as
+    /// it is until the connection closes.
+    Save {
+        /// Whose they are, if not the caller's.
+        pid: Option<u32>,
+        /// The buffers.
+        order: Order,
+    },
+    /// Allocates the caller's buffers anew and loads them. Sends [`Event`]s.
+    Load {
+        /// The buffers, as they were saved.
+        order: Order,
+        /// How much more must be free, for the driver's state.
+        headroom: u64,
+        /// Whether to prove that every chunk is as it was.
+        check: bool,
+    },
+    /// Holds a process's descriptors, which follow, during a snapshot, and answers with `()`. If the connection
+    /// closes, the keeper gives them back to the process unless it is running again.
+    Guard {
+        /// The process.
+        pid: u32,
+        /// Its doorbell.
+        doorbell: i32,
+        /// How many descriptors follow.
+        descriptors: usize,
+    },
+    /// Drops the caller's host copies, and prepares no more for it. Answers with `()`.
+    Forget,
+    /// Gives up the keeper's own GPU memory until it is next needed. Answers with `()`.
+    Release,
+}
+
+/// News of a save or load, each wrapped in a `Result`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    /// This many more bytes have been dealt with.
+    Progress(u64),
+    /// The descriptors of the next buffers of a load come with this. With the last, all memory is secured.
+    Buffers,
+    /// The end. After a save, two descriptors come with this: the host copy's pool and its index.
+    Done(Transfer),
+}
+
+/// What the keeper says about itself.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    /// Its pid.
+    pub pid: u32,
+    /// GPU memory that its contexts hold.
+    pub gpu_bytes: u64,
+    /// The most host memory that it prepares ahead of need.
+    pub budget_bytes: u64,
+    /// Whether it is still preparing.
+    pub preparing: bool,
+    /// The host memory that it holds for each process.
+    pub host_bytes: Vec<(u32, u64)>,
+}
+
+/// Connects to the keeper called `name`, which must be this user's or root's.
+pub fn connect(name: &str) -> Result<Channel> {
+    let stream = socket::connect(name).map_err(|_| Kind::Failed.because("the keeper is not running"))?;
+    if !socket::is_trusted(&stream) {
+        return Err(Kind::Failed.because("the keeper's socket belongs to another user"));
+    }
+    Ok(stream.into())
+}
+
+/// Reads the next event that is not progress.
+pub fn next_event(channel: &Channel, progress: &dyn Fn(u64)) -> Result<(Event, Vec<OwnedFd>)> {
+    loop {
+        let (event, descriptors) = channel.receive_with::<Result<Event>>().map_err(|lost| lost.during("the keeper"))?;
+        match event? {
+            Event::Progress(bytes) => progress(bytes),
+            event => return Ok((event, descriptors)),
+        }
+    }
+}
+
+/// Reads events up to the end of a save or load.
+pub fn finish(channel: &Channel, progress: &dyn Fn(u64)) -> Result<(Transfer, Vec<OwnedFd>)> {
+    match next_event(channel, progress)? {
+        (Event::Done(transfer), descriptors) => Ok((transfer, descriptors)),
+        _ => Err(Kind::Failed.because("the keeper sent more buffers than it was asked for")),
+    }
+}
