@@ -113,7 +113,8 @@ fn take_lock(layout: &Layout) -> Result<Locked> {
 /// What a newer format needs of the store cannot be known, so nothing may be changed beside it.
 fn refuse_newer_files(layout: &Layout) -> Result<()> {
     let manifests = layout.snapshot_ids()?.into_iter().map(|id| (layout.manifest(id), Kind::Manifest));
-    for (path, kind) in manifests.chain([(layout.join(layout::JOB), Kind::Job)]) {
+    let own_files = [(layout.join(layout::MARKER), Kind::Marker), (layout.join(layout::JOB), Kind::Job)];
+    for (path, kind) in manifests.chain(own_files) {
         if let Err(error) = fsutil::open(&path).and_then(|(file, _)| envelope::read_header(&file, &path, kind)) {
             error.into_damage()?;
         }

@@ -1,0 +1,11 @@
+//! The store through its public interface.
+
+mod common;
+mod crash;
+mod damage;
+mod file_systems;
+mod forge;
+mod format;
+mod privacy;
+mod pruning;
+mod writing;
