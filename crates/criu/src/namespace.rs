@@ -1,0 +1,67 @@
+//! A pid namespace for a job whose pids are taken.
+//!
+//! The job's root is the caller's own child there too, so the namespace's init has nothing to report and can be a
+//! shell loop: it reaps orphans, and ends when it is alone.
+
+use std::fs::File;
+use std::io::{self, PipeWriter};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::thread;
+
+use crate::error::{Context, Result};
+use crate::spawn::{self, Place};
+use crate::{Pid, procfs};
+
+const INIT: &str = "PATH=$PATH:/usr/bin:/bin; read -r _; while kill -0 -1; do sleep 1; done";
+
+#[derive(Debug)]
+pub(crate) struct Namespace {
+    init: Pid,
+    /// While this is open, the init waits for the job to arrive.
+    hold: Option<PipeWriter>,
+}
+
+impl Namespace {
+    /// Creates a namespace that gives out only pids above `last_pid`.
+    pub fn create(last_pid: Pid) -> Result<Self> {
+        let create = || {
+            let (held, hold) = io::pipe()?;
+            let null = File::options().write(true).open("/dev/null")?;
+            let arguments = ["-c", INIT, "gpunap-init"].map(Into::into);
+            let descriptors = [held.as_fd(), null.as_fd(), null.as_fd()];
+            let init = spawn::spawn(Path::new("/bin/sh"), &arguments, &descriptors, Place::Init { last_pid })?;
+            Ok(Self { init, hold: Some(hold) })
+        };
+        create().cannot(|| "create a pid namespace for the job, whose pids are taken".into())
+    }
+
+    pub fn place(&self) -> Place {
+        Place::Beside(self.init)
+    }
+
+    /// Lets the namespace end with its last process.
+    pub fn release(&mut self) {
+        self.hold = None;
+    }
+
+    /// Each process's pid inside the namespace and outside it.
+    pub fn members(&self) -> Vec<(Pid, Pid)> {
+        let Some(identity) = procfs::namespace(self.init, "pid") else { return Vec::new() };
+        let inside = procfs::numbered("/proc").filter(|&pid| procfs::namespace(pid, "pid") == Some(identity));
+        inside.filter(|&pid| pid != self.init).filter_map(|pid| Some((procfs::own_pid(pid)?, pid))).collect()
+    }
+
+    /// Kills everything inside.
+    pub fn kill(&self) {
+        let _ = spawn::kill(self.init, libc::SIGKILL);
+    }
+}
+
+impl Drop for Namespace {
+    fn drop(&mut self) {
+        // The init outlives the job's last process, which may be far off.
+        let init = self.init;
+        let _ = thread::Builder::new().name("reap-init".into()).spawn(move || spawn::wait(init));
+    }
+}

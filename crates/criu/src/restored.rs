@@ -1,0 +1,166 @@
+//! A restored job, as its parent sees it.
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::process::ExitStatus;
+use std::ptr;
+
+use crate::error::{Context, Result, checked};
+use crate::namespace::Namespace;
+use crate::signals::Forwarding;
+use crate::tree::Tree;
+use crate::{Pid, procfs, spawn};
+
+/// A process of a restored job.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RestoredProcess {
+    /// Its pid as the caller of the dump saw it.
+    pub dumped_pid: Pid,
+    /// Its pid as it sees it itself.
+    pub own_pid: Pid,
+    /// Its pid as the caller of the restore sees it.
+    pub pid: Pid,
+}
+
+/// A running job whose root is a child of this process. Dropping this leaves it running.
+#[derive(Debug)]
+pub struct Restored {
+    processes: Vec<RestoredProcess>,
+    handles: Vec<Handle>,
+    /// The job is in a session of its own, so the caller's terminal sends it no signals.
+    detached: bool,
+    namespace: Option<Namespace>,
+    status: Option<ExitStatus>,
+    pub(crate) notes: Vec<String>,
+}
+
+impl Restored {
+    /// `locate` gives the caller's pid for a process's own, and must know the root.
+    pub(crate) fn new(
+        tree: &Tree,
+        locate: impl Fn(Pid) -> Option<Pid>,
+        detached: bool,
+        namespace: Option<Namespace>,
+    ) -> Self {
+        let located = tree.processes.iter().filter_map(|process| {
+            Some(RestoredProcess { dumped_pid: process.pid, own_pid: process.own_pid, pid: locate(process.own_pid)? })
+        });
+        let processes: Vec<_> = located.collect();
+        let handles = processes.iter().filter_map(|process| Handle::open(process.pid)).collect();
+        Self { processes, handles, detached, namespace, status: None, notes: Vec::new() }
+    }
+
+    /// The root's pid as the caller sees it.
+    pub fn root(&self) -> Pid {
+        self.processes[0].pid
+    }
+
+    /// The processes, the root first. One that exited at once may be missing.
+    pub fn processes(&self) -> &[RestoredProcess] {
+        &self.processes
+    }
+
+    /// The pid, as the caller sees it, of the process that the caller of the dump knew as `dumped_pid`.
+    pub fn pid_of(&self, dumped_pid: Pid) -> Option<Pid> {
+        self.processes.iter().find(|process| process.dumped_pid == dumped_pid).map(|process| process.pid)
+    }
+
+    /// Whether the job runs in a new pid namespace.
+    pub fn in_namespace(&self) -> bool {
+        self.namespace.is_some()
+    }
+
+    /// What was done to the job's files that the user should hear of, a line each.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// Sends a signal to the root, unless it has been waited for.
+    pub fn signal(&self, signal: c_int) -> Result<()> {
+        if self.status.is_some() {
+            return Ok(());
+        }
+        spawn::kill(self.root(), signal).cannot(|| format!("send signal {signal} to process {}", self.root()))
+    }
+
+    /// Until the result is dropped, passes on what this process receives from `kill` or its terminal: hang-up,
+    /// interrupt, quit, terminate, the user signals, window changes and Ctrl-Z. The signals in `except` are left alone.
+    pub fn forward_signals(&self, except: &[c_int]) -> Result<Forwarding> {
+        Forwarding::start(self.root(), self.detached, except).cannot(|| "forward signals to the job".into())
+    }
+
+    /// Waits for the root to end.
+    pub fn wait(&mut self) -> Result<ExitStatus> {
+        loop {
+            if let Some(status) = self.collect(0)? {
+                return Ok(status);
+            }
+        }
+    }
+
+    /// The root's exit status, if it has ended.
+    pub fn try_wait(&mut self) -> Result<Option<ExitStatus>> {
+        self.collect(libc::WNOHANG)
+    }
+
+    fn collect(&mut self, flags: c_int) -> Result<Option<ExitStatus>> {
+        if self.status.is_none() {
+            self.status = spawn::reap(self.root(), flags).cannot(|| format!("wait for process {}", self.root()))?;
+        }
+        Ok(self.status)
+    }
+
+    /// Kills the restored processes and their descendants, also after the root has ended, and waits until they have
+    /// let go of their files and ports. Returns the root's exit status.
+    pub fn kill(&mut self) -> Result<ExitStatus> {
+        if let Some(namespace) = &self.namespace {
+            self.handles.extend(namespace.members().into_iter().filter_map(|(_, pid)| Handle::open(pid)));
+            namespace.kill();
+        }
+        // Each process is stopped before its children are listed, so that it adds none.
+        let mut next = 0;
+        while let Some(handle) = self.handles.get(next) {
+            next += 1;
+            if handle.signal(libc::SIGSTOP).is_ok() {
+                let mut found = procfs::descendants(handle.pid);
+                found.retain(|pid| self.handles.iter().all(|known| known.pid != *pid || known.signal(0).is_err()));
+                self.handles.extend(found.into_iter().filter_map(Handle::open));
+            }
+        }
+        self.handles.iter().for_each(|handle| drop(handle.signal(libc::SIGKILL)));
+        self.signal(libc::SIGKILL)?;
+        let status = self.wait();
+        self.handles.drain(..).for_each(Handle::wait);
+        status
+    }
+}
+
+/// A reference to a process that does not pass to another when its pid does.
+#[derive(Debug)]
+struct Handle {
+    pid: Pid,
+    descriptor: OwnedFd,
+}
+
+impl Handle {
+    fn open(pid: Pid) -> Option<Self> {
+        // SAFETY: the call takes no pointers, and the new descriptor has no other owner.
+        let descriptor =
+            unsafe { OwnedFd::from_raw_fd(checked(libc::syscall(libc::SYS_pidfd_open, pid, 0)).ok()? as i32) };
+        Some(Self { pid, descriptor })
+    }
+
+    fn signal(&self, signal: c_int) -> io::Result<()> {
+        let (descriptor, no_details) = (self.descriptor.as_raw_fd(), ptr::null::<libc::siginfo_t>());
+        // SAFETY: the descriptor is open, and the details may be null.
+        checked(unsafe { libc::syscall(libc::SYS_pidfd_send_signal, descriptor, signal, no_details, 0) }).map(drop)
+    }
+
+    fn wait(self) {
+        let mut ended = libc::pollfd { fd: self.descriptor.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        // SAFETY: `ended` is one valid entry.
+        while checked(unsafe { libc::poll(&mut ended, 1, -1) }).is_err_and(|e| e.kind() == io::ErrorKind::Interrupted) {
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! The sockets in an image: which lead out of the tree, and whether those within it fit together.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, Result};
+use crate::images::{self, Files, Image, Kind};
+use crate::proto::Message;
+
+pub(crate) const ESTABLISHED: u64 = 1;
+const CLOSED: u64 = 7;
+pub(crate) const LISTENING: u64 = 10;
+const BOTH_DIRECTIONS: u64 = 3;
+
+mod inet {
+    pub const INODE: u32 = 2;
+    pub const PROTOCOL: u32 = 5;
+    pub const STATE: u32 = 6;
+    pub const LOCAL_PORT: u32 = 7;
+    pub const REMOTE_PORT: u32 = 8;
+    pub const LOCAL_ADDRESS: u32 = 11;
+    pub const REMOTE_ADDRESS: u32 = 12;
+    pub const SHUTDOWN: u32 = 19;
+}
+
+mod stream {
+    pub const UNREAD: u32 = 1;
+    pub const RECEIVED_UP_TO: u32 = 2;
+    pub const UNACKNOWLEDGED: u32 = 3;
+    pub const WRITTEN_UP_TO: u32 = 4;
+    pub const UNSENT: u32 = 12;
+}
+
+mod unix {
+    pub const INODE: u32 = 2;
+    pub const TYPE: u32 = 3;
+    pub const STATE: u32 = 4;
+    pub const CRIU_FLAGS: u32 = 6;
+    pub const PEER: u32 = 8;
+    pub const NAME: u32 = 11;
+    pub const SHUTDOWN: u32 = 12;
+    pub const PERMISSIONS: u32 = 13;
+    pub const DIRECTORY: u32 = 14;
+    pub const DELETED: u32 = 15;
+    /// In `CRIU_FLAGS`: this entry stands for a socket outside the tree.
+    pub const EXTERNAL: u64 = 1;
+}
+
+/// A TCP socket in an image.
+pub(crate) struct Tcp {
+    id: u64,
+    inode: u64,
+    pub state: u64,
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+}
+
+impl Tcp {
+    fn stream(&self, images: &Path) -> Result<Message> {
+        Image::first(images, &format!("tcp-stream-{:x}.img", self.inode))
+    }
+
+    fn peer<'a>(&self, all: &'a [Self]) -> Option<&'a Self> {
+        all.iter().find(|other| (other.local, other.remote) == (self.remote, self.local))
+    }
+}
+
+/// An address from the 32-bit words in which the kernel keeps it. IPv4 mapped into IPv6 comes out as IPv4.
+pub(crate) fn address(words: impl Iterator<Item = u32>, port: u16) -> SocketAddr {
+    let bytes: Vec<u8> = words.flat_map(u32::to_ne_bytes).collect();
+    let ip =
+        <[u8; 16]>::try_from(&*bytes).map(IpAddr::from).or_else(|_| <[u8; 4]>::try_from(&*bytes).map(IpAddr::from));
+    SocketAddr::new(ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()).to_canonical(), port)
+}
+
+pub(crate) fn tcp(files: &Files) -> Vec<Tcp> {
+    let sockets = files.of(Kind::Inet).filter(|(_, socket)| socket.number(inet::PROTOCOL) == libc::IPPROTO_TCP as u64);
+    sockets
+        .map(|(id, socket)| {
+            let end = |ip, port| address(socket.numbers(ip).map(|word| word as u32), socket.number(port) as u16);
+            Tcp {
+                id,
+                inode: socket.number(inet::INODE),
+                state: socket.number(inet::STATE),
+                local: end(inet::LOCAL_ADDRESS, inet::LOCAL_PORT),
+                remote: end(inet::REMOTE_ADDRESS, inet::REMOTE_PORT),
+            }
+        })
+        .collect()
+}
+
+/// Checks that both ends of each TCP connection within the tree were saved, and in states that agree.
+///
+/// The kernel goes on sending for frozen processes, so data can move between the dumps of the two ends.
+pub(crate) fn check_consistency(images: &Path, files: &Files) -> Result<()> {
+    let all = tcp(files);
+    for socket in all.iter().filter(|socket| socket.state == ESTABLISHED) {
+        let (local, remote) = (socket.local, socket.remote);
+        let accepts = |listener: &Tcp| {
+            let on_this_machine = remote.ip().is_loopback() || remote.ip() == local.ip();
+            let ip = listener.local.ip();
+            (listener.state, listener.local.port()) == (LISTENING, remote.port())
+                && (ip == remote.ip() || ip.is_unspecified() && on_this_machine)
+        };
+        let problem = match socket.peer(&all) {
+            Some(peer) if peer.state == ESTABLISHED && !agree(&socket.stream(images)?, &peer.stream(images)?) => {
+                "had data on its way"
+            }
+            None if all.iter().any(accepts) => "was not accepted yet",
+            _ => continue,
+        };
+        return Err(Error::Transient(format!("the job's connection from {local} to {remote} {problem}")));
+    }
+    Ok(())
+}
+
+/// Whether the receiver has all that the sender counts as acknowledged, and nothing that it counts as unsent.
+fn agree(sender: &Message, receiver: &Message) -> bool {
+    let missing = sender.number(stream::WRITTEN_UP_TO).wrapping_sub(receiver.number(stream::RECEIVED_UP_TO)) as u32;
+    (sender.number(stream::UNSENT)..=sender.number(stream::UNACKNOWLEDGED)).contains(&missing.into())
+}
+
+/// The ids of the TCP connections whose other end is not in the tree.
+pub(crate) fn outside_tcp(files: &Files) -> Vec<u64> {
+    let all = tcp(files);
+    all.iter()
+        .filter(|socket| socket.remote.port() != 0 && socket.peer(&all).is_none())
+        .map(|socket| socket.id)
+        .collect()
+}
+
+/// The id and inode of the entries that stand for Unix sockets outside the tree.
+fn stand_ins(files: &Files) -> (Vec<u64>, Vec<u64>) {
+    let entries = files.of(Kind::Unix).filter(|(_, socket)| socket.number(unix::CRIU_FLAGS) & unix::EXTERNAL != 0);
+    entries.map(|(id, socket)| (id, socket.number(unix::INODE))).unzip()
+}
+
+/// The ids of the Unix sockets whose peer is not in the tree.
+pub(crate) fn outside_unix(files: &Files) -> Vec<u64> {
+    let (_, peers) = stand_ins(files);
+    files.of(Kind::Unix).filter(|(_, socket)| peers.contains(&socket.number(unix::PEER))).map(|(id, _)| id).collect()
+}
+
+/// The paths to which the tree's Unix sockets are bound.
+pub(crate) fn unix_paths(files: &Files) -> impl Iterator<Item = PathBuf> {
+    let own = files.of(Kind::Unix).filter(|(_, socket)| socket.number(unix::CRIU_FLAGS) & unix::EXTERNAL == 0);
+    own.map(|(_, socket)| images::path_in(&socket, unix::DIRECTORY).join(images::path_in(&socket, unix::NAME)))
+}
+
+/// Turns the connections that lead out of the tree into ones that the other side has closed.
+pub(crate) fn close_outside(images: &Path, files: &mut Files) -> Result<()> {
+    let mut ids = outside_tcp(files);
+    for socket in tcp(files) {
+        // A peer that has said all it had to say is not needed for the job to read it.
+        let finished = ids.contains(&socket.id) && socket.state != ESTABLISHED && socket.local.ip().is_loopback();
+        if finished && socket.stream(images)?.number(stream::UNREAD) != 0 {
+            ids.retain(|id| *id != socket.id);
+        }
+    }
+    files.edit(Kind::Inet, &ids, |socket| {
+        socket.set(inet::STATE, CLOSED).set(inet::SHUTDOWN, BOTH_DIRECTIONS);
+        socket.set(inet::LOCAL_PORT, 0).set(inet::REMOTE_PORT, 0);
+    });
+    files.edit(Kind::Unix, &outside_unix(files), |socket| {
+        socket.set(unix::PEER, 0).set(unix::CRIU_FLAGS, 0);
+        if socket.number(unix::TYPE) == libc::SOCK_DGRAM as u64 {
+            socket.set(unix::STATE, CLOSED);
+        } else {
+            socket.set(unix::SHUTDOWN, BOTH_DIRECTIONS).set_bytes(unix::NAME, []);
+            [unix::PERMISSIONS, unix::DIRECTORY, unix::DELETED].into_iter().for_each(|field| socket.remove(field));
+        }
+    });
+    files.remove(&stand_ins(files).0);
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_receiver_must_lie_between_acknowledged_and_sent() {
+        // 100 bytes are unacknowledged and the last 30 of them unsent, across the wrap of the sequence numbers.
+        let mut sender = Message::default();
+        sender.set(stream::WRITTEN_UP_TO, 50).set(stream::UNACKNOWLEDGED, 100).set(stream::UNSENT, 30);
+        for (received, expected) in [(-51i32, false), (-50, true), (0, true), (20, true), (21, false), (51, false)] {
+            let mut receiver = Message::default();
+            receiver.set(stream::RECEIVED_UP_TO, u64::from(received as u32));
+            assert_eq!(agree(&sender, &receiver), expected, "{received}");
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! Finds CRIU, checks that it can work, starts it and reads its log.
+
+use std::ffi::OsString;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::time::Duration;
+use std::{env, path};
+
+use crate::error::{Context, Error, Result};
+use crate::spawn::{self, Place};
+use crate::{Pid, procfs};
+
+const SETTING: &str = "GPUNAP_CRIU";
+const HOW_TO_GET: &str = "install CRIU 4 or later, or name it in GPUNAP_CRIU (scripts/get-criu fetches one)";
+
+/// A CRIU program of version 4 or later.
+#[derive(Clone, Debug)]
+pub struct Criu {
+    program: PathBuf,
+    version: String,
+    pub(crate) patience: Duration,
+}
+
+impl Criu {
+    /// The CRIU that `GPUNAP_CRIU` names, or else the one on `PATH` or in `/usr/sbin`.
+    pub fn find() -> Result<Self> {
+        if let Some(named) = env::var_os(SETTING).filter(|named| !named.is_empty()) {
+            return Self::at(named);
+        }
+        let search = env::var_os("PATH").unwrap_or_default();
+        let directories = env::split_paths(&search).chain(["/usr/local/sbin".into(), "/usr/sbin".into()]);
+        let found = directories
+            .map(|directory| directory.join("criu"))
+            .find(|program| fs::metadata(program).is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0));
+        Self::at(
+            found.ok_or_else(|| {
+                Error::Unavailable(format!("snapshots need CRIU, which is not on PATH: {HOW_TO_GET}"))
+            })?,
+        )
+    }
+
+    /// The CRIU at this path.
+    pub fn at(program: impl AsRef<Path>) -> Result<Self> {
+        let shown = program.as_ref().display();
+        let unusable = |why: String| Error::Unavailable(format!("{why}: {HOW_TO_GET}"));
+        let cannot_run = |error| unusable(format!("cannot run {shown}: {error}"));
+        let program = path::absolute(&program).map_err(cannot_run)?;
+        let (_, text) = output(&program, &["--no-default-config", "--version"]).map_err(cannot_run)?;
+        let version = procfs::value(&text, "Version").unwrap_or_default().to_owned();
+        match version.split('.').next().and_then(|major| major.parse::<u32>().ok()) {
+            Some(4..) => Ok(Self { program, version, patience: Duration::from_secs(10) }),
+            Some(_) => Err(unusable(format!("{shown} is CRIU {version}, which is too old"))),
+            None => Err(unusable(format!("{shown} does not report a CRIU version"))),
+        }
+    }
+
+    /// Sets how long a restore waits for other processes to release the job's ports and file locks.
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// Where the program is.
+    pub fn path(&self) -> &Path {
+        &self.program
+    }
+
+    /// Its version, such as `4.1.1`.
+    pub fn version(&self) -> &str {
+        &self.version
+    }
+
+    /// Checks that this process has the privileges, and the kernel the features, that dumps and restores need.
+    pub fn check(&self) -> Result<()> {
+        let status = procfs::text("/proc/self/status");
+        if let Some(problem) = missing_privileges(&status) {
+            return Err(Error::Unavailable(problem));
+        }
+        let (status, text) = output(&self.program, &["--no-default-config", "check"])
+            .cannot(|| format!("run {}", self.program.display()))?;
+        if status.success() {
+            return Ok(());
+        }
+        Err(Error::Unavailable(format!(
+            "CRIU cannot work here: {}; it needs a kernel with CONFIG_CHECKPOINT_RESTORE, and a container needs --privileged",
+            cause(&text, status)
+        )))
+    }
+
+    /// Starts a dump or restore. `extra` become its descriptors 3, 4 and so on.
+    pub(crate) fn start(
+        &self,
+        action: &'static str,
+        work: &Path,
+        arguments: Vec<OsString>,
+        extra: &[BorrowedFd],
+        place: Place,
+    ) -> Result<Run> {
+        let no_plugins = private_directory(&work.join("no-plugins"))?;
+        let log = work.join(format!("{action}.log"));
+        let output = File::create(&log).cannot(|| format!("create {}", log.display()))?;
+        let input = File::open("/dev/null").cannot(|| "open /dev/null".into())?;
+        let mut all: Vec<OsString> = [
+            "--no-default-config",
+            "--shell-job",
+            "--tcp-established",
+            "--file-locks",
+            // The tree is checked for consistency afterwards, which needs no firewall and costs no time.
+            "--network-lock=skip",
+            // A restored job belongs to the control group of whoever restores it.
+            "--manage-cgroups=ignore",
+        ]
+        .map(OsString::from)
+        .into();
+        all.extend([format!("-v{}", verbosity()).into(), "--libdir".into(), no_plugins.into()]);
+        all.extend(["--work-dir".into(), work.into()]);
+        all.extend(arguments);
+        let descriptors = [&[input.as_fd(), output.as_fd(), output.as_fd()], extra].concat();
+        let pid = spawn::spawn(&self.program, &all, &descriptors, place)
+            .cannot(|| format!("start {}", self.program.display()))?;
+        Ok(Run { action, pid: Some(pid), log })
+    }
+}
+
+/// A running CRIU. Dropping it waits for it: it is never killed.
+#[derive(Debug)]
+pub(crate) struct Run {
+    action: &'static str,
+    pid: Option<Pid>,
+    log: PathBuf,
+}
+
+impl Run {
+    pub fn finish(&mut self) -> Result<()> {
+        let Some(pid) = self.pid.take() else { return Ok(()) };
+        let status = spawn::wait(pid).cannot(|| "wait for CRIU".into())?;
+        if status.success() {
+            return Ok(());
+        }
+        Err(Error::Failed {
+            action: self.action,
+            cause: cause(&procfs::text(&self.log), status),
+            log: self.log.clone(),
+        })
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        let _ = self.pid.map(spawn::wait);
+    }
+}
+
+pub(crate) fn verbosity() -> u64 {
+    env::var("GPUNAP_CRIU_VERBOSITY").ok().and_then(|level| level.parse().ok()).unwrap_or(2).clamp(1, 4)
+}
+
+/// Creates a directory for its owner alone unless it exists, and returns its real path.
+pub(crate) fn private_directory(path: &Path) -> Result<PathBuf> {
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
+    created.and_then(|()| path.canonicalize()).cannot(|| format!("create the directory {}", path.display()))
+}
+
+fn output(program: &Path, arguments: &[&str]) -> io::Result<(ExitStatus, String)> {
+    let (mut reader, writer) = io::pipe()?;
+    let arguments: Vec<OsString> = arguments.iter().map(OsString::from).collect();
+    let input = File::open("/dev/null")?;
+    let pid = spawn::spawn(program, &arguments, &[input.as_fd(), writer.as_fd(), writer.as_fd()], Place::OwnSession)?;
+    drop(writer);
+    let mut bytes = Vec::new();
+    let read = reader.read_to_end(&mut bytes);
+    let status = spawn::wait(pid)?;
+    read.map(|_| (status, String::from_utf8_lossy(&bytes).into_owned()))
+}
+
+/// What to do about it, if a process with this `/proc/PID/status` may not use CRIU.
+fn missing_privileges(status: &str) -> Option<String> {
+    if procfs::value(status, "Uid").and_then(|ids| ids.split_whitespace().nth(1)) != Some("0") {
+        return Some("snapshots need root, because CRIU does: run this command as root".into());
+    }
+    let held = procfs::value(status, "CapEff").and_then(|bits| u64::from_str_radix(bits, 16).ok()).unwrap_or(0);
+    let needed = [(12, "CAP_NET_ADMIN"), (19, "CAP_SYS_PTRACE"), (21, "CAP_SYS_ADMIN")];
+    let missing: Vec<_> = needed.iter().filter(|(bit, _)| held >> bit & 1 == 0).map(|(_, name)| *name).collect();
+    (!missing.is_empty()).then(|| {
+        format!("snapshots need {}, because CRIU does: start the container with --privileged", missing.join(", "))
+    })
+}
+
+/// The first errors in a log of CRIU's. Later ones only report that the callers gave up too.
+fn cause(log: &str, status: ExitStatus) -> String {
+    let mut errors: Vec<&str> = Vec::new();
+    for line in log.lines() {
+        let Some((place, message)) = line.split_once("Error (").and_then(|(_, rest)| rest.split_once("): ")) else {
+            continue;
+        };
+        // CRIU's probe of the kernel tries iptables, and manages without it.
+        let harmless =
+            place.starts_with("criu/util.c") && (message.contains("tables") || message.starts_with("exited"));
+        if !harmless && !message.contains("FAILED") && !errors.contains(&message.trim()) {
+            errors.push(message.trim());
+        }
+    }
+    errors.truncate(3);
+    match log.lines().rfind(|line| !line.trim().is_empty()) {
+        _ if !errors.is_empty() => errors.join("; "),
+        Some(last) => format!("it ended with {status} after \"{}\"", last.trim()),
+        None => format!("it ended with {status}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    #[test]
+    fn the_cause_is_the_first_errors() {
+        let log = "Warn  (criu/a.c:1): odd\n\
+                   Error (criu/util.c:6): execvp(\"iptables\", ...) failed: No such file or directory\n\
+                   (00.01)  7: Error (criu/b.c:2): Can't open file x: No such file or directory\n\
+                   Error (criu/c.c:3): Restoring FAILED.\n";
+        assert_eq!(cause(log, ExitStatus::from_raw(256)), "Can't open file x: No such file or directory");
+        assert_eq!(cause("", ExitStatus::from_raw(9)), "it ended with signal: 9 (SIGKILL)");
+    }
+
+    #[test]
+    fn missing_privileges_are_named() {
+        let status = |uid, capabilities| format!("Uid:\t{uid}\t{uid}\t{uid}\t{uid}\nCapEff:\t{capabilities}\n");
+        assert!(missing_privileges(&status(1000, "0")).unwrap().contains("as root"));
+        assert!(
+            missing_privileges(&status(0, "00000000a80435fb")).unwrap().contains("need CAP_SYS_PTRACE, CAP_SYS_ADMIN,")
+        );
+        assert_eq!(missing_privileges(&status(0, "000001ffffffffff")), None);
+    }
+}
