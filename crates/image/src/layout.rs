@@ -73,6 +73,11 @@ impl Layout {
         Ok(fsutil::names(&folder)?.into_iter().filter(matches).map(|name| folder.join(name)).collect())
     }
 
+    /// Whether `path` is one of the folders that [`unfinished`](Self::unfinished) finds.
+    pub fn is_unfinished(&self, path: &Path) -> bool {
+        path.parent() == Some(&self.join(SNAPSHOTS)) && path.extension().is_some_and(|e| e == PENDING || e == REMOVED)
+    }
+
     /// Every pack that has a file or a damage mark.
     pub fn pack_ids(&self) -> Result<Vec<PackId>> {
         let parse = |name: &String| {

@@ -22,7 +22,6 @@ impl Store {
         if reached != self.path() {
             return Err(self.not_private(&self.named, "no longer leads to the folder that was opened".into()));
         }
-        let unfinished = [self.layout.unfinished(layout::PENDING)?, self.layout.unfinished(layout::REMOVED)?].concat();
         let mut unvisited = vec![reached];
         while let Some(path) = unvisited.pop() {
             // A writer may be at work, so entries come and go.
@@ -34,7 +33,8 @@ impl Store {
             }
             self.check_entry(&path, &status, false)?;
             // Nothing is ever restored from those folders.
-            if status.is_dir() && !unfinished.contains(&path) && path != self.layout.join(layout::LOST_AND_FOUND) {
+            if status.is_dir() && !self.layout.is_unfinished(&path) && path != self.layout.join(layout::LOST_AND_FOUND)
+            {
                 for entry in fsutil::unless_missing(fs::read_dir(&path)).doing("list", &path)?.into_iter().flatten() {
                     unvisited.push(entry.doing("list", &path)?.path());
                 }

@@ -13,7 +13,7 @@ use crate::common::*;
 
 /// Each chunk changes with its own period.
 fn job_at(id: u64) -> Job {
-    job((1..=24).map(|period| period << 20 | id as u32 / period))
+    job((1..=24).map(|period| (period << 20) | (id as u32 / period)))
 }
 
 #[test]

@@ -123,3 +123,31 @@ fn mutated_manifests_with_valid_checksums_do_no_harm() {
     }
     assert!((200..1800).contains(&accepted), "{accepted} of the mutants were accepted");
 }
+
+#[test]
+fn the_index_of_80_gib_is_compact_and_can_be_built_on() {
+    const CHUNKS: u32 = 80 << 14;
+    let (_folder, writer) = new_store();
+    save(&writer, &job([5]));
+    // The manifest of one chunk is stretched over a sparse pack; only slot 0 is ever read.
+    let mut payload = payload(&[0; 8], "nested/core.img", CHUNKS, 0);
+    let slots = payload.len() - 46 - 20 - 4;
+    payload[slots..][..4].copy_from_slice(&CHUNKS.to_le_bytes());
+    let mut entry = payload[payload.len() - 46..].to_vec();
+    for slot in 1..CHUNKS {
+        entry[2..6].copy_from_slice(&slot.to_le_bytes());
+        payload.extend_from_slice(&entry);
+    }
+    fs::write(writer.path().join("snapshots/1/manifest"), seal(1, MANIFEST, &payload)).unwrap();
+    truncate(&writer.path().join("packs/1-0.pack"), 80 << 30);
+
+    let mut contents = vec![5; CHUNKS as usize];
+    contents[CHUNKS as usize - 1] = 6;
+    let sizes = save(&writer, &job(contents)).sizes;
+    assert_eq!((sizes.written, sizes.buffers()), (chunks(1), 80 << 30));
+    assert!(writer.path().join("snapshots/2/manifest").metadata().unwrap().len() < 61_000_000);
+    assert_eq!(writer.prune(1).unwrap().removed, [1]);
+    let mut out = bytes(&[0, 0]);
+    writer.snapshot(2).unwrap().read_chunks(A, [CHUNKS - 1, 0], &mut out).unwrap();
+    assert!(*out == *bytes(&[6, 5]));
+}
