@@ -1,0 +1,91 @@
+//! What the devices say about themselves.
+
+use crate::abi::{In, Out, entry_points};
+use crate::error::{INVALID_DEVICE, INVALID_VALUE, Result};
+use crate::settings::{device, settings, uuid};
+
+const FIRST_BUS: usize = 0x10;
+
+fn bus_id(device: usize) -> String {
+    format!("0000:{:02X}:00.0", FIRST_BUS + device)
+}
+
+/// A `CUdevice_attribute`. Limits are those of compute capability 9.0; features that are not simulated read 0.
+fn attribute(attribute: i32, device: usize) -> Result<i32> {
+    Ok(match attribute {
+        1..=3 => 1024,                              // threads per block; block x, y
+        4 => 64,                                    // block z
+        5 | 11 => i32::MAX,                         // grid x; pitch
+        6 | 7 => 65_535,                            // grid y, z
+        8 => 48 << 10,                              // shared memory per block
+        9 | 12 | 82 => 65_536,                      // constant memory; registers per block, per multiprocessor
+        10 | 51 | 106 => 32,                        // warp size; texture pitch alignment; blocks per multiprocessor
+        13 | 36 => 1_000_000,                       // clocks
+        14 | 30 => 512,                             // texture and surface alignment
+        16 => 4,                                    // multiprocessors
+        20 => 3 * i32::from(settings()?.exclusive), // compute mode
+        33 => (FIRST_BUS + device) as i32,
+        37 => 5120,      // memory bus width
+        38 => 50 << 20,  // L2
+        39 => 2048,      // threads per multiprocessor
+        40 => 3,         // copy engines
+        75 => 9,         // compute capability, major
+        81 => 228 << 10, // shared memory per multiprocessor
+        97 => 227 << 10, // shared memory per block, opted in
+        131 | 134 => -1, // NUMA nodes
+        // Overlap, host mapping, concurrent kernels, unified addressing, priorities, managed memory, host pointers,
+        // host registration, VMM, descriptors, read-only registration, pools, 64-bit and NOR stream waits.
+        15 | 19 | 31 | 41 | 78 | 83 | 89 | 91 | 99 | 102 | 103 | 113 | 115 | 122 | 123 => 1,
+        ..=0 | 148.. => return Err(INVALID_VALUE),
+        _ => 0,
+    })
+}
+
+entry_points! {
+    EXPORTS: Gated;
+
+    fn cuDeviceGetCount @ 2000: (count: Out<i32>) {
+        count.set(settings()?.devices as i32)
+    }
+
+    fn cuDeviceGet @ 2000: (out: Out<i32>, ordinal: i32) {
+        out.set(device(ordinal)? as i32)
+    }
+
+    fn cuDeviceGetName @ 2000: (name: Out<u8>, capacity: i32, ordinal: i32) {
+        device(ordinal)?;
+        name.set_text("gpunap simulated GPU", capacity)
+    }
+
+    fn cuDeviceGetUuid @ 9020 | cuDeviceGetUuid_v2 @ 11040: (out: Out<[u8; 16]>, ordinal: i32) {
+        out.set(uuid(device(ordinal)?))
+    }
+
+    fn cuDeviceGetPCIBusId @ 4010: (out: Out<u8>, capacity: i32, ordinal: i32) {
+        out.set_text(&bus_id(device(ordinal)?), capacity)
+    }
+
+    fn cuDeviceGetByPCIBusId @ 4010: (out: Out<i32>, id: In<u8>) {
+        let id = id.text()?;
+        let found = (0..settings()?.devices).find(|&device| bus_id(device).as_bytes().eq_ignore_ascii_case(id));
+        out.set(found.ok_or(INVALID_DEVICE)? as i32)
+    }
+
+    fn cuDeviceTotalMem_v2 @ 3020: (bytes: Out<u64>, ordinal: i32) {
+        device(ordinal)?;
+        bytes.set(settings()?.memory)
+    }
+
+    fn cuDeviceGetAttribute @ 2000: (value: Out<i32>, which: i32, ordinal: i32) {
+        value.set(attribute(which, device(ordinal)?)?)
+    }
+
+    fn cuDeviceComputeCapability @ 2000: (major: Out<i32>, minor: Out<i32>, ordinal: i32) {
+        device(ordinal)?;
+        major.set(9).and(minor.set(0))
+    }
+
+    fn cuDeviceCanAccessPeer @ 4000: (can: Out<i32>, ordinal: i32, peer: i32) {
+        can.set((device(ordinal)? != device(peer)?).into())
+    }
+}

@@ -1,0 +1,189 @@
+//! Virtual memory management. None of it needs a current context, and none of it waits for work.
+
+use crate::abi::{In, Out, entry_points};
+use crate::block::{Block, GRANULE};
+use crate::error::{INVALID_VALUE, NOT_SUPPORTED, Result, ensure, valid};
+use crate::settings::device;
+use crate::space::{Allocation, Kind, READ_WRITE, Space, space};
+
+const PINNED: u32 = 1;
+const ON_DEVICE: u32 = 1;
+const POSIX_DESCRIPTOR: u32 = 1;
+
+/// `CUmemLocation`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Location {
+    kind: u32,
+    id: i32,
+}
+
+impl Location {
+    fn device(self) -> Result<usize> {
+        valid((1..=4).contains(&self.kind))?;
+        ensure(self.kind == ON_DEVICE, NOT_SUPPORTED)?;
+        device(self.id)
+    }
+}
+
+/// `CUmemAllocationProp`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Properties {
+    kind: u32,
+    pub handle_types: u32,
+    location: Location,
+    windows_metadata: usize,
+    flags: [u8; 8],
+}
+
+impl Properties {
+    fn device(self) -> Result<usize> {
+        valid(self.kind == PINNED && self.windows_metadata == 0)?;
+        ensure(self.handle_types <= POSIX_DESCRIPTOR, NOT_SUPPORTED)?;
+        self.location.device()
+    }
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+struct Access {
+    location: Location,
+    flags: u32,
+}
+
+fn check_size(len: u64) -> Result {
+    valid(len > 0 && len % GRANULE == 0)
+}
+
+/// The starts of the mappings that make up the range exactly.
+fn whole_mappings(space: &mut Space, start: u64, len: u64) -> Result<Vec<u64>> {
+    check_size(len)?;
+    let end = start.checked_add(len).ok_or(INVALID_VALUE)?;
+    let (mut starts, mut at) = (Vec::new(), start);
+    while at < end {
+        let region = space.starting_at(at)?;
+        valid(region.is_mapped() && region.end() <= end)?;
+        starts.push(at);
+        at = region.end();
+    }
+    Ok(starts)
+}
+
+entry_points! {
+    EXPORTS: Gated;
+
+    fn cuMemGetAllocationGranularity @ 10020: (out: Out<u64>, properties: In<Properties>, option: u32) {
+        properties.get()?.device()?;
+        valid(option <= 1)?;
+        out.set(GRANULE)
+    }
+
+    fn cuMemAddressReserve @ 10020: (out: Out<u64>, len: u64, align: u64, hint: u64, flags: u64) {
+        check_size(len)?;
+        valid(flags == 0 && (align == 0 || align.is_power_of_two()) && hint % GRANULE == 0)?;
+        out.set_with(|| {
+            let (mut space, align) = (space(), align.max(GRANULE));
+            let start = space.take_addresses(len, align, if hint % align == 0 { hint } else { 0 })?;
+            space.reservations.insert(start, len);
+            Ok(start)
+        })
+    }
+
+    fn cuMemAddressFree @ 10020: (start: u64, len: u64) {
+        let mut space = space();
+        valid(space.reservation(start) == Some((start, len)) && !space.overlaps(start, start + len))?;
+        space.reservations.remove(&start);
+        space.return_addresses(start, len);
+        Ok(())
+    }
+
+    fn cuMemCreate @ 10020: (out: Out<u64>, len: u64, properties: In<Properties>, flags: u64) {
+        let properties = properties.get()?;
+        check_size(len).and(valid(flags == 0))?;
+        out.set_with(|| {
+            let block = Block::new(properties.device()?, len)?;
+            Ok(space().add_allocation(Allocation { block, properties, references: 1, mappings: 0 }))
+        })
+    }
+
+    fn cuMemRelease @ 10020: (handle: u64) {
+        let mut space = space();
+        space.allocation(handle)?;
+        space.change_allocation(handle, |allocation| allocation.references -= 1);
+        Ok(())
+    }
+
+    fn cuMemMap @ 10020: (start: u64, len: u64, offset: u64, handle: u64, flags: u64) {
+        check_size(len).and(valid(flags == 0 && start % GRANULE == 0))?;
+        let mut space = space();
+        let block = space.allocation(handle)?.block.clone();
+        let (reserved, room) = space.reservation(start).ok_or(INVALID_VALUE)?;
+        valid(len <= block.len && len <= reserved + room - start && !space.overlaps(start, start + len))?;
+        ensure(offset == 0 && len == block.len, NOT_SUPPORTED)?;
+        space.change_allocation(handle, |allocation| allocation.mappings += 1);
+        space.insert(start, len, None, Kind::Mapped { block, handle, access: Default::default() });
+        Ok(())
+    }
+
+    fn cuMemUnmap @ 10020: (start: u64, len: u64) {
+        let mut space = space();
+        whole_mappings(&mut space, start, len)?.into_iter().for_each(|start| space.remove(start));
+        Ok(())
+    }
+
+    fn cuMemSetAccess @ 10020: (start: u64, len: u64, list: In<Access>, count: usize) {
+        valid(count > 0)?;
+        let read = |index| {
+            let Access { location, flags } = list.at(index)?;
+            valid([0, 1, READ_WRITE.into()].contains(&flags))?;
+            Ok((location.device()?, flags as u8))
+        };
+        let grants = (0..count).map(read).collect::<Result<Vec<_>>>()?;
+        let mut space = space();
+        for start in whole_mappings(&mut space, start, len)? {
+            if let Kind::Mapped { access, .. } = &mut space.starting_at(start)?.kind {
+                grants.iter().for_each(|&(device, flags)| access[device] = flags);
+            }
+        }
+        Ok(())
+    }
+
+    fn cuMemGetAccess @ 10020: (out: Out<u64>, location: In<Location>, address: u64) {
+        let device = location.get()?.device()?;
+        match space().region(address).map(|region| &region.kind) {
+            Some(Kind::Mapped { access, .. }) => out.set(access[device].into()),
+            _ => Err(INVALID_VALUE),
+        }
+    }
+
+    fn cuMemRetainAllocationHandle @ 11000: (out: Out<u64>, address: u64) {
+        let mut space = space();
+        let Some(&Kind::Mapped { handle, .. }) = space.region(address).map(|region| &region.kind) else {
+            return Err(INVALID_VALUE);
+        };
+        out.set(handle)?;
+        space.change_allocation(handle, |allocation| allocation.references += 1);
+        Ok(())
+    }
+
+    fn cuMemGetAllocationPropertiesFromHandle @ 10020: (out: Out<Properties>, handle: u64) {
+        out.set(space().allocation(handle)?.properties)
+    }
+
+    fn cuMemExportToShareableHandle @ 10020: (out: Out<i32>, handle: u64, kind: u32, flags: u64) {
+        let (block, allowed) = space().allocation(handle).map(|it| (it.block.clone(), it.properties.handle_types))?;
+        valid(flags == 0 && kind == POSIX_DESCRIPTOR && allowed == kind && !block.imported)?;
+        out.set_with(|| block.export())
+    }
+
+    fn cuMemImportFromShareableHandle @ 10020: (out: Out<u64>, descriptor: usize, kind: u32) {
+        ensure(kind == POSIX_DESCRIPTOR, NOT_SUPPORTED)?;
+        out.set_with(|| {
+            let block = Block::import(descriptor as i32)?;
+            let location = Location { kind: ON_DEVICE, id: block.device as i32 };
+            let properties = Properties { kind: PINNED, handle_types: kind, location, ..Properties::default() };
+            Ok(space().add_allocation(Allocation { block, properties, references: 1, mappings: 0 }))
+        })
+    }
+}

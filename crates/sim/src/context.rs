@@ -1,0 +1,127 @@
+//! Contexts, and each thread's stack of them.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI32, AtomicU32};
+use std::sync::{Arc, Mutex};
+
+use crate::account::{self, CONTEXT_BYTES};
+use crate::error::{CONTEXT_IS_DESTROYED, Error, INVALID_CONTEXT, OUT_OF_MEMORY, Result, ensure, from_code};
+use crate::space::space;
+use crate::table::{Handle, Table, lock, serial};
+use crate::{module, stream};
+
+pub struct Context {
+    /// A primary context has the same handle each time that it is activated.
+    pub handle: Handle,
+    pub id: u64,
+    pub device: usize,
+    pub flags: AtomicU32,
+    /// By `CUlimit`.
+    pub limits: Mutex<[u64; 7]>,
+    /// The ids of the contexts whose memory its kernels may touch.
+    pub peers: Mutex<BTreeSet<u64>>,
+    sticky: AtomicI32,
+}
+
+static CONTEXTS: Table<Context> = Table::new();
+
+impl Context {
+    pub fn create(handle: Handle, device: usize, flags: u32) -> Result {
+        account::take(device, CONTEXT_BYTES, 1)?;
+        let context = Self {
+            handle,
+            id: serial(),
+            device,
+            flags: flags.into(),
+            limits: Mutex::new([1024, 8_650_752, 8 << 20, 2, 2048, 64, 0]),
+            peers: Mutex::default(),
+            sticky: AtomicI32::new(0),
+        };
+        CONTEXTS.insert(handle, Arc::new(context));
+        Ok(())
+    }
+
+    pub fn get(handle: Handle) -> Result<Arc<Self>> {
+        ensure(handle != 0, INVALID_CONTEXT)?;
+        CONTEXTS.get(handle).map_err(|_| CONTEXT_IS_DESTROYED)
+    }
+
+    /// The calling thread's context, even if it has faulted.
+    pub fn current_even_if_faulted() -> Result<Arc<Self>> {
+        Self::get(top())
+    }
+
+    /// The calling thread's context, or the error that its work has met.
+    pub fn current() -> Result<Arc<Self>> {
+        let context = Self::current_even_if_faulted()?;
+        context.health().map(|()| context)
+    }
+
+    /// The context of a handle, where null means the calling thread's.
+    pub fn given_or_current(handle: Handle) -> Result<Arc<Self>> {
+        Self::get(if handle == 0 { top() } else { handle })
+    }
+
+    pub fn health(&self) -> Result {
+        from_code(self.sticky.load(SeqCst))
+    }
+
+    /// Makes every later call in this context fail with the first error that its work met.
+    pub fn fault(&self, error: Error) {
+        let _ = self.sticky.compare_exchange(0, error.0, SeqCst, SeqCst);
+    }
+
+    pub fn reaches(&self, other: &Self) -> bool {
+        self.id == other.id || lock(&self.peers).contains(&other.id)
+    }
+
+    /// Waits for all its work.
+    pub fn synchronize(&self) -> Result {
+        stream::drain(|stream| stream.context.id == self.id, None)?;
+        self.health()
+    }
+
+    /// Finishes its work, and frees all that belongs to it.
+    pub fn destroy(&self) {
+        let _ = self.synchronize();
+        if CONTEXTS.remove(self.handle).is_err() {
+            return;
+        }
+        self.fault(CONTEXT_IS_DESTROYED);
+        stream::forget_context(self.id);
+        module::forget_context(self.id);
+        space().remove_owned_by(self.handle);
+        account::adjust(self.device, |usage| {
+            usage.private -= CONTEXT_BYTES;
+            usage.contexts -= 1;
+        });
+    }
+}
+
+const DEPTH: usize = 256;
+
+thread_local! {
+    static STACK: RefCell<(usize, [Handle; DEPTH])> = const { RefCell::new((0, [0; DEPTH])) };
+}
+
+/// The handle of the calling thread's context, or null.
+pub fn top() -> Handle {
+    STACK.with_borrow(|(depth, handles)| handles[..*depth].last().copied().unwrap_or(0))
+}
+
+pub fn push(handle: Handle) -> Result {
+    STACK.with_borrow_mut(|(depth, handles)| {
+        *handles.get_mut(*depth).ok_or(OUT_OF_MEMORY)? = handle;
+        *depth += 1;
+        Ok(())
+    })
+}
+
+pub fn pop() -> Option<Handle> {
+    STACK.with_borrow_mut(|(depth, handles)| {
+        *depth = depth.checked_sub(1)?;
+        Some(handles[*depth])
+    })
+}

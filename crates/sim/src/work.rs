@@ -1,0 +1,254 @@
+//! What a stream can hold, and how it touches memory when it runs.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use crate::block::{Mapping, Pin};
+use crate::context::Context;
+use crate::error::{ILLEGAL_ADDRESS, Result, UNKNOWN, ensure, to_code};
+use crate::module::Launch;
+use crate::process;
+use crate::space::{Agent, space};
+use crate::stream::{Point, Stall};
+use crate::table::Handle;
+
+pub type HostFunction = unsafe extern "C" fn(*mut c_void);
+pub type StreamCallback = unsafe extern "C" fn(Handle, i32, *mut c_void);
+
+#[derive(Clone)]
+pub enum Work {
+    Copy(Transfer),
+    /// Repeats the low `size` bytes of `value`.
+    Fill {
+        to: Side,
+        extent: Extent,
+        value: u32,
+        size: u64,
+    },
+    Kernel(Launch),
+    Host(HostFunction, usize),
+    Callback(StreamCallback, Handle, usize),
+    WaitValue {
+        word: Word,
+        value: u64,
+        comparison: u32,
+    },
+    WriteValue {
+        word: Word,
+        value: u64,
+    },
+    After(Point),
+    Timestamp(Arc<OnceLock<Instant>>),
+    /// Frees a region, unless it is gone already.
+    Free {
+        address: u64,
+        born: u64,
+    },
+}
+
+#[derive(Clone)]
+pub struct Transfer {
+    pub to: Side,
+    pub from: Side,
+    pub extent: Extent,
+    /// What a pageable source held at the call, if `from` points at this copy of it.
+    pub staged: Option<Arc<[u8]>>,
+}
+
+/// Where a copy or a fill starts, and its strides.
+#[derive(Clone, Copy)]
+pub struct Side {
+    pub address: u64,
+    pub row_pitch: u64,
+    pub slice_pitch: u64,
+    /// Host memory that the driver does not know, and takes on trust.
+    pub pageable: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Extent {
+    /// In bytes.
+    pub width: u64,
+    pub rows: u64,
+    pub slices: u64,
+}
+
+impl Extent {
+    fn row_starts(self, side: Side) -> impl Iterator<Item = u64> {
+        let slices = (0..self.slices).map(move |slice| side.address + slice * side.slice_pitch);
+        slices.flat_map(move |start| (0..self.rows).map(move |row| start + row * side.row_pitch))
+    }
+}
+
+/// An aligned word of 4 or 8 bytes.
+#[derive(Clone, Copy)]
+pub struct Word {
+    pub address: u64,
+    pub size: u64,
+}
+
+impl Work {
+    /// Does the work, unless it has to wait. A failure becomes the context's sticky error.
+    pub fn run(&self, context: &Context, stamp: u64) -> std::result::Result<(), Stall> {
+        let agent = if matches!(self, Self::Kernel(_)) { Agent::Kernel(context) } else { Agent::CopyEngine };
+        let memory = Memory { agent, stamp, windows: RefCell::default() };
+        let outcome = match *self {
+            Self::Callback(function, stream, data) => {
+                // SAFETY: the application gave us this function to call with this argument.
+                process::callback(|| unsafe { function(stream, to_code(context.health()), data as _) });
+                Ok(())
+            }
+            _ if context.health().is_err() => Ok(()),
+            Self::After(ref point) => return point.advance(),
+            Self::WaitValue { word, value, comparison } => match memory.load(word) {
+                Ok(seen) if !satisfies(seen, value, word.size, comparison) => return Err(Stall::Waiting),
+                other => other.map(drop),
+            },
+            _ => catch_unwind(AssertUnwindSafe(|| self.perform(&memory))).unwrap_or(Err(UNKNOWN)),
+        };
+        outcome.unwrap_or_else(|error| context.fault(error));
+        Ok(())
+    }
+
+    fn perform(&self, memory: &Memory) -> Result {
+        match *self {
+            Self::Copy(Transfer { to, from, extent, .. }) => {
+                for (target, source) in extent.row_starts(to).zip(extent.row_starts(from)) {
+                    memory.copy(Side { address: target, ..to }, Side { address: source, ..from }, extent.width)?;
+                }
+            }
+            Self::Fill { to, extent, value, size } => {
+                extent.row_starts(to).try_for_each(|start| memory.fill(start, extent.width, value, size))?;
+            }
+            Self::Kernel(ref launch) => launch.run(memory)?,
+            // SAFETY: the application gave us this function to call with this argument.
+            Self::Host(function, data) => process::callback(|| unsafe { function(data as _) }),
+            Self::WriteValue { word, value } => memory.store(word, value)?,
+            Self::Timestamp(ref time) => drop(time.set(Instant::now())),
+            Self::Free { address, born } => {
+                let mut space = space();
+                if space.region(address).is_some_and(|region| region.born == born) {
+                    space.remove(address);
+                }
+            }
+            Self::Callback(..) | Self::After(_) | Self::WaitValue { .. } => {}
+        }
+        Ok(())
+    }
+}
+
+/// `CUstreamWaitValue_flags`.
+fn satisfies(seen: u64, value: u64, size: u64, comparison: u32) -> bool {
+    let unused = 64 - 8 * size;
+    match comparison {
+        0 => (seen.wrapping_sub(value) << unused) as i64 >= 0,
+        1 => seen == value,
+        2 => seen & value != 0,
+        _ => !(seen | value) << unused != 0,
+    }
+}
+
+/// Memory as one piece of work sees it. What it has touched stays alive until it ends.
+pub struct Memory<'a> {
+    agent: Agent<'a>,
+    stamp: u64,
+    windows: RefCell<BTreeMap<u64, Window>>,
+}
+
+struct Window {
+    end: u64,
+    writable: bool,
+    device: Option<Pin>,
+    _host: Option<Arc<Mapping>>,
+}
+
+impl Memory<'_> {
+    /// Where the bytes at `address` are, and how many of the `len` wanted lie together there.
+    fn reach(&self, address: u64, len: u64, write: bool) -> Result<(*mut u8, u64)> {
+        let mut windows = self.windows.borrow_mut();
+        loop {
+            if let Some((start, window)) = windows.range(..=address).next_back().filter(|(_, w)| address < w.end) {
+                ensure(window.writable || !write, ILLEGAL_ADDRESS)?;
+                let len = len.min(window.end - address);
+                return Ok((window.device.as_ref().map_or(address as _, |pin| pin.bytes(address - start, len)), len));
+            }
+            let region = space().region(address).cloned().ok_or(ILLEGAL_ADDRESS)?;
+            // A younger region means that what the work was queued for has been unmapped under it.
+            ensure(region.born < self.stamp && region.allows(self.agent, false), ILLEGAL_ADDRESS)?;
+            let window = Window {
+                end: region.end(),
+                writable: region.allows(self.agent, true),
+                device: region.block().map(|block| block.pin()),
+                _host: region.host_memory().cloned(),
+            };
+            windows.insert(region.start, window);
+        }
+    }
+
+    /// Where `len` bytes are, if they lie together and may be touched.
+    pub fn resolve(&self, address: u64, len: usize, write: bool) -> Option<*mut u8> {
+        self.reach(address, len as u64, write).ok().filter(|found| found.1 == len as u64).map(|found| found.0)
+    }
+
+    fn copy(&self, to: Side, from: Side, len: u64) -> Result {
+        let reach = |side: Side, done: u64, len: u64, write| match side.pageable {
+            true => Ok(((side.address + done) as *mut u8, len)),
+            false => self.reach(side.address + done, len, write),
+        };
+        let mut done = 0;
+        while done < len {
+            let (source, available) = reach(from, done, len - done, false)?;
+            let (target, step) = reach(to, done, available, true)?;
+            // SAFETY: each side is memory that we hold, or host memory that the application vouches for.
+            unsafe { std::ptr::copy(source, target, step as usize) };
+            done += step;
+        }
+        Ok(())
+    }
+
+    fn fill(&self, address: u64, len: u64, value: u32, size: u64) -> Result {
+        let mut done = 0;
+        while done < len {
+            let (target, step) = self.reach(address + done, len - done, true)?;
+            let count = (step / size) as usize;
+            // SAFETY: we hold `step` bytes at `target`, and the entry point checked the alignment.
+            unsafe {
+                match size {
+                    1 => target.write_bytes(value as u8, count),
+                    2 => std::slice::from_raw_parts_mut(target.cast::<u16>(), count).fill(value as u16),
+                    _ => std::slice::from_raw_parts_mut(target.cast::<u32>(), count).fill(value),
+                }
+            }
+            done += step;
+        }
+        Ok(())
+    }
+
+    fn load(&self, word: Word) -> Result<u64> {
+        let at = self.resolve(word.address, word.size as usize, false).ok_or(ILLEGAL_ADDRESS)?;
+        // SAFETY: we hold the word, and the entry point checked its alignment.
+        Ok(unsafe {
+            match word.size {
+                4 => AtomicU32::from_ptr(at.cast()).load(Ordering::SeqCst).into(),
+                _ => AtomicU64::from_ptr(at.cast()).load(Ordering::SeqCst),
+            }
+        })
+    }
+
+    fn store(&self, word: Word, value: u64) -> Result {
+        let at = self.resolve(word.address, word.size as usize, true).ok_or(ILLEGAL_ADDRESS)?;
+        // SAFETY: we hold the word, and the entry point checked its alignment.
+        unsafe {
+            match word.size {
+                4 => AtomicU32::from_ptr(at.cast()).store(value as u32, Ordering::SeqCst),
+                _ => AtomicU64::from_ptr(at.cast()).store(value, Ordering::SeqCst),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,12 @@
+//! Looks into and disturbs processes that run on the simulated CUDA driver. Exports no `cu*` symbol.
+//!
+//! Tests use [`users`], [`used_bytes`], [`state`] and [`Fault`]. The [`ledger`] and [`page`] modules are the formats
+//! that those share with the simulated driver.
+
+mod fault;
+pub mod ledger;
+pub mod page;
+
+pub use fault::{Armed, Fault};
+pub use ledger::{User, default_dir, used_bytes, users};
+pub use page::{State, state};

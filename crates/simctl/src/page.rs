@@ -1,0 +1,205 @@
+//! The control page: the memory through which other processes reach a simulated driver.
+//!
+//! It is a memfd that they open through `/proc/PID/fd`. Nothing in it depends on a pid or a path, so CRIU can dump
+//! it, and each restored copy of a process has its own.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::ops::Deref;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::path::PathBuf;
+use std::ptr;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
+use std::time::Duration;
+
+use crate::fault::Rules;
+
+/// The owner's descriptor rests at this offset, which tells it from a visitor's descriptor for another page.
+const OWNER_OFFSET: u64 = 7_777;
+
+/// A process's checkpoint state, numbered as `CUprocessState`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// CUDA calls run.
+    Running = 0,
+    /// CUDA calls wait.
+    Locked = 1,
+    /// CUDA calls wait, and the process holds nothing of any device.
+    Checkpointed = 2,
+    /// A restore failed, for good.
+    Failed = 3,
+}
+
+/// The page's layout. All zeroes is its initial value.
+#[repr(C)]
+pub struct Page {
+    state: AtomicU32,
+    /// Whether a thread serves requests, as one does from `cuInit` on.
+    pub serving: AtomicBool,
+    posted: AtomicU32,
+    answered: AtomicU32,
+    action: AtomicU32,
+    argument: AtomicU32,
+    result: AtomicI32,
+    /// Injected faults.
+    pub rules: Rules,
+}
+
+impl Page {
+    /// Makes the calling process's page. The file must stay open for others to find it.
+    pub fn create() -> io::Result<(&'static Self, File)> {
+        // SAFETY: the name is a C string.
+        let fd = unsafe { libc::memfd_create(c"gpunap-sim-control".as_ptr(), libc::MFD_CLOEXEC) };
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new and has no other owner.
+        let mut file = unsafe { File::from_raw_fd(fd) };
+        file.set_len(size_of::<Self>().next_multiple_of(4096) as u64)?;
+        let page = map(&file)?;
+        file.seek(SeekFrom::Start(OWNER_OFFSET))?;
+        // SAFETY: the mapping is never removed, and holds a `Page`.
+        Ok((unsafe { &*page }, file))
+    }
+
+    /// The checkpoint state.
+    pub fn state(&self) -> State {
+        match self.state.load(SeqCst) {
+            0 => State::Running,
+            1 => State::Locked,
+            2 => State::Checkpointed,
+            _ => State::Failed,
+        }
+    }
+
+    /// Publishes the checkpoint state.
+    pub fn set_state(&self, state: State) {
+        self.state.store(state as u32, SeqCst);
+    }
+
+    /// Answers each [`Remote::request`] with `handle(action, argument)`.
+    pub fn serve(&self, handle: impl Fn(u32, u32) -> i32) -> ! {
+        loop {
+            let posted = self.posted.load(SeqCst);
+            if posted == self.answered.load(SeqCst) {
+                futex_wait(&self.posted, posted, Duration::from_secs(1));
+                continue;
+            }
+            self.result.store(handle(self.action.load(SeqCst), self.argument.load(SeqCst)), SeqCst);
+            self.answered.store(posted, SeqCst);
+            futex_wake(&self.answered);
+        }
+    }
+}
+
+fn map(file: &File) -> io::Result<*const Page> {
+    if file.metadata()?.len() < size_of::<Page>() as u64 {
+        return Err(io::Error::new(ErrorKind::InvalidData, "the control page is of another build"));
+    }
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: a new mapping at an address that the kernel picks.
+    let page = unsafe { libc::mmap(ptr::null_mut(), size_of::<Page>(), access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+    if page == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(page.cast()) }
+}
+
+/// A view of some process's page.
+pub struct Remote {
+    page: *const Page,
+    link: PathBuf,
+}
+
+// SAFETY: the page holds only atomics.
+unsafe impl Send for Remote {}
+// SAFETY: as above.
+unsafe impl Sync for Remote {}
+
+impl Remote {
+    /// Opens the page of a process, given its pid or the id of one of its threads. Fails with `NotFound` if it is
+    /// gone or has made no call to the simulated driver.
+    pub fn open(pid: u32) -> io::Result<Self> {
+        let owner = format!("pos:\t{OWNER_OFFSET}\n");
+        for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
+            let entry = entry?;
+            let link = entry.path();
+            let info = || fs::read_to_string(format!("/proc/{pid}/fdinfo/{}", entry.file_name().display()));
+            if is_page(&link) && info().is_ok_and(|info| info.starts_with(&owner)) {
+                let page = map(&OpenOptions::new().read(true).write(true).open(&link)?)?;
+                return Ok(Self { page, link });
+            }
+        }
+        Err(io::Error::new(ErrorKind::NotFound, format!("process {pid} has not called the simulated driver")))
+    }
+
+    /// Has the process's restore thread carry out a request, and returns its answer.
+    pub fn request(&self, action: u32, argument: u32) -> io::Result<i32> {
+        let turn = File::open(&self.link)?;
+        crate::ledger::lock_exclusive(&turn)?;
+        // The previous caller may have died before its answer came.
+        let result = self.await_answer().and_then(|_| {
+            self.action.store(action, SeqCst);
+            self.argument.store(argument, SeqCst);
+            self.posted.fetch_add(1, SeqCst);
+            futex_wake(&self.posted);
+            self.await_answer()
+        });
+        turn.unlock().and(result)
+    }
+
+    fn await_answer(&self) -> io::Result<i32> {
+        loop {
+            let alive = is_page(&self.link);
+            let answered = self.answered.load(SeqCst);
+            if answered == self.posted.load(SeqCst) {
+                return Ok(self.result.load(SeqCst));
+            }
+            if !alive {
+                return Err(io::Error::new(ErrorKind::NotFound, "the process has gone"));
+            }
+            futex_wait(&self.answered, answered, Duration::from_millis(50));
+        }
+    }
+}
+
+fn is_page(link: &std::path::Path) -> bool {
+    fs::read_link(link).is_ok_and(|target| target.to_string_lossy().starts_with("/memfd:gpunap-sim-control"))
+}
+
+impl Deref for Remote {
+    type Target = Page;
+
+    fn deref(&self) -> &Page {
+        // SAFETY: mapped until `self` drops, and holds a `Page`.
+        unsafe { &*self.page }
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping made in `open`, and no borrow of it is left.
+        unsafe { libc::munmap(self.page.cast_mut().cast(), size_of::<Page>()) };
+    }
+}
+
+/// The checkpoint state of a process on the simulated driver.
+pub fn state(pid: u32) -> io::Result<State> {
+    Ok(Remote::open(pid)?.state())
+}
+
+/// Sleeps while `word` is `expected`, for at most `limit`. May return early.
+pub fn futex_wait(word: &AtomicU32, expected: u32, limit: Duration) {
+    let limit = libc::timespec { tv_sec: limit.as_secs() as i64, tv_nsec: limit.subsec_nanos().into() };
+    // SAFETY: both pointers are valid for the call.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, expected, &raw const limit) };
+}
+
+/// Wakes every [`futex_wait`] on `word`.
+pub fn futex_wake(word: &AtomicU32) {
+    // SAFETY: the pointer is valid for the call.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+}
+
+/// A symbol without its per-thread-stream and version suffixes: `cuMemcpyHtoD_v2_ptds` gives `cuMemcpyHtoD`.
+pub fn base_name(symbol: &str) -> &str {
+    symbol.split_once('_').map_or(symbol, |(base, _)| base)
+}
