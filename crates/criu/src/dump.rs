@@ -126,7 +126,7 @@ impl PreparedDump {
         for external in &survey.externals {
             self.worker.answer.push_bytes(rpc::EXTERNAL, external.as_str());
         }
-        self.worker.reach("post-dump").map_err(|error| explain(error, &survey))?;
+        self.worker.reach("post-dump").map_err(|error| explain(error, &self.criu, &survey))?;
         let tree = self.describe(survey)?;
         self.worker.finish()?;
         Ok(tree)
@@ -158,13 +158,14 @@ fn name_foreign_files(files: &mut Files, survey: &Survey) {
     }
 }
 
-fn explain(mut error: Error, survey: &Survey) -> Error {
+fn explain(mut error: Error, criu: &Criu, survey: &Survey) -> Error {
     if let Error::Failed { cause, .. } = &mut error {
         if PASSING.iter().any(|words| cause.contains(words)) {
             return Error::Transient(error.to_string());
         }
-        if let Some(suspect) = survey.suspects.first() {
-            *cause = format!("{cause}; {suspect}");
+        let outdated = criu.warning().filter(|_| cause.contains("opt: Operation not supported"));
+        if let Some(advice) = outdated.as_ref().or(survey.suspects.first()) {
+            *cause = format!("{cause}; {advice}");
         }
     }
     error
@@ -233,7 +234,7 @@ impl Worker {
             }
         }
         self.finish()?;
-        Err(Error::Unavailable(format!("CRIU ended without reporting the stage {stage}; CRIU 4.1 is known to work")))
+        Err(Error::Unavailable(format!("CRIU ended without reporting the stage {stage}; CRIU 4.2 is known to work")))
     }
 
     fn finish(&mut self) -> Result<()> {

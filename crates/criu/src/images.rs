@@ -56,6 +56,7 @@ pub(crate) enum Kind {
     Inet = 4,
     Unix = 5,
     Terminal = 11,
+    Timer = 17,
 }
 
 impl Kind {
@@ -64,6 +65,7 @@ impl Kind {
         match self {
             Self::Regular => 3,
             Self::Inet => 4,
+            Self::Timer => 12,
             Self::Unix => 16,
             Self::Pipe => 18,
             Self::Terminal => 19,

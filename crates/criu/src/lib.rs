@@ -13,8 +13,9 @@
 //! # Ok(()) }
 //! ```
 //!
-//! CRIU is the program that `GPUNAP_CRIU` names, or `criu` on `PATH`, and needs root. Its log is `dump.log` or
-//! `restore.log` in the work directory; `GPUNAP_CRIU_VERBOSITY=4` makes it detailed.
+//! CRIU is the program that `GPUNAP_CRIU` names, or `criu` on `PATH`, and needs root. On Linux 6.16 and later,
+//! a job with TCP or UDP sockets needs CRIU 4.2. Its log is `dump.log` or `restore.log` in
+//! the work directory; `GPUNAP_CRIU_VERBOSITY=4` makes it detailed.
 //!
 //! # What a restored job finds
 //!

@@ -8,7 +8,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Error, Result};
-use crate::images::{self, Files, Image, pstree, remap};
+use crate::images::{self, Files, Image, Kind, pstree, remap};
 use crate::namespace::Namespace;
 use crate::restored::Restored;
 use crate::spawn::{self, Place};
@@ -44,6 +44,7 @@ impl Criu {
 
         let redirection = streams::redirect(tree, &mut files, &mut tables, streams)?;
         sockets::close_outside(&images, &mut files)?;
+        rearm_timers(&mut files);
         occupied::wait_until_free(&sockets::tcp(&files), &tree.locks, self.patience)?;
         let overlay = Overlay::create(&images, &work)?;
         let mut put_back = files::put_back(tree, &images, &mut files, &mut remaps, &redirection)?;
@@ -127,6 +128,23 @@ impl Attempt<'_> {
         arguments.extend([0, 1, 2].map(inherit));
         self.criu.start("restore", self.work, arguments, &self.streams, place)?.finish()
     }
+}
+
+/// A periodic timerfd with unread ticks reports no time left, which CRIU would restore as a timer that is off.
+fn rearm_timers(files: &mut Files) {
+    const TICKS: u32 = 5;
+    /// The fields for seconds and nanoseconds.
+    const LEFT: [u32; 2] = [7, 8];
+    const INTERVAL: [u32; 2] = [9, 10];
+    let expired = files
+        .of(Kind::Timer)
+        .filter(|(_, timer)| timer.number(TICKS) != 0 && LEFT.map(|field| timer.number(field)) == [0, 0]);
+    let ids: Vec<u64> = expired.map(|(id, _)| id).collect();
+    files.edit(Kind::Timer, &ids, |timer| {
+        for (left, interval) in LEFT.into_iter().zip(INTERVAL) {
+            timer.set(left, timer.number(interval));
+        }
+    });
 }
 
 /// Every pid and thread id in the tree.

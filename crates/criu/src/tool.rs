@@ -15,7 +15,7 @@ use crate::spawn::{self, Place};
 use crate::{Pid, procfs};
 
 const SETTING: &str = "GPUNAP_CRIU";
-const HOW_TO_GET: &str = "install CRIU 4 or later, or name it in GPUNAP_CRIU (scripts/get-criu fetches one)";
+const HOW_TO_GET: &str = "install CRIU 4.2 or later, or name it in GPUNAP_CRIU (scripts/get-criu fetches one)";
 
 /// A CRIU program of version 4 or later.
 #[derive(Clone, Debug)]
@@ -88,6 +88,14 @@ impl Criu {
             "CRIU cannot work here: {}; it needs a kernel with CONFIG_CHECKPOINT_RESTORE, and a container needs --privileged",
             cause(&text, status)
         )))
+    }
+
+    /// A line for the user if this CRIU passes [`check`](Self::check) but will fail on many jobs on this kernel.
+    pub fn warning(&self) -> Option<String> {
+        let before_4_2 = matches!(self.version.split('.').collect::<Vec<_>>()[..], ["4", "0" | "1", ..]);
+        (before_4_2 && refuses_unix_options_on_tcp()).then(|| {
+            format!("CRIU {} cannot save TCP or UDP sockets on Linux 6.16 and later: {HOW_TO_GET}", self.version)
+        })
     }
 
     /// Starts a dump or restore. `extra` become its descriptors 3, 4 and so on.
@@ -176,6 +184,17 @@ fn output(program: &Path, arguments: &[&str]) -> io::Result<(ExitStatus, String)
     read.map(|_| (status, String::from_utf8_lossy(&bytes).into_owned()))
 }
 
+/// Whether the kernel refuses `SO_PASSCRED` on a TCP socket, which CRIU before 4.2 reads from every socket.
+fn refuses_unix_options_on_tcp() -> bool {
+    let (mut value, mut length): (libc::c_int, libc::socklen_t) = (0, 4);
+    // SAFETY: `value` has the room that `length` says, and the descriptor is ours to close.
+    unsafe {
+        let socket = libc::socket(libc::AF_INET, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
+        let asked = libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PASSCRED, (&raw mut value).cast(), &mut length);
+        socket >= 0 && libc::close(socket) == 0 && asked != 0
+    }
+}
+
 /// What to do about it, if a process with this `/proc/PID/status` may not use CRIU.
 fn missing_privileges(status: &str) -> Option<String> {
     if procfs::value(status, "Uid").and_then(|ids| ids.split_whitespace().nth(1)) != Some("0") {
@@ -196,9 +215,9 @@ fn cause(log: &str, status: ExitStatus) -> String {
         let Some((place, message)) = line.split_once("Error (").and_then(|(_, rest)| rest.split_once("): ")) else {
             continue;
         };
-        // CRIU's probe of the kernel tries iptables, and manages without it.
-        let harmless =
-            place.starts_with("criu/util.c") && (message.contains("tables") || message.starts_with("exited"));
+        // CRIU tries iptables and raising its limit on descriptors, and manages without both.
+        let harmless = message.contains("RLIMIT_NOFILE for self")
+            || place.starts_with("criu/util.c") && (message.contains("tables") || message.starts_with("exited"));
         if !harmless && !message.contains("FAILED") && !errors.contains(&message.trim()) {
             errors.push(message.trim());
         }

@@ -1,0 +1,133 @@
+//! Failures name their cause, and cost the job nothing.
+
+use std::fs::{self, File};
+use std::net::TcpListener;
+use std::time::Duration;
+
+use gpunap_criu::{Criu, Error, Pid, descendants};
+
+use crate::harness::{Job, criu, names_in, signal, state};
+
+#[test]
+fn a_missing_old_or_wrong_program_is_refused() {
+    let job = Job::new();
+    let refusal = |name: &str| Criu::at(job.path(name)).unwrap_err().to_string();
+    assert!(refusal("absent").contains("No such file"));
+    // Another process writes the scripts, since a fork of this one could inherit them open and make them busy.
+    let write = "echo '#!/bin/sh' | tee old >other; echo 'echo Version: 3.17.1' >>old; chmod +x old other";
+    assert!(std::process::Command::new("sh").args(["-c", write]).current_dir(job.path("")).status().unwrap().success());
+    assert!(refusal("old").contains("CRIU 3.17.1, which is too old"));
+    assert!(refusal("other").contains("does not report a CRIU version"));
+}
+
+#[test]
+#[ignore = "needs CRIU"]
+fn the_check_passes_and_bad_arguments_are_refused() {
+    criu().check().unwrap();
+    let job = Job::start("");
+    let refusal = |pid, images: &str| criu().dump(pid, &job.path(images), &job.work()).unwrap_err().to_string();
+    assert!(refusal(Pid::MAX, "images").contains("no such process"));
+    fs::write(job.path("precious"), "kept").unwrap();
+    assert!(refusal(job.pid(), "").contains("must be empty"));
+    assert_eq!(job.read("precious"), "kept");
+}
+
+#[test]
+#[ignore = "needs CRIU"]
+fn a_failed_dump_quotes_criu_and_leaves_the_job_running() {
+    // CRIU cannot save a file description that has an unfinished datagram.
+    let job = Job::start(
+        "
+udp = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+udp.bind(('127.0.0.1', 0)), udp.sendto(b'x', socket.MSG_MORE, udp.getsockname())
+udp.setsockopt(socket.IPPROTO_UDP, 1, 1)",
+    );
+    let images = job.new_images();
+    let error = criu().dump(job.pid(), &images, &job.work()).unwrap_err().to_string();
+    assert!(error.contains("corked") && error.contains("dump.log"), "{error}");
+    assert_eq!(names_in(&images), [""; 0]);
+    job.ask("udp.close()");
+    job.dump();
+}
+
+#[test]
+#[ignore = "needs CRIU"]
+fn a_connection_that_is_not_accepted_yet_asks_for_a_retry() {
+    let job = Job::start(
+        "server = socket.create_server(('127.0.0.1', 0)); client = socket.create_connection(server.getsockname())",
+    );
+    let error = criu().dump(job.pid(), &job.new_images(), &job.work()).unwrap_err();
+    assert!(matches!(error, Error::Transient(_)), "{error}");
+    assert_eq!(job.ask("client.send(b'x'), (accepted := server.accept()[0]).recv(1)"), "(1, b'x')");
+    job.dump();
+}
+
+#[test]
+#[ignore = "needs CRIU"]
+fn criu_stands_apart_and_a_cancelled_dump_does_no_harm() {
+    let job = Job::start("");
+    let stray = File::open(job.path("")).unwrap();
+    // SAFETY: the descriptor is open; clearing its flags makes it inheritable.
+    let set_flags = |flags: i32| unsafe { libc::fcntl(std::os::fd::AsRawFd::as_raw_fd(&stray), libc::F_SETFD, flags) };
+    let images = job.new_images();
+    set_flags(0);
+    let prepared = criu().prepare_dump(job.pid(), &images, &job.work()).unwrap();
+    set_flags(libc::FD_CLOEXEC);
+    let logs_here = |pid: &Pid| fs::read_link(format!("/proc/{pid}/fd/2")).is_ok_and(|log| log.starts_with(job.work()));
+    let worker = descendants(std::process::id() as Pid).into_iter().find(logs_here).unwrap();
+    // SAFETY: the call takes no pointers.
+    assert_eq!(unsafe { libc::getsid(worker) }, worker);
+    let mut open = fs::read_dir(format!("/proc/{worker}/fd")).unwrap().flat_map(|fd| fs::read_link(fd.unwrap().path()));
+    assert!(open.all(|path| path != job.path("")));
+    [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].into_iter().for_each(|number| signal(worker, number));
+    prepared.run().unwrap();
+
+    let images = job.new_images();
+    drop(criu().prepare_dump(job.pid(), &images, &job.work()).unwrap());
+    assert_eq!((names_in(&images).len(), job.ask("6 * 7").as_str()), (0, "42"));
+}
+
+#[test]
+#[ignore = "needs CRIU"]
+fn taken_ports_and_locks_are_named_before_any_file_is_touched() {
+    let mut job = Job::start(
+        "import fcntl; server = socket.create_server(('127.0.0.1', 0)); log = open('log', 'w'); fcntl.flock(log, fcntl.LOCK_EX)",
+    );
+    let address = format!("127.0.0.1:{}", job.ask("server.getsockname()[1]"));
+    let snapshot = job.dump();
+    job.ask("print('later', file=log, flush=True)");
+    let refusal =
+        |job: &Job| job.try_restore(&criu().with_patience(Duration::ZERO), &snapshot).unwrap_err().to_string();
+    assert!(refusal(&job).contains("log is taken"));
+    job.kill();
+    let squatter = TcpListener::bind(&address).unwrap();
+    assert!(refusal(&job).contains(&format!("{address} is in use")));
+    assert_eq!(job.read("log"), "later\n");
+    drop(squatter);
+    job.restore(&snapshot);
+}
+
+#[test]
+#[ignore = "needs CRIU"]
+fn a_failed_restore_names_the_cause_and_leaves_no_process() {
+    let mut job = Job::start("open('input', 'w').write('data'); source = open('input')");
+    let pid = job.pid();
+    let snapshot = job.dump();
+    fs::rename(job.path("input"), job.path("away")).unwrap();
+    job.kill_original();
+    for _in_namespace in [true, false] {
+        let error = job.try_restore(&criu(), &snapshot).unwrap_err().to_string();
+        assert!(error.contains("/input") && error.contains("No such file"), "{error}");
+        job.kill();
+        assert_eq!(state(pid), None);
+        let children = fs::read_to_string("/proc/thread-self/children").unwrap();
+        assert!(children.split_whitespace().count() <= 1, "only a namespace's init may still be ending: {children}");
+    }
+    fs::rename(job.path("away"), job.path("input")).unwrap();
+    job.restore(&snapshot);
+    assert_eq!(job.ask("source.read()"), "data");
+
+    let files = snapshot.images.join("files.img");
+    File::options().write(true).open(&files).unwrap().set_len(fs::metadata(&files).unwrap().len() - 1).unwrap();
+    assert!(matches!(job.try_restore(&criu(), &snapshot), Err(Error::Damaged(path)) if path == files));
+}
