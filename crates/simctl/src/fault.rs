@@ -68,7 +68,7 @@ impl Rule {
         let generation = self.generation.load(SeqCst);
         // Describing an injected error must not count as another call.
         let any = || self.name.is("") && !symbol.starts_with("cuGetError");
-        if generation % 2 == 0 || !(any() || self.name.is(symbol) || self.name.is(base_name(symbol))) {
+        if generation.is_multiple_of(2) || !(any() || self.name.is(symbol) || self.name.is(base_name(symbol))) {
             return None;
         }
         let (number, first) = (self.seen.fetch_add(1, SeqCst) + 1, self.first.load(SeqCst));

@@ -111,7 +111,7 @@ fn fill<T: Into<u32>>(address: u64, pitch: u64, value: T, count: u64, rows: u64,
     if is_empty(extent) {
         return Ok(());
     }
-    valid(address % size == 0 && (rows == 1 || pitch % size == 0))?;
+    valid(address.is_multiple_of(size) && (rows == 1 || pitch.is_multiple_of(size)))?;
     let to = Operand { row_pitch: pitch, ..Operand::linear(DEVICE, address) }.check(extent, true)?;
     let work = Work::Fill { to: to.side, extent, value: value.into(), size };
     if order.is_none() && (to.on_host || to.sync_memops) { stream.run(work) } else { stream.submit(work) }

@@ -60,7 +60,7 @@ fn wait_for_event(stream: &Arc<Stream>, event: Handle) -> Result {
 }
 
 fn word(address: u64, size: u64, write: bool) -> Result<Word> {
-    valid(address % size == 0 && space().copyable(address, size, write)).map(|()| Word { address, size })
+    valid(address.is_multiple_of(size) && space().copyable(address, size, write)).map(|()| Word { address, size })
 }
 
 fn wait_value(stream: Handle, address: u64, value: u64, size: u64, flags: u32) -> Result {

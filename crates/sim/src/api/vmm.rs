@@ -53,7 +53,7 @@ struct Access {
 }
 
 fn check_size(len: u64) -> Result {
-    valid(len > 0 && len % GRANULE == 0)
+    valid(len > 0 && len.is_multiple_of(GRANULE))
 }
 
 /// The starts of the mappings that make up the range exactly.
@@ -81,10 +81,10 @@ entry_points! {
 
     fn cuMemAddressReserve @ 10020: (out: Out<u64>, len: u64, align: u64, hint: u64, flags: u64) {
         check_size(len)?;
-        valid(flags == 0 && (align == 0 || align.is_power_of_two()) && hint % GRANULE == 0)?;
+        valid(flags == 0 && (align == 0 || align.is_power_of_two()) && hint.is_multiple_of(GRANULE))?;
         out.set_with(|| {
             let (mut space, align) = (space(), align.max(GRANULE));
-            let start = space.take_addresses(len, align, if hint % align == 0 { hint } else { 0 })?;
+            let start = space.take_addresses(len, align, if hint.is_multiple_of(align) { hint } else { 0 })?;
             space.reservations.insert(start, len);
             Ok(start)
         })
@@ -115,7 +115,7 @@ entry_points! {
     }
 
     fn cuMemMap @ 10020: (start: u64, len: u64, offset: u64, handle: u64, flags: u64) {
-        check_size(len).and(valid(flags == 0 && start % GRANULE == 0))?;
+        check_size(len).and(valid(flags == 0 && start.is_multiple_of(GRANULE)))?;
         let mut space = space();
         let block = space.allocation(handle)?.block.clone();
         let (reserved, room) = space.reservation(start).ok_or(INVALID_VALUE)?;
