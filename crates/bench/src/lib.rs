@@ -1,28 +1,45 @@
 //! The benchmark, the demo and their built-in workload.
+//!
+//! The first two drive the product as a user does, by running the `gpunap` command that they are part of.
 
-/// Options of `gpunap bench`.
-#[derive(clap::Args, Debug)]
-pub struct BenchArgs {}
+mod cases;
+mod command;
+mod cycle;
+mod demo;
+mod harness;
+mod job;
+mod launcher;
+mod options;
+mod pages;
+mod procfs;
+mod report;
+mod rig;
+mod stats;
+pub mod workload;
 
-/// Options of `gpunap demo`.
-#[derive(clap::Args, Debug)]
-pub struct DemoArgs {}
+pub use demo::{DemoArgs, demo};
+pub use harness::bench;
+pub use options::BenchArgs;
+pub use workload::{WorkloadArgs, workload};
 
-/// Options of `gpunap workload`.
-#[derive(clap::Args, Debug)]
-pub struct WorkloadArgs {}
+type Result<T> = std::result::Result<T, String>;
 
-/// Runs the benchmark.
-pub fn bench(_: BenchArgs) -> Result<(), String> {
-    Err("the benchmark is not written yet".into())
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+
+/// Turns any error into a message that says what was being done.
+trait Doing<T> {
+    fn doing(self, action: impl std::fmt::Display) -> Result<T>;
 }
 
-/// Runs the demo.
-pub fn demo(_: DemoArgs) -> Result<(), String> {
-    Err("the demo is not written yet".into())
+impl<T, E: std::fmt::Display> Doing<T> for std::result::Result<T, E> {
+    fn doing(self, action: impl std::fmt::Display) -> Result<T> {
+        self.map_err(|error| format!("{action}: {error}"))
+    }
 }
 
-/// Runs the built-in workload.
-pub fn workload(_: WorkloadArgs) -> Result<(), String> {
-    Err("the workload is not written yet".into())
+/// Prints a line. A reader that has gone away must not end a run whose results also go to a file.
+fn say(line: impl std::fmt::Display) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stdout(), "{line}");
 }

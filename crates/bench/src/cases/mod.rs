@@ -1,0 +1,142 @@
+//! The cases.
+
+mod framework;
+mod random;
+mod server;
+
+use gpunap_protocol::Bytes;
+
+use crate::harness::Bench;
+use crate::launcher::{Role, Spec, Subject};
+use crate::options::Peer;
+use crate::report::Row;
+use crate::stats::Spread;
+use crate::{GIB, Result};
+use framework::{Framework, Script};
+
+pub struct Case {
+    pub name: &'static str,
+    pub about: &'static str,
+    /// Whether it runs when none is named.
+    pub usual: bool,
+    pub kind: Box<dyn Kind>,
+}
+
+/// A way of measuring.
+pub trait Kind {
+    /// The workloads that [`Self::run`] will take, in order, or why the case cannot run here.
+    fn specs(&self, bench: &Bench) -> Result<Vec<Spec>>;
+
+    fn run(&self, bench: &mut Bench);
+}
+
+impl Case {
+    /// Its workloads, or why it is skipped.
+    pub fn plan(&self, bench: &Bench) -> Result<Vec<Spec>> {
+        let specs = self.kind.specs(bench)?;
+        let gpu = &bench.rig.gpu;
+        let named = bench.args.only.iter().any(|name| name == self.name);
+        for spec in &specs {
+            if gpu.simulated && spec.script.is_some() && (!named || spec.script == Some(VLLM.file)) {
+                return Err("needs a GPU".into());
+            }
+            if spec.bytes > gpu.free_bytes {
+                return Err(format!(
+                    "needs {} of GPU memory, and {} is free",
+                    Bytes(spec.bytes),
+                    Bytes(gpu.free_bytes)
+                ));
+            }
+        }
+        if specs.is_empty() { Err("none of the chosen peers takes part".into()) } else { Ok(specs) }
+    }
+}
+
+const TRAINER: Script = Script { file: "train.py", args: &["full"], bytes: 14 * GIB };
+const DEEPSPEED: Script = Script { file: "train.py", args: &["deepspeed"], bytes: 4 * GIB };
+const VLLM: Script = Script { file: "serve.py", args: &[], bytes: 34 * GIB };
+
+pub fn all() -> Vec<Case> {
+    fn usual(name: &'static str, about: &'static str, kind: impl Kind + 'static) -> Case {
+        Case { name, about, usual: true, kind: Box::new(kind) }
+    }
+    fn extra(name: &'static str, about: &'static str, kind: impl Kind + 'static) -> Case {
+        Case { usual: false, ..usual(name, about, kind) }
+    }
+    let script = |file, args, gib| Framework(Script { file, args, bytes: gib * GIB });
+    let random = |buffers, parts| random::Random { buffers, parts };
+    vec![
+        usual("random", "random data in one buffer, all changed between cycles", random(1, &[32])),
+        usual("random-1600", "the same in 1,600 buffers", random(1600, &[32])),
+        usual("sweep", "0 to 100% changed, contiguous and scattered; the cost of fingerprints", random::Sweep),
+        usual("launch", "the time that the preload adds to a kernel launch", random::Launch),
+        usual("trainer", "a PyTorch trainer, suspended in mid-step", Framework(TRAINER)),
+        usual(
+            "trainer-expandable",
+            "the same with expandable segments",
+            script("train.py", &["full", "--expandable"], 14),
+        ),
+        usual("lora", "LoRA training of the same model", script("train.py", &["lora"], 8)),
+        usual("deepspeed", "DeepSpeed ZeRO-2", Framework(DEEPSPEED)),
+        usual("vllm", "vLLM on an 8 B model, with five requests between cycles", Framework(VLLM)),
+        extra("sizes", "random data of 3, 10, 20 and 30 GiB, in proportion to --size", random(1, &[3, 10, 20, 30])),
+        extra("random-64", "random data of twice --size", random(1, &[64])),
+        extra("switch", "`gpunap switch` against a suspend and a resume, all data changed", random::Switch),
+        extra("vllm-90", "an idle vLLM on 90% of the GPU, to its first token, beside its sleep mode", server::Server),
+        extra("inference", "generation with Transformers", script("infer.py", &[], 8)),
+        extra("vision", "ResNet-50 training", script("train.py", &["vision"], 8)),
+        extra("stencil", "a seven-point stencil on doubles", script("stencil.py", &[], 8)),
+    ]
+}
+
+/// The roles that serve `peers`, each once.
+fn roles(peers: &[Peer]) -> Vec<Role> {
+    let mut roles: Vec<Role> = peers.iter().map(|&peer| peer.into()).collect();
+    roles.dedup();
+    roles
+}
+
+/// Takes a workload for each role in turn, and has `measure` fill in a row for each of its peers.
+fn each_peer(
+    bench: &mut Bench,
+    peers: &[Peer],
+    variant: &str,
+    measure: impl Fn(&Bench, &mut Subject, Peer, &mut Row) -> Result<()>,
+) {
+    for role in roles(peers) {
+        let mut subject = bench.take(role);
+        for &peer in peers.iter().filter(|&&peer| Role::from(peer) == role) {
+            bench.row(Row::new(peer.label(), variant), &mut subject, |bench, subject, row| {
+                measure(bench, subject, peer, row)
+            });
+        }
+    }
+}
+
+/// Pairs of a figure, with the preload and without, taken in alternating order so that drift favours neither.
+fn interleave(
+    rounds: u32,
+    [with, without]: [&mut Subject; 2],
+    figure: impl Fn(&mut Subject) -> Result<f64>,
+) -> Result<Vec<[f64; 2]>> {
+    let mut pairs = Vec::new();
+    for round in 0..=rounds {
+        pairs.push(if round % 2 == 0 {
+            [figure(with)?, figure(without)?]
+        } else {
+            let second = figure(without)?;
+            [figure(with)?, second]
+        });
+    }
+    // The first pair only warms both up.
+    Ok(pairs.split_off(1))
+}
+
+fn spread(samples: impl IntoIterator<Item = f64>) -> Result<Spread> {
+    Spread::of(samples).ok_or_else(|| "nothing was measured".into())
+}
+
+/// The other workload of a comparison, or why it is missing.
+fn partner(subject: &mut Result<Subject>) -> Result<&mut Subject> {
+    subject.as_mut().map_err(|cause| format!("the other workload: {cause}"))
+}

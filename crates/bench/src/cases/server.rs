@@ -1,0 +1,67 @@
+//! An idle vLLM that has most of the GPU: how soon it leaves, and how soon it answers again.
+
+use std::time::Instant;
+
+use super::framework::{idle_cycle, note_moved};
+use super::{Kind, VLLM, each_peer, roles, spread};
+use crate::Result;
+use crate::harness::Bench;
+use crate::launcher::{Role, Spec, Subject};
+use crate::options::Peer::{self, CudaCheckpoint, Framework, Gpunap, InProcess, Tuned};
+use crate::report::Row;
+
+pub struct Server;
+
+impl Server {
+    fn peers(bench: &Bench) -> Vec<Peer> {
+        let mut peers = bench.peers(&[Gpunap, Framework], &[InProcess, CudaCheckpoint, Tuned]);
+        peers.sort_by_key(|&peer| Role::from(peer) == Role::Plain);
+        peers
+    }
+
+    fn measure(bench: &Bench, subject: &mut Subject, peer: Peer, row: &mut Row) -> Result<()> {
+        let token = subject.job.ask("first")?;
+        let mut waits = Vec::new();
+        for _ in 0..bench.cycles(peer) {
+            subject.job.ask("work")?;
+            idle_cycle(bench, subject, peer, row, |job| {
+                let start = Instant::now();
+                let same = job.ask("first")? == token;
+                waits.push(start.elapsed().as_secs_f64());
+                if same { Ok(()) } else { Err("the first token has changed".into()) }
+            })?;
+        }
+        let totals: Vec<f64> =
+            row.cycles.iter().zip(waits).filter_map(|(cycle, wait)| Some(cycle.back_seconds? + wait)).collect();
+        let later = spread(totals.iter().copied().skip(usize::from(totals.len() > 1)))?;
+        row.speed_notes.push(format!("from the start of a resume to the first token: {:.2} s", later.median));
+        row.fact("first_token_seconds", totals);
+        note_moved(row);
+        row.notes.push(match peer {
+            Framework => "keeps the weights, drops the KV and prefix caches, and leaves its context on the GPU".into(),
+            _ => "keeps the weights and the KV and prefix caches, and leaves the GPU".into(),
+        });
+        Ok(())
+    }
+}
+
+impl Kind for Server {
+    fn specs(&self, bench: &Bench) -> Result<Vec<Spec>> {
+        let peers = Self::peers(bench);
+        let bytes = (bench.rig.gpu.total_bytes as f64 * bench.args.vllm_share.unwrap_or(0.9)) as u64;
+        let spec = |role| {
+            let sleep = (role == Role::Plain && peers.contains(&Framework)).then(|| "--sleep-mode".into());
+            Spec {
+                role,
+                script: Some(VLLM.file),
+                args: sleep.into_iter().chain([format!("--bytes={bytes}")]).collect(),
+                bytes,
+            }
+        };
+        Ok(roles(&peers).into_iter().map(spec).collect())
+    }
+
+    fn run(&self, bench: &mut Bench) {
+        each_peer(bench, &Self::peers(bench), "", Self::measure);
+    }
+}

@@ -1,0 +1,71 @@
+//! One trip off the GPU and back, by any peer.
+
+use std::ffi::OsStr;
+use std::time::Instant;
+
+use serde_json::Value;
+
+use crate::job::{Job, number};
+use crate::launcher::{Subject, keeper_of};
+use crate::options::Peer;
+use crate::report::{Cycle, Row};
+use crate::rig::Rig;
+use crate::{Result, procfs};
+
+/// Suspends and resumes `subject`, and adds the cycle to `row`. `options` are for `gpunap suspend`.
+pub fn cycle(rig: &Rig, subject: &mut Subject, peer: Peer, options: &[&OsStr], row: &mut Row) -> Result<()> {
+    let (out_seconds, out) = step(rig, &mut subject.job, peer, false, options)?;
+    row.bytes = out["tracked_bytes"].as_u64().unwrap_or(row.bytes);
+    let mut cycle = Cycle { out_seconds, out, ..Cycle::default() };
+    // Counting pages takes a while, and rows that go on from another's cycles would only find the same.
+    if !row.warm {
+        cycle.extra_host_bytes = extra_host_bytes(rig, subject, peer).ok();
+    }
+    let back = step(rig, &mut subject.job, peer, true, &[]);
+    row.cycles.push(match back.clone() {
+        Ok((seconds, back)) => Cycle { back_seconds: Some(seconds), back, ..cycle },
+        Err(_) => cycle,
+    });
+    back.map(drop)
+}
+
+fn step(rig: &Rig, job: &mut Job, peer: Peer, back: bool, options: &[&OsStr]) -> Result<(f64, Value)> {
+    match peer {
+        Peer::Gpunap | Peer::InProcess => {
+            let (seconds, report) = rig.control(if back { "resume" } else { "suspend" }, job.pid(), options)?;
+            Ok((seconds, report))
+        }
+        Peer::CudaCheckpoint | Peer::Tuned => {
+            rig.huge_pages(peer == Peer::Tuned)?;
+            Ok((rig.driver_alone(job.pid(), back)?, Value::Null))
+        }
+        Peer::Framework => {
+            let start = Instant::now();
+            let answer = job.ask(if back { "wake" } else { "sleep" })?;
+            Ok((start.elapsed().as_secs_f64(), answer))
+        }
+    }
+}
+
+/// The job's growth since it was ready, and all of its keeper except what that holds for other jobs.
+fn extra_host_bytes(rig: &Rig, subject: &Subject, peer: Peer) -> Result<u64> {
+    let pid = subject.job.pid();
+    let mut pids = procfs::tree(pid);
+    let mut others = 0;
+    if peer == Peer::Gpunap
+        && let Some(keeper) = keeper_of(rig, pid)?
+    {
+        others = keeper.host_bytes.iter().filter(|(owner, _)| !pids.contains(owner)).map(|(_, bytes)| bytes).sum();
+        pids.retain(|&pid| pid != keeper.pid);
+        pids.push(keeper.pid);
+    }
+    Ok(procfs::memory(&pids).saturating_sub(subject.baseline_bytes + others))
+}
+
+/// Has the built-in workload check every word.
+pub fn verify(job: &mut Job) -> Result<()> {
+    match number(&job.ask("verify")?, "wrong_words")? as u64 {
+        0 => Ok(()),
+        wrong => Err(format!("{wrong} words came back wrong")),
+    }
+}

@@ -1,0 +1,117 @@
+//! The benchmark's command line.
+
+use std::path::PathBuf;
+
+use clap::value_parser;
+
+/// Options of `gpunap bench`.
+#[derive(clap::Args, Debug)]
+pub struct BenchArgs {
+    /// The cases to run, in this order, or `all` [default: those that --list marks]
+    #[arg(long, value_delimiter = ',', value_name = "CASE,...")]
+    pub(crate) only: Vec<String>,
+    /// List the cases
+    #[arg(long)]
+    pub(crate) list: bool,
+    /// What to measure [default: what suits each case]
+    #[arg(long, value_delimiter = ',', value_name = "PEER,...")]
+    pub(crate) peers: Vec<Peer>,
+    /// Cycles for gpunap, the first included
+    #[arg(long, default_value_t = 3, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub(crate) cycles: u32,
+    /// Cycles for the slow peers and for stores on a disk
+    #[arg(long, default_value_t = 2, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub(crate) peer_cycles: u32,
+    /// Interleaved rounds that compare throughput with and without the preload; 0 for none
+    #[arg(long, default_value_t = 12, value_name = "N")]
+    pub(crate) rounds: u32,
+    /// Size of the random data [default: 32G, or 32M with --sim]
+    #[arg(long, value_parser = parse_size)]
+    pub(crate) size: Option<u64>,
+    /// The share of the GPU for vLLM, such as 0.5 [default: 34 GiB, and 0.9 in the case vllm-90]
+    #[arg(long, value_name = "SHARE", value_parser = parse_share)]
+    pub(crate) vllm_share: Option<f64>,
+    /// How gpunap finds changed data; passed to `gpunap run`
+    #[arg(long, value_parser = ["verified", "shadow", "scan"])]
+    pub(crate) dirty: Option<String>,
+    /// Folders to put snapshots in. Cases that need one use the first
+    #[arg(long, value_delimiter = ',', default_value = "/dev/shm,/var/tmp", value_name = "DIR,...")]
+    pub(crate) stores: Vec<PathBuf>,
+    /// Start later cases' processes with the current one's, as far as memory allows. They idle until their turn
+    #[arg(long)]
+    pub(crate) early: bool,
+    /// The interpreter that has the frameworks
+    #[arg(long, default_value = "python3", value_name = "PATH")]
+    pub(crate) python: PathBuf,
+    /// The longest wait for one command or answer. A workload's start may take three times as long
+    #[arg(long, default_value_t = 100, value_name = "SECONDS", value_parser = value_parser!(u32).range(1..))]
+    pub(crate) timeout: u32,
+    /// Write all results to this file, anew after every row
+    #[arg(long, value_name = "FILE")]
+    pub(crate) json: Option<PathBuf>,
+    /// Use the simulated driver: check everything, and show no speed. Frameworks run only if named, on the CPU
+    #[arg(long)]
+    pub(crate) sim: bool,
+}
+
+/// A way to take a job's state off the GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Peer {
+    /// gpunap with its keeper
+    Gpunap,
+    /// gpunap without a keeper
+    InProcess,
+    /// The driver alone; for snapshots, with CRIU
+    CudaCheckpoint,
+    /// The driver alone, staging in huge pages
+    Tuned,
+    /// The framework's own means: vLLM's sleep mode, torch.save and PyTorch's async checkpoint
+    Framework,
+}
+
+impl Peer {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Gpunap => "gpunap",
+            Self::InProcess => "gpunap in-process",
+            Self::CudaCheckpoint => "cuda-checkpoint",
+            Self::Tuned => "cuda-checkpoint tuned",
+            Self::Framework => "vLLM sleep mode",
+        }
+    }
+}
+
+/// Reads a size with an optional binary unit: `4096`, `64M`, `1.5GiB`.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let (digits, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let bits = match unit.to_ascii_lowercase().as_str() {
+        "" | "b" => Some(0),
+        "k" | "kib" => Some(10),
+        "m" | "mib" => Some(20),
+        "g" | "gib" => Some(30),
+        _ => None,
+    };
+    let size = digits.trim().parse::<f64>().ok().zip(bits).map(|(count, bits)| count * f64::from(1 << bits));
+    let size = size.filter(|size| (1.0..1e15).contains(size));
+    size.map(|size| size as u64).ok_or_else(|| "expected a size such as 64M or 32G".into())
+}
+
+fn parse_share(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|&share| share > 0.0 && share < 1.0)
+        .ok_or_else(|| "expected a share between 0 and 1".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes() {
+        assert_eq!(["4096", "64M", "1.5GiB"].map(parse_size), [Ok(4096), Ok(64 << 20), Ok(3 << 29)]);
+        for bad in ["", "0", "-1G", "G", "3X", "nan", "1e30", "9999999999G"] {
+            assert!(parse_size(bad).is_err(), "{bad}");
+        }
+    }
+}
