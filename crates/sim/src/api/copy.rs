@@ -285,7 +285,8 @@ entry_points! {
         fill(to, pitch, value, count, rows, Some(stream))
     }
 
-    fn cuMemsetD2D16_v2 @ 3020 | cuMemsetD2D16_v2_ptds @ 7000: (to: u64, pitch: u64, value: u16, count: u64, rows: u64) {
+    fn cuMemsetD2D16_v2 @ 3020 | cuMemsetD2D16_v2_ptds @ 7000:
+        (to: u64, pitch: u64, value: u16, count: u64, rows: u64) {
         fill(to, pitch, value, count, rows, None)
     }
 
@@ -294,7 +295,8 @@ entry_points! {
         fill(to, pitch, value, count, rows, Some(stream))
     }
 
-    fn cuMemsetD2D32_v2 @ 3020 | cuMemsetD2D32_v2_ptds @ 7000: (to: u64, pitch: u64, value: u32, count: u64, rows: u64) {
+    fn cuMemsetD2D32_v2 @ 3020 | cuMemsetD2D32_v2_ptds @ 7000:
+        (to: u64, pitch: u64, value: u32, count: u64, rows: u64) {
         fill(to, pitch, value, count, rows, None)
     }
 

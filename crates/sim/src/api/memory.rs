@@ -6,12 +6,9 @@ use crate::abi::{Out, entry_points};
 use crate::block::{Block, Mapping};
 use crate::context::Context;
 use crate::error::{HOST_MEMORY_ALREADY_REGISTERED, HOST_MEMORY_NOT_REGISTERED, INVALID_CONTEXT, INVALID_VALUE};
-use crate::error::{NOT_SUPPORTED, OUT_OF_MEMORY, Result, ensure, valid};
+use crate::error::{OUT_OF_MEMORY, Result, ensure, valid};
 use crate::settings::settings;
 use crate::space::{Kind, Region, footprint, space};
-use crate::stream::Stream;
-use crate::table::Handle;
-use crate::work::Work;
 use crate::{account, capture};
 
 const PAGE: u64 = 4096;
@@ -139,39 +136,6 @@ entry_points! {
             return Context::current().map(drop);
         }
         free(address, |kind| matches!(kind, Kind::Plain(_) | Kind::Managed(_) | Kind::Pool { freed: false, .. }))
-    }
-
-    fn cuMemAllocAsync @ 11020 | cuMemAllocAsync_ptsz @ 11020: (out: Out<u64>, len: u64, stream: Handle) {
-        let stream = Stream::get(stream)?;
-        ensure(stream.capturing().is_none(), NOT_SUPPORTED)?;
-        out.set_with(|| {
-            if len == 0 {
-                return Ok(0);
-            }
-            let create = || Block::new(stream.context.device, footprint(len)?.1);
-            // Memory whose release is queued in this stream is the caller's to use again.
-            let block = create().or_else(|_| stream.enqueue([])?.wait().and_then(|()| create()))?;
-            space().place(len, None, Kind::Pool { block, freed: false })
-        })
-    }
-
-    fn cuMemFreeAsync @ 11020 | cuMemFreeAsync_ptsz @ 11020: (address: u64, stream: Handle) {
-        let stream = Stream::get(stream)?;
-        ensure(stream.capturing().is_none(), NOT_SUPPORTED)?;
-        if address == 0 {
-            return Ok(());
-        }
-        let born = {
-            let mut space = space();
-            let region = space.starting_at(address)?;
-            match &mut region.kind {
-                Kind::Pool { freed: freed @ false, .. } => *freed = true,
-                Kind::Plain(_) => {}
-                _ => return Err(INVALID_VALUE),
-            }
-            region.born
-        };
-        stream.submit(Work::Free { address, born })
     }
 
     fn cuMemAllocHost_v2 @ 3020: (out: Out<u64>, len: u64) {

@@ -9,6 +9,7 @@ mod graph;
 mod memory;
 mod module;
 mod pointer;
+mod pool;
 mod stream;
 mod vmm;
 
@@ -24,6 +25,7 @@ const EXPORTS: &[&[crate::abi::Export]] = &[
     memory::EXPORTS,
     module::EXPORTS,
     pointer::EXPORTS,
+    pool::EXPORTS,
     stream::EXPORTS,
     vmm::EXPORTS,
 ];

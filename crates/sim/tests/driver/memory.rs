@@ -138,7 +138,11 @@ fn stream_ordered_memory_is_freed_in_order() {
         ok!(cuMemsetD8Async(address, 1, 16, stream));
         ok!(cuMemFreeAsync(address, stream));
         assert_eq!((cu!(cuMemFreeAsync(address, stream)), used()), (INVALID_VALUE, CONTEXT + 8 * MIB));
-        get!(cuMemAllocAsync(10 * MIB, stream));
+        let (pool, mut reserved, mut in_use) = (get!(cuDeviceGetDefaultMemPool(0)), 1u64, 1u64);
+        ok!(cuMemPoolGetAttribute(pool, 5, &raw mut reserved));
+        ok!(cuMemPoolGetAttribute(pool, 7, &raw mut in_use));
+        assert_eq!((reserved, in_use), (8 * MIB, 0));
+        get!(cuMemAllocFromPoolAsync(10 * MIB, pool, stream));
         assert_eq!((cu!(cuCtxSynchronize()), used()), (0, CONTEXT + 10 * MIB));
     });
 }
