@@ -150,9 +150,7 @@ impl PreparedDump {
 /// Makes ordinary entries of the files that CRIU could not name because their mount is in another namespace.
 fn name_foreign_files(files: &mut Files, survey: &Survey) {
     for (external, path) in &survey.foreign_files {
-        let entries = files.of(Kind::Regular).filter(|(_, file)| file.bytes(regular::NAME) == external.as_bytes());
-        let ids: Vec<u64> = entries.map(|(id, _)| id).collect();
-        files.edit(Kind::Regular, &ids, |file| {
+        files.edit(Kind::Regular, &files.named(external.as_bytes()), |file| {
             file.set_bytes(regular::NAME, path.as_os_str().as_bytes()).remove(regular::EXTERNAL);
         });
     }

@@ -79,6 +79,8 @@ pub(crate) struct Image {
     name: String,
     magic: Vec<u8>,
     pub entries: Vec<Message>,
+    /// Raw data after the entries.
+    data: Vec<u8>,
 }
 
 impl Image {
@@ -94,9 +96,10 @@ impl Image {
         }
     }
 
-    /// Reads the first entry, which raw data may follow.
-    pub fn first(directory: &Path, name: &str) -> Result<Message> {
-        Self::read_some(directory, name, 1)?.entries.pop().ok_or_else(|| Error::Damaged(directory.join(name)))
+    /// Reads an image of exactly one entry, which raw data may follow.
+    pub fn read_single(directory: &Path, name: &str) -> Result<Self> {
+        let image = Self::read_some(directory, name, 1)?;
+        if image.entries.is_empty() { Err(Error::Damaged(directory.join(name))) } else { Ok(image) }
     }
 
     fn read_some(directory: &Path, name: &str, limit: usize) -> Result<Self> {
@@ -109,7 +112,7 @@ impl Image {
                 let length = u32::from_le_bytes(rest.split_off(..4)?.try_into().ok()?);
                 entries.push(Message::decode(rest.split_off(..length as usize)?)?);
             }
-            Some(Self { name: name.to_owned(), magic: magic.to_vec(), entries })
+            Some(Self { name: name.to_owned(), magic: magic.to_vec(), entries, data: rest.to_vec() })
         };
         parse().ok_or(Error::Damaged(path))
     }
@@ -124,6 +127,7 @@ impl Image {
             bytes.extend((entry.len() as u32).to_le_bytes());
             bytes.extend(entry);
         }
+        bytes.extend(&self.data);
         let path = directory.join(&self.name);
         fs::remove_file(&path).and_then(|()| fs::write(&path, bytes)).cannot(|| format!("write {}", path.display()))
     }
@@ -148,6 +152,11 @@ impl Files {
     pub fn of(&self, kind: Kind) -> impl Iterator<Item = (u64, Message)> {
         let entries = self.0.entries.iter().filter(move |entry| entry.number(Self::KIND) == kind as u64);
         entries.map(move |entry| (entry.number(Self::ID), entry.nested(kind.field())))
+    }
+
+    /// The ids of the files that are opened by this name.
+    pub fn named(&self, name: &[u8]) -> Vec<u64> {
+        self.of(Kind::Regular).filter(|(_, file)| file.bytes(regular::NAME) == name).map(|(id, _)| id).collect()
     }
 
     /// Lets `change` edit the details of each file of one kind whose id is among `ids`.

@@ -60,6 +60,7 @@ mod sockets;
 mod spawn;
 mod streams;
 mod survey;
+mod terminals;
 mod tool;
 mod tree;
 

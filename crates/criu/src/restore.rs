@@ -14,7 +14,7 @@ use crate::restored::Restored;
 use crate::spawn::{self, Place};
 use crate::tool::{self, Criu};
 use crate::tree::Tree;
-use crate::{Pid, files, occupied, procfs, sockets, streams};
+use crate::{Pid, files, occupied, procfs, sockets, streams, terminals};
 
 /// Words in CRIU's errors that mean a pid was taken after all.
 const PID_TAKEN: [&str; 5] =
@@ -45,11 +45,14 @@ impl Criu {
         let redirection = streams::redirect(tree, &mut files, &mut tables, streams)?;
         sockets::close_outside(&images, &mut files)?;
         rearm_timers(&mut files);
-        occupied::wait_until_free(&sockets::tcp(&files), &tree.locks, self.patience)?;
+        let connections = sockets::tcp(&files);
+        let queues = sockets::hold_unsent(&images, &connections)?;
+        occupied::wait_until_free(&connections, &tree.locks, self.patience)?;
+        let terminals = terminals::renumber(&images, &mut files)?;
         let overlay = Overlay::create(&images, &work)?;
         let mut put_back = files::put_back(tree, &images, &mut files, &mut remaps, &redirection)?;
         files.write(&overlay.0)?;
-        tables.iter().chain([&remaps]).try_for_each(|image| image.write(&overlay.0))?;
+        tables.iter().chain(&queues).chain([&remaps, &terminals]).try_for_each(|image| image.write(&overlay.0))?;
 
         let attempt = Attempt { criu: self, images: &images, overlay: &overlay.0, work: &work, streams, root };
         let mut restored = match attempt.in_place(tree)? {

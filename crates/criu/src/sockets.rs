@@ -56,8 +56,12 @@ pub(crate) struct Tcp {
 }
 
 impl Tcp {
+    fn queues(&self, images: &Path) -> Result<Image> {
+        Image::read_single(images, &format!("tcp-stream-{:x}.img", self.inode))
+    }
+
     fn stream(&self, images: &Path) -> Result<Message> {
-        Image::first(images, &format!("tcp-stream-{:x}.img", self.inode))
+        Ok(self.queues(images)?.entries.swap_remove(0))
     }
 
     fn peer<'a>(&self, all: &'a [Self]) -> Option<&'a Self> {
@@ -114,10 +118,26 @@ pub(crate) fn check_consistency(images: &Path, files: &Files) -> Result<()> {
     Ok(())
 }
 
-/// Whether the receiver has all that the sender counts as acknowledged, and nothing that it counts as unsent.
+/// Whether the receiver has all that the sender counts as acknowledged, and nothing that it has not written.
 fn agree(sender: &Message, receiver: &Message) -> bool {
     let missing = sender.number(stream::WRITTEN_UP_TO).wrapping_sub(receiver.number(stream::RECEIVED_UP_TO)) as u32;
-    (sender.number(stream::UNSENT)..=sender.number(stream::UNACKNOWLEDGED)).contains(&missing.into())
+    u64::from(missing) <= sender.number(stream::UNACKNOWLEDGED)
+}
+
+/// The images of the connections that have unsent data, edited to count it as sent and lost.
+///
+/// CRIU would send it at once, and the kernel resets the connection if the other end is not restored yet. This way
+/// it goes out as a retransmission, a moment later.
+pub(crate) fn hold_unsent(images: &Path, sockets: &[Tcp]) -> Result<Vec<Image>> {
+    let mut edited = Vec::new();
+    for socket in sockets.iter().filter(|socket| socket.remote.port() != 0 && socket.state != CLOSED) {
+        let mut queues = socket.queues(images)?;
+        if queues.entries[0].number(stream::UNSENT) != 0 {
+            queues.entries[0].set(stream::UNSENT, 0);
+            edited.push(queues);
+        }
+    }
+    Ok(edited)
 }
 
 /// The ids of the TCP connections whose other end is not in the tree.
@@ -179,11 +199,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_receiver_must_lie_between_acknowledged_and_sent() {
-        // 100 bytes are unacknowledged and the last 30 of them unsent, across the wrap of the sequence numbers.
+    fn the_receiver_must_lie_between_acknowledged_and_written() {
+        // 100 bytes are unacknowledged, across the wrap of the sequence numbers.
         let mut sender = Message::default();
-        sender.set(stream::WRITTEN_UP_TO, 50).set(stream::UNACKNOWLEDGED, 100).set(stream::UNSENT, 30);
-        for (received, expected) in [(-51i32, false), (-50, true), (0, true), (20, true), (21, false), (51, false)] {
+        sender.set(stream::WRITTEN_UP_TO, 50).set(stream::UNACKNOWLEDGED, 100);
+        for (received, expected) in [(-51i32, false), (-50, true), (0, true), (50, true), (51, false)] {
             let mut receiver = Message::default();
             receiver.set(stream::RECEIVED_UP_TO, u64::from(received as u32));
             assert_eq!(agree(&sender, &receiver), expected, "{received}");

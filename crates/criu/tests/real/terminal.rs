@@ -102,8 +102,18 @@ fn reads_and_keys_reach_the_job_on_the_new_terminal() {
 
 #[test]
 #[ignore = "needs CRIU"]
-fn a_terminal_that_the_job_owns_stays_its_own() {
+fn a_terminal_that_the_job_owns_stays_its_own_even_if_its_number_is_taken() {
     let mut job = Job::start("master, slave = os.openpty()");
-    job.cycle();
+    let number = job.ask("os.ttyname(slave)");
+    let snapshot = job.dump();
+    job.kill();
+    // Terminals get the lowest free number, so the job's is soon taken.
+    let mut others = Vec::new();
+    while !Path::new(&number).exists() {
+        others.push(terminal());
+    }
+    job.restore(&snapshot);
     assert_eq!(job.ask("os.write(slave, b'abc'), os.read(master, 9)"), "(3, b'abc')");
+    job.cycle();
+    assert_eq!(job.ask("os.write(master, b'd\\n'), os.read(slave, 9)"), "(2, b'd\\n')");
 }

@@ -1,0 +1,40 @@
+//! Finds free numbers for the pseudo-terminals that the job opened itself.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use crate::error::Result;
+use crate::images::{Files, Image, Kind, regular};
+use crate::procfs;
+
+const FILE: &str = "tty-info.img";
+const PSEUDO: u32 = 12;
+const INDEX: u32 = 1;
+
+/// CRIU opens terminals until it gets the number it wants, and gives up after 32.
+const REACH: u64 = 24;
+
+/// Moves each terminal whose number is taken or out of CRIU's reach, and returns the image that says so.
+pub(crate) fn renumber(images: &Path, files: &mut Files) -> Result<Image> {
+    let mut terminals = Image::read_optional(images, FILE)?;
+    let own: BTreeSet<u64> =
+        terminals.entries.iter().filter_map(|entry| entry.nested(PSEUDO).numbers(INDEX).next()).collect();
+    let taken: BTreeSet<u64> = procfs::numbered("/dev/pts").map(|index| index as u64).collect();
+    let lowest = (0..).find(|index| !taken.contains(index)).unwrap_or(0);
+    // From the top, since other programs are given the lowest.
+    let mut spare = (lowest..lowest + REACH).rev().filter(|index| !taken.contains(index) && !own.contains(index));
+    for &old in own.iter().filter(|&&index| taken.contains(&index) || index >= lowest + REACH) {
+        let Some(new) = spare.next() else { break };
+        for entry in &mut terminals.entries {
+            let mut pseudo = entry.nested(PSEUDO);
+            if pseudo.numbers(INDEX).eq([old]) {
+                entry.set_bytes(PSEUDO, pseudo.set(INDEX, new).encode());
+            }
+        }
+        let ids = files.named(format!("/dev/pts/{old}").as_bytes());
+        files.edit(Kind::Regular, &ids, |slave| {
+            slave.set_bytes(regular::NAME, format!("/dev/pts/{new}"));
+        });
+    }
+    Ok(terminals)
+}
