@@ -31,10 +31,7 @@ pub fn cycle(rig: &Rig, subject: &mut Subject, peer: Peer, options: &[&OsStr], r
 
 fn step(rig: &Rig, job: &mut Job, peer: Peer, back: bool, options: &[&OsStr]) -> Result<(f64, Value)> {
     match peer {
-        Peer::Gpunap | Peer::InProcess => {
-            let (seconds, report) = rig.control(if back { "resume" } else { "suspend" }, job.pid(), options)?;
-            Ok((seconds, report))
-        }
+        Peer::Gpunap | Peer::InProcess => rig.control(if back { "resume" } else { "suspend" }, job.pid(), options),
         Peer::CudaCheckpoint | Peer::Tuned => {
             rig.huge_pages(peer == Peer::Tuned)?;
             Ok((rig.driver_alone(job.pid(), back)?, Value::Null))

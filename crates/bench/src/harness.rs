@@ -1,5 +1,6 @@
 //! `gpunap bench`: chooses the cases, and gives each what it needs.
 
+use std::process::Command;
 use std::time::Duration;
 
 use gpunap_protocol::Bytes;
@@ -110,7 +111,10 @@ pub fn bench(args: BenchArgs) -> Result<()> {
         }
         bench.launcher.finish(index);
     }
-    bench.report.end()
+    let outcome = bench.report.end();
+    let Some((folder, json)) = args.charts.as_ref().zip(args.json.as_ref()) else { return outcome };
+    let drawn = rig.run(Command::new(&args.python).arg(rig.path("charts.py")).arg(json).arg("--to").arg(folder));
+    outcome.and(drawn.map(|charts| say(charts.stdout.trim_end())))
 }
 
 fn choose<'a>(all: &'a [Case], names: &[String]) -> Result<Vec<&'a Case>> {

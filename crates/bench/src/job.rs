@@ -1,12 +1,14 @@
 //! A workload's process, steered by lines on its stdin.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, PipeWriter, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
+use gpunap_criu::Restored;
 use serde_json::Value;
 
 use crate::{Doing, Result, command, procfs};
@@ -19,48 +21,75 @@ pub struct Answer {
     pub at: Instant,
 }
 
+enum Process {
+    Child(Child),
+    /// A command that has brought a job back, and stands in for it.
+    Restorer(Child),
+    Restored(Restored),
+}
+
 pub struct Job {
-    child: Child,
+    process: Process,
+    stdin: Option<PipeWriter>,
     answers: Receiver<Answer>,
     log: PathBuf,
     limit: Duration,
-    /// Killing a GPU process that CRIU has restored can hang the host, so such a job only ever ends by itself.
-    restored: bool,
     pub started: Instant,
 }
 
 impl Job {
     /// Starts `command` with its stderr in `log`. No answer may take longer than `limit`.
-    pub fn start(command: &mut Command, log: &Path, limit: Duration) -> Result<Self> {
+    pub fn start(command: Command, log: &Path, limit: Duration) -> Result<Self> {
+        Self::connect(log, limit, |streams| spawn(command, streams).map(Process::Child))
+    }
+
+    /// Starts a command that brings a job back and stands in for it.
+    pub fn restore(command: Command, log: &Path, limit: Duration) -> Result<Self> {
+        Self::connect(log, limit, |streams| spawn(command, streams).map(Process::Restorer))
+    }
+
+    /// Takes on the job that `restore` brings back with the given standard streams.
+    pub fn adopt(
+        log: &Path,
+        limit: Duration,
+        restore: impl FnOnce([BorrowedFd; 3]) -> Result<Restored>,
+    ) -> Result<Self> {
+        Self::connect(log, limit, |streams| restore(streams.each_ref().map(AsFd::as_fd)).map(Process::Restored))
+    }
+
+    fn connect(log: &Path, limit: Duration, start: impl FnOnce([OwnedFd; 3]) -> Result<Process>) -> Result<Self> {
         let stderr = File::create(log).doing(log.display())?;
+        let pipe = || std::io::pipe().doing("making a pipe");
+        let ((its_stdin, stdin), (stdout, its_stdout)) = (pipe()?, pipe()?);
         let started = Instant::now();
-        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr).spawn();
-        let mut child = spawned.doing(format!("starting {}", command.get_program().display()))?;
-        let stdout = BufReader::new(child.stdout.take().ok_or("the workload has no stdout")?);
+        let process = start([its_stdin.into(), its_stdout.into(), stderr.into()])?;
         let (sender, answers) = mpsc::channel();
         std::thread::spawn(move || {
-            let lines = stdout.split(b'\n').map_while(|line| line.ok());
+            let lines = BufReader::new(stdout).split(b'\n').map_while(|line| line.ok());
             let answers = lines.filter(|line| line.starts_with(b"{\"answer\""));
             answers
                 .filter_map(|line| serde_json::from_slice(&line).ok())
                 .try_for_each(|fields| sender.send(Answer { fields, at: Instant::now() }))
         });
-        Ok(Self { child, answers, log: log.into(), limit, restored: false, started })
-    }
-
-    /// Starts a command that brings a job back and stands in for it.
-    pub fn restore(command: &mut Command, log: &Path, limit: Duration) -> Result<Self> {
-        let mut job = Self::start(command, log, limit)?;
-        job.restored = true;
-        Ok(job)
+        Ok(Self { process, stdin: Some(stdin), answers, log: log.into(), limit, started })
     }
 
     pub fn pid(&self) -> u32 {
-        self.child.id()
+        match &self.process {
+            Process::Child(child) | Process::Restorer(child) => child.id(),
+            Process::Restored(job) => job.root() as u32,
+        }
+    }
+
+    fn ended(&mut self) -> Option<ExitStatus> {
+        match &mut self.process {
+            Process::Child(child) | Process::Restorer(child) => child.try_wait().ok()?,
+            Process::Restored(job) => job.try_wait().ok()?,
+        }
     }
 
     pub fn send(&mut self, line: &str) -> Result<()> {
-        let stdin = self.child.stdin.as_mut().ok_or("the workload was stopped")?;
+        let stdin = self.stdin.as_mut().ok_or("the workload was stopped")?;
         stdin.write_all(format!("{line}\n").as_bytes()).map_err(|_| "the workload has ended".into())
     }
 
@@ -84,7 +113,7 @@ impl Job {
                 return Err(format!("the workload ended ({status}) before it answered '{name}'"));
             }
             // One more turn after the exit collects a last answer.
-            ended = self.child.try_wait().doing("waiting for the workload")?;
+            ended = self.ended();
             if Instant::now() > deadline {
                 return Err(format!("the workload did not answer '{name}' in time (see --timeout)"));
             }
@@ -112,22 +141,23 @@ impl Job {
         }
     }
 
-    /// Ends it and all below it, as a crash does. A restored job is only told that its input has ended.
+    /// Ends it and all below it, as a crash does. Killing a GPU process that CRIU has restored can hang the host, so
+    /// such a job is only told that its input has ended.
     pub fn kill(&mut self) {
-        if !self.restored && matches!(self.child.try_wait(), Ok(None)) {
+        if matches!(self.process, Process::Child(_)) && self.ended().is_none() {
             procfs::tree(self.pid()).into_iter().for_each(command::kill);
         }
-        if self.child.stdin.take().is_some() {
+        if self.stdin.take().is_some() {
             self.wait(self.limit.min(Duration::from_secs(20)));
         }
     }
 
-    fn wait(&mut self, limit: Duration) -> Option<std::process::ExitStatus> {
+    fn wait(&mut self, limit: Duration) -> Option<ExitStatus> {
         let deadline = Instant::now() + limit;
         loop {
-            match self.child.try_wait() {
-                Ok(None) if Instant::now() < deadline => std::thread::sleep(POLL),
-                outcome => return outcome.ok().flatten(),
+            match self.ended() {
+                None if Instant::now() < deadline => std::thread::sleep(POLL),
+                outcome => return outcome,
             }
         }
     }
@@ -137,6 +167,15 @@ impl Drop for Job {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+fn spawn(mut command: Command, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<Child> {
+    command
+        .stdin(stdin)
+        .stdout(stdout)
+        .stderr(stderr)
+        .spawn()
+        .doing(format!("starting {}", command.get_program().display()))
 }
 
 /// A number in an answer.
@@ -150,7 +189,9 @@ mod tests {
 
     fn with_job(script: &str, limit: Duration, test: impl FnOnce(&mut Job)) {
         let folder = tempfile::tempdir().unwrap();
-        test(&mut Job::start(Command::new("sh").args(["-c", script]), &folder.path().join("log"), limit).unwrap());
+        let mut command = Command::new("sh");
+        command.args(["-c", script]);
+        test(&mut Job::start(command, &folder.path().join("log"), limit).unwrap());
     }
 
     #[test]

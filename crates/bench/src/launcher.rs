@@ -169,7 +169,8 @@ impl<'a> Launcher<'a> {
             command.arg("workload");
         }
         self.count += 1;
-        Job::start(command.args(&spec.args), &rig.path(&format!("{}.log", self.count)), rig.limit)
+        command.args(&spec.args);
+        Job::start(command, &rig.path(&format!("{}.log", self.count)), rig.limit)
     }
 
     fn await_ready(&self, mut job: Job, spec: Spec, lease: Lease) -> Result<Subject> {

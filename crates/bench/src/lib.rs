@@ -15,6 +15,7 @@ mod procfs;
 mod report;
 mod rig;
 mod stats;
+mod storage;
 pub mod workload;
 
 pub use demo::{DemoArgs, demo};

@@ -49,6 +49,9 @@ pub struct BenchArgs {
     /// Write all results to this file, anew after every row
     #[arg(long, value_name = "FILE")]
     pub(crate) json: Option<PathBuf>,
+    /// Also draw the charts into this folder; needs matplotlib in --python
+    #[arg(long, value_name = "DIR", requires = "json", conflicts_with = "sim")]
+    pub(crate) charts: Option<PathBuf>,
     /// Use the simulated driver: check everything, and show no speed. Frameworks run only if named, on the CPU
     #[arg(long)]
     pub(crate) sim: bool,

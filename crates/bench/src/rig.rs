@@ -14,7 +14,8 @@ use crate::workload::Gpu;
 use crate::{Doing, Result};
 
 const HUGE_PAGES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/huge_pages.so"));
-const SCRIPTS: [(&str, &str); 5] = [
+const SCRIPTS: [(&str, &str); 6] = [
+    ("charts.py", include_str!("../../../bench/charts.py")),
     ("steer.py", include_str!("../../../bench/steer.py")),
     ("train.py", include_str!("../../../bench/train.py")),
     ("serve.py", include_str!("../../../bench/serve.py")),

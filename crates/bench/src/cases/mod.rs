@@ -3,6 +3,7 @@
 mod framework;
 mod random;
 mod server;
+mod snapshot;
 
 use gpunap_protocol::Bytes;
 
@@ -86,6 +87,18 @@ pub fn all() -> Vec<Case> {
         extra("inference", "generation with Transformers", script("infer.py", &[], 8)),
         extra("vision", "ResNet-50 training", script("train.py", &["vision"], 8)),
         extra("stencil", "a seven-point stencil on doubles", script("stencil.py", &[], 8)),
+        extra(
+            "snapshot",
+            "the trainer's stall and restore for each of --stores, beside CRIU and PyTorch",
+            snapshot::Stall,
+        ),
+        extra(
+            "crash-trainer",
+            "a trainer with two DataLoader workers, killed after three snapshots",
+            snapshot::Crash(Script { args: &["full", "--workers=2"], ..TRAINER }),
+        ),
+        extra("crash-deepspeed", "DeepSpeed, killed after three snapshots", snapshot::Crash(DEEPSPEED)),
+        extra("crash-vllm", "a warmed-up vLLM, restored from a snapshot, beside its cold start", snapshot::WarmStart),
     ]
 }
 

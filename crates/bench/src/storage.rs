@@ -1,0 +1,62 @@
+//! Folders for snapshots, and what their disks can do.
+
+use std::fs::{File, OpenOptions, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+use std::time::Instant;
+
+use gpunap_kernels::pattern;
+use tempfile::TempDir;
+
+use crate::pages::Pages;
+use crate::{Doing, MIB, Result};
+
+/// A private folder in `parent`, removed on drop.
+pub fn folder_in(parent: &Path) -> Result<TempDir> {
+    let made =
+        tempfile::Builder::new().prefix("gpunap-bench-").permissions(Permissions::from_mode(0o700)).tempdir_in(parent);
+    made.doing(format!("making a folder in {} (see --stores)", parent.display()))
+}
+
+pub fn is_tmpfs(folder: &Path) -> bool {
+    // SAFETY: all zeros is a valid statfs.
+    let mut facts: libc::statfs = unsafe { std::mem::zeroed() };
+    // SAFETY: the descriptor is open, and `facts` is a valid place.
+    let found = File::open(folder).is_ok_and(|open| unsafe { libc::fstatfs(open.as_raw_fd(), &mut facts) } == 0);
+    found && facts.f_type == libc::TMPFS_MAGIC
+}
+
+/// GB/s of writing about `bytes` of random data durably, and of reading them, by direct I/O from eight threads.
+pub fn direct_rates(folder: &Path, bytes: u64) -> io::Result<[f64; 2]> {
+    const THREADS: u64 = 8;
+    const BLOCK: u64 = 8 * MIB;
+    let path = folder.join("rate");
+    let file = OpenOptions::new().read(true).write(true).create_new(true).custom_flags(libc::O_DIRECT).open(&path)?;
+    std::fs::remove_file(path)?;
+    let each = bytes.div_ceil(THREADS * BLOCK);
+    let total = each * THREADS * BLOCK;
+    // Writes that extend a file take turns. Where space cannot be reserved, the length alone has to do.
+    // SAFETY: the descriptor is open.
+    if unsafe { libc::fallocate(file.as_raw_fd(), 0, 0, total as i64) } != 0 {
+        file.set_len(total)?;
+    }
+    let share = |thread: u64, write: bool| {
+        let mut block = Pages::new(BLOCK as usize)?;
+        block.as_chunks_mut().0.iter_mut().zip(0..).for_each(|(word, at)| *word = pattern(thread, at).to_le_bytes());
+        (0..each).map(|index| (index * THREADS + thread) * BLOCK).try_for_each(|offset| {
+            if write { file.write_all_at(&block, offset) } else { file.read_exact_at(&mut block, offset) }
+        })
+    };
+    let rate = |write: bool| -> io::Result<f64> {
+        let start = Instant::now();
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = (0..THREADS).map(|thread| scope.spawn(move || share(thread, write))).collect();
+            threads.into_iter().try_for_each(|thread| thread.join().map_err(|_| io::Error::other("a thread failed"))?)
+        })?;
+        file.sync_data()?;
+        Ok(total as f64 / 1e9 / start.elapsed().as_secs_f64())
+    };
+    Ok([rate(true)?, rate(false)?])
+}
