@@ -1,0 +1,100 @@
+//! The engine's own view of a set of buffers.
+
+use gpunap_driver::{Access, Device, Reservation, set_access, unmap};
+use gpunap_protocol::{Item, Kind, Result};
+
+use crate::CHUNK;
+
+/// Maps the item with this index at this address. Called once for each item, in order.
+type Mapper<'a> = Box<dyn FnMut(usize, u64) -> Result<()> + 'a>;
+
+/// Buffers mapped back to back, each only when the transfer gets near it, so that mapping hides behind copying.
+///
+/// Copies can then span small buffers, and how the application has mapped or protected them does not matter.
+pub struct Window<'a> {
+    device: Device,
+    items: &'a [Item],
+    /// Each item's address, and then the end of the last.
+    starts: Vec<u64>,
+    mapped: usize,
+    mapper: Mapper<'a>,
+    _addresses: Option<Reservation>,
+}
+
+impl<'a> Window<'a> {
+    /// Reserves addresses for `items`. `mapper` is called with each item's index and address, in order.
+    pub fn new(device: Device, items: &'a [Item], mapper: impl FnMut(usize, u64) -> Result<()> + 'a) -> Result<Self> {
+        const LARGEST: u64 = 1 << 44;
+        let mut starts = vec![0];
+        let mut total = 0u64;
+        for item in items {
+            total = total.saturating_add(item.size);
+            if item.size == 0 || item.size % CHUNK != 0 || total > LARGEST {
+                return Err(
+                    Kind::Failed.because(format_args!("buffer {} has the impossible size {}", item.id, item.size))
+                );
+            }
+            starts.push(total);
+        }
+        let addresses = (total > 0).then(|| Reservation::new(total)).transpose()?;
+        starts.iter_mut().for_each(|start| *start += addresses.as_ref().map_or(0, Reservation::address));
+        Ok(Self { device, items, starts, mapped: 0, mapper: Box::new(mapper), _addresses: addresses })
+    }
+
+    pub(crate) fn items(&self) -> &'a [Item] {
+        self.items
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.starts[self.items.len()] - self.starts[0]
+    }
+
+    pub(crate) fn address(&self, item: u32, chunk: u32) -> u64 {
+        self.starts[item as usize] + u64::from(chunk) * CHUNK
+    }
+
+    /// Makes the items up to and including `item` accessible.
+    pub(crate) fn reach(&mut self, item: u32) -> Result<()> {
+        let first = self.mapped;
+        while self.mapped <= item as usize {
+            (self.mapper)(self.mapped, self.starts[self.mapped])?;
+            self.mapped += 1;
+        }
+        if self.mapped > first {
+            set_access(
+                self.starts[first],
+                self.starts[self.mapped] - self.starts[first],
+                &[Access::full(self.device)],
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Calls the mapper for the items that a transfer had no need to reach.
+    pub fn reach_all(&mut self) -> Result<()> {
+        (self.items.len() as u32).checked_sub(1).map_or(Ok(()), |last| self.reach(last))
+    }
+}
+
+impl Drop for Window<'_> {
+    fn drop(&mut self) {
+        // A mapping that stayed would keep its buffer's memory, so fall back to one call for each.
+        if self.mapped > 0 && unmap(self.starts[0], self.starts[self.mapped] - self.starts[0]).is_err() {
+            for (item, &start) in self.items[..self.mapped].iter().zip(&self.starts) {
+                let _ = unmap(start, item.size);
+            }
+        }
+    }
+}
+
+/// Every (item, chunk) of `items`, in the order of their addresses.
+pub(crate) fn chunks(items: &[Item]) -> impl Iterator<Item = (u32, u32)> {
+    items.iter().zip(0..).flat_map(|(item, index)| (0..(item.size / CHUNK) as u32).map(move |chunk| (index, chunk)))
+}
+
+/// Cuts a sequence into groups.
+pub(crate) fn groups<T>(mut all: impl Iterator<Item = T>) -> impl Iterator<Item = Vec<T>> {
+    std::iter::from_fn(move || {
+        Some(all.by_ref().take(crate::GROUP).collect::<Vec<T>>()).filter(|group| !group.is_empty())
+    })
+}
