@@ -40,13 +40,16 @@
 //! - A job that still runs loses the paths of its Unix sockets and shared memory files to its restored copy.
 //! - In a new pid namespace the job reads and writes the terminal and gets its signals, but cannot open `/dev/tty`.
 //! - Only descendants of the root process are saved, so a daemon that detached itself is not.
-//! - CRIU cannot save io_uring (`UV_USE_IO_URING=0` keeps libuv from it), RDMA or other device descriptors, a job under
-//!   a debugger, or process 1 of a container (start the container with `--init`).
+//! - CRIU cannot save io_uring, which PyTorch's `TCPStore` and uvloop open through libuv. A job that is started under
+//!   [`forbid_io_uring`] finds that the kernel has none. Otherwise `USE_LIBUV=0` covers `init_process_group` alone.
+//! - Nor can it save RDMA or other device descriptors, a job under a debugger, or process 1 of a container (start the
+//!   container with `--init`).
 
 mod dump;
 mod error;
 mod files;
 mod images;
+mod io_uring;
 mod logs;
 mod namespace;
 mod occupied;
@@ -66,6 +69,7 @@ mod tree;
 
 pub use dump::PreparedDump;
 pub use error::{Error, Result};
+pub use io_uring::forbid_io_uring;
 pub use procfs::{descendants, process_tree};
 pub use restored::{Restored, RestoredProcess};
 pub use signals::Forwarding;

@@ -148,7 +148,9 @@ impl Survey {
     fn note_file(&mut self, file: &Descriptor, mounts: &HashSet<u64>) {
         let (pid, shown) = (file.pid, file.target.display());
         if file.target == Path::new("anon_inode:[io_uring]") {
-            self.suspects.push(format!("process {pid} uses io_uring; if libuv opened it, set UV_USE_IO_URING=0"));
+            self.suspects.push(format!(
+                "process {pid} uses io_uring; start the job with `gpunap run --to DIR`, or set USE_LIBUV=0 for PyTorch"
+            ));
         } else if file.device().is_some_and(|(major, _)| !matches!(major, 1 | 4 | 5 | 136..=143)) {
             self.suspects.push(format!("process {pid} has the device {shown} open"));
         }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
 use gpunap_criu::{Criu, Error, Pid, descendants};
@@ -130,4 +131,27 @@ fn a_failed_restore_names_the_cause_and_leaves_no_process() {
     let files = snapshot.images.join("files.img");
     File::options().write(true).open(&files).unwrap().set_len(fs::metadata(&files).unwrap().len() - 1).unwrap();
     assert!(matches!(job.try_restore(&criu(), &snapshot), Err(Error::Damaged(path)) if path == files));
+}
+
+#[test]
+#[ignore = "needs CRIU"]
+fn io_uring_is_named_or_kept_away() {
+    let code = "
+import ctypes
+libc = ctypes.CDLL(None, use_errno=True)
+def ring():
+    return libc.syscall(425, 4, ctypes.create_string_buffer(120)) >= 0 or ctypes.get_errno()";
+    let job = Job::start(code);
+    // A kernel may have none to give.
+    if job.ask("ring()") == "True" {
+        let error = criu().dump(job.pid(), &job.new_images(), &job.work()).unwrap_err().to_string();
+        assert!(error.contains("uses io_uring"), "{error}");
+    }
+    let mut job = Job::new();
+    // SAFETY: the function makes one system call.
+    job.launch(code, |command| unsafe { command.pre_exec(gpunap_criu::forbid_io_uring) });
+    for _ in 0..2 {
+        assert_eq!(job.ask("ring()"), libc::ENOSYS.to_string());
+        job.cycle();
+    }
 }
