@@ -1,0 +1,107 @@
+//! Gives each store its pattern: a window, and the strides inside it.
+
+use std::collections::BTreeMap;
+
+use super::facts::ContextId;
+use super::{Bounder, fallback};
+use crate::exec::Store;
+use crate::program::Linear;
+use crate::symbolic::Poly;
+use crate::template::{AXES, Axis, Pattern};
+use crate::{Error, Tier, limits};
+
+/// Stores at constant distances from one another, under the same facts.
+struct Family {
+    /// The start and end of each, relative to the shared address.
+    spans: Vec<(i128, i128)>,
+    checks: Vec<super::erase::Check>,
+    fallback: Tier,
+}
+
+impl Bounder {
+    pub(super) fn patterns(&mut self, stores: &[Store]) -> Result<Vec<Pattern>, Error> {
+        let mut families = BTreeMap::new();
+        for store in stores {
+            let (context, mut checks) = (self.context(&store.facts), Vec::new());
+            let address = self.terms.reduce(store.address, 64);
+            let address = self.erase_varying(address, &mut checks);
+            let offset = self.terms.constant_term(address);
+            let key = (context, self.terms.offset(address, -offset));
+            let family =
+                families.entry(key).or_insert(Family { spans: vec![], checks: vec![], fallback: Tier::Guessed });
+            family.spans.push((offset, offset + i128::from(store.width)));
+            family.checks.append(&mut checks);
+            family.fallback = family.fallback.max(fallback(&self.terms, store.address).0);
+            self.terms.check_steps()?;
+        }
+        let mut patterns = Vec::new();
+        for ((context, address), mut family) in families {
+            let pattern = self.pattern(context, address, &family);
+            self.terms.check_steps()?;
+            let is_hopeless = [pattern.exact, pattern.lowest, pattern.highest].contains(&Linear::NONE);
+            if is_hopeless {
+                return Err(Error::Unsupported("an index has no bound that follows from the arguments".into()));
+            }
+            family.spans.sort_unstable();
+            family.spans.dedup_by(|next, run| {
+                let is_near = next.0 < run.1 + i128::from(limits::GAP_BYTES);
+                run.1 = if is_near { run.1.max(next.1) } else { run.1 };
+                is_near
+            });
+            for (start, end) in family.spans {
+                let [lowest, highest, base] = [pattern.lowest, pattern.highest, pattern.base].map(|at| at.plus(start));
+                patterns.push(Pattern { lowest, highest, base, width: (end - start) as u64, ..pattern.clone() });
+                Error::check_limit(patterns.len(), limits::WRITES, "distinct stores")?;
+            }
+        }
+        Ok(patterns)
+    }
+
+    fn pattern(&mut self, context: ContextId, address: Poly, family: &Family) -> Pattern {
+        let (base, varying) = self.terms.split(address);
+        let mut axes = self.axes(context, varying);
+        let base = if axes.len() > AXES { Linear::NONE } else { self.value(base) };
+        axes.truncate(AXES);
+        Pattern {
+            reached: self.contexts[context].reached,
+            exact: self.passes(context, &family.checks),
+            fallback: family.fallback,
+            lowest: self.lower(context, address),
+            highest: self.upper(context, address),
+            width: 0,
+            base,
+            axes,
+        }
+    }
+
+    /// Writes a varying polynomial as a sum of independent terms. A guarded index such as `%ctaid * %ntid + %tid`
+    /// stays one term, so that its guard bounds it; a guard on the whole address is left to the window.
+    fn axes(&mut self, context: ContextId, mut rest: Poly) -> Vec<Axis> {
+        let count = self.terms.variables(rest).len();
+        let bounds = &self.contexts[context].bounds;
+        let mut groups: Vec<_> = bounds.iter().map(|bound| (self.terms.variables(bound.0).len(), bound.0)).collect();
+        groups.retain(|(size, _)| (2..count).contains(size));
+        groups.sort_by_key(|(size, _)| std::cmp::Reverse(*size));
+        let mut axes = Vec::new();
+        for (_, group) in groups {
+            if let Some((step, smaller)) = self.terms.extract(rest, group) {
+                axes.push(self.axis(context, step, group));
+                rest = smaller;
+            }
+        }
+        for mono in self.terms.variables(rest) {
+            let (step, variable) = (self.terms.coefficient(rest, mono), self.terms.monomial(mono));
+            axes.push(self.axis(context, step, variable));
+        }
+        axes
+    }
+
+    fn axis(&mut self, context: ContextId, step: Poly, index: Poly) -> Axis {
+        let facts = self.facts_for(index, 2);
+        Axis {
+            step: self.value(step),
+            first: self.below(context, index, facts),
+            last: self.above(context, index, facts),
+        }
+    }
+}
