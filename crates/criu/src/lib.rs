@@ -17,6 +17,10 @@
 //! a job with TCP or UDP sockets needs CRIU 4.2. Its log is `dump.log` or `restore.log` in
 //! the work directory; `GPUNAP_CRIU_VERBOSITY=4` makes it detailed.
 //!
+//! For the shortest stall, take [`Criu::dump`] in its three steps: [`Criu::prepare_dump`] before the stall,
+//! [`PreparedDump::capture`] within it and [`Captured::write`] after it. In between, the job's memory is held in the
+//! caller's, if that takes at most half of what is free. Otherwise CRIU writes it to the files within the stall.
+//!
 //! # What a restored job finds
 //!
 //! | It had | After a restore |
@@ -53,6 +57,7 @@ mod io_uring;
 mod logs;
 mod namespace;
 mod occupied;
+mod pages;
 mod procfs;
 mod proto;
 mod restore;
@@ -66,8 +71,9 @@ mod survey;
 mod terminals;
 mod tool;
 mod tree;
+mod worker;
 
-pub use dump::PreparedDump;
+pub use dump::{Captured, PreparedDump};
 pub use error::{Error, Result};
 pub use io_uring::forbid_io_uring;
 pub use procfs::{descendants, process_tree};

@@ -53,6 +53,7 @@ impl Descriptor {
 
 /// A file that some process has mapped.
 pub(crate) struct Mapping {
+    pub pid: Pid,
     pub path: PathBuf,
     pub device: u64,
     pub inode: u64,
@@ -60,23 +61,24 @@ pub(crate) struct Mapping {
     pub writes_through: bool,
 }
 
-/// The files that these processes have mapped.
+/// The files that these processes have mapped, each with the first process that has it.
 pub(crate) fn mappings(processes: &[Pid]) -> Vec<Mapping> {
     let mut found: Vec<Mapping> = Vec::new();
     let mut seen = HashSet::new();
-    for pid in processes {
+    for &pid in processes {
         let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-        let lines = maps.split(|byte| *byte == b'\n').filter_map(parse_mapping);
+        let lines = maps.split(|byte| *byte == b'\n').filter_map(|line| parse_mapping(pid, line));
         found.extend(lines.filter(|mapping| seen.insert((mapping.device, mapping.inode, mapping.writes_through))));
     }
     found
 }
 
-fn parse_mapping(line: &[u8]) -> Option<Mapping> {
+fn parse_mapping(pid: Pid, line: &[u8]) -> Option<Mapping> {
     let (head, path) = line.split_at(line.iter().position(|byte| *byte == b'/')?);
     let mut fields = str::from_utf8(head).ok()?.split_whitespace();
     let (permissions, (major, minor), inode) = (fields.nth(1)?, fields.nth(1)?.split_once(':')?, fields.next()?);
     Some(Mapping {
+        pid,
         path: OsStr::from_bytes(path).into(),
         device: libc::makedev(u32::from_str_radix(major, 16).ok()?, u32::from_str_radix(minor, 16).ok()?),
         inode: inode.parse().ok()?,
@@ -96,6 +98,8 @@ pub(crate) struct Survey {
     /// The inodes of pipes whose other end is outside the tree.
     pub outside_pipes: HashSet<u64>,
     pub locks: Vec<Lock>,
+    /// The inodes of the memfds that are not empty, with a process that has each.
+    pub memfds: Vec<(Pid, u64)>,
     /// What the tree holds that CRIU is unlikely to cope with.
     pub suspects: Vec<String>,
 }
@@ -104,6 +108,8 @@ impl Survey {
     pub fn take(root: Pid) -> Self {
         let pids = procfs::process_tree(root);
         let mut survey = Self { mappings: mappings(&pids), ..Self::default() };
+        let mapped_memfds = survey.mappings.iter().filter(|mapping| is_memfd(&mapping.path));
+        survey.memfds = mapped_memfds.map(|mapping| (mapping.pid, mapping.inode)).collect();
         let mut descriptors = Vec::new();
         for &pid in &pids {
             let name = procfs::status(pid, "Name").unwrap_or_default();
@@ -126,6 +132,8 @@ impl Survey {
                     descriptor.metadata.rdev(),
                     descriptor.metadata.dev()
                 ));
+            } else if is_memfd(&descriptor.target) {
+                survey.memfds.extend((descriptor.metadata.size() != 0).then_some((descriptor.pid, inode)));
             } else {
                 survey.note_file(descriptor, &mounts);
             }
@@ -155,7 +163,7 @@ impl Survey {
             self.suspects.push(format!("process {pid} has the device {shown} open"));
         }
         let name = file.target.as_os_str().as_bytes();
-        if !file.target.is_absolute() || name.starts_with(b"/memfd:") {
+        if !file.target.is_absolute() {
             return;
         }
         let mount = procfs::value(&file.info, "mnt_id").and_then(|mount| mount.parse().ok());
@@ -172,6 +180,11 @@ impl Survey {
             }
         }
     }
+}
+
+/// CRIU counts shared anonymous memory among the memfds.
+fn is_memfd(path: &Path) -> bool {
+    path.as_os_str().as_bytes().starts_with(b"/memfd:") || path == Path::new("/dev/zero (deleted)")
 }
 
 /// Whether this is a terminal other than one whose master side the tree holds itself.

@@ -3,6 +3,7 @@
 mod failures;
 mod harness;
 mod logs;
+mod memory;
 mod pids;
 mod shared;
 mod sockets;
