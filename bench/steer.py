@@ -4,7 +4,7 @@ Import it before any framework. A command is a line on stdin. An answer is a lin
 whose first key is "answer"; any other line is a framework's noise.
 
     (start)   {"answer": "ready", ...}
-    work      {"answer": "busy"} at once, then {"answer": "work", "result": [...], "seconds": S} after one round
+    work [N]  {"answer": "busy"} at once, then {"answer": "work", "result": [...], "seconds": S} after N rounds, or one
     first     {"answer": "first", "result": [...]} after the smallest unit of work: one step or one token
     time      {"answer": "time", "seconds": S} for a short, fixed amount of work
     digest    {"answer": "digest", "result": N}, a checksum of the model on the GPU
@@ -145,10 +145,11 @@ def serve(build: Callable[[], Workload]) -> None:
     faulthandler.enable()
     workload = build()
 
-    def work() -> Answer:
+    def work(rounds: str = "1") -> Answer:
         say("busy")
         start = time.perf_counter()
-        return {"result": workload.work(), "seconds": time.perf_counter() - start}
+        result = [item for _ in range(int(rounds)) for item in workload.work()]
+        return {"result": result, "seconds": time.perf_counter() - start}
 
     commands: dict[str, Callable[..., Answer | None]] = {
         "work": work,

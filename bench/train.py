@@ -155,7 +155,9 @@ class Zero2(Trainer):
         import deepspeed
         import torch
 
-        steer.device(options)
+        if steer.device(options) == "cpu":
+            # On the CPU, DeepSpeed would compile an extension that one rank has no use for.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self.model = llama(*TINY) if options.rehearse else llama(1024, 3072, 4, 16, 4096)
         self.engine, self.optimizer, *_ = deepspeed.initialize(
             model=self.model,

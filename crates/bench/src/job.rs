@@ -95,15 +95,16 @@ impl Job {
 
     /// Waits for the answer called `name`. A `busy` before it is passed over.
     pub fn expect(&mut self, name: &str) -> Result<Answer> {
-        self.expect_until(name, Instant::now() + self.limit)
+        self.expect_until(&[name], Instant::now() + self.limit)
     }
 
-    /// [`Self::expect`] with a deadline of its own.
-    pub fn expect_until(&mut self, name: &str, deadline: Instant) -> Result<Answer> {
+    /// [`Self::expect`] for any of several answers, with a deadline of its own.
+    pub fn expect_until(&mut self, names: &[&str], deadline: Instant) -> Result<Answer> {
+        let name = names.join("' or '");
         let mut ended = None;
         loop {
             match self.answers.recv_timeout(POLL) {
-                Ok(answer) if answer.fields["answer"] == name => return Ok(answer),
+                Ok(answer) if names.iter().any(|&name| answer.fields["answer"] == name) => return Ok(answer),
                 Ok(answer) if answer.fields["answer"] == "busy" => continue,
                 Ok(answer) => return Err(format!("the workload answered {} in place of '{name}'", answer.fields)),
                 Err(mpsc::RecvTimeoutError::Disconnected) => std::thread::sleep(POLL),

@@ -174,7 +174,7 @@ impl<'a> Launcher<'a> {
     }
 
     fn await_ready(&self, mut job: Job, spec: Spec, lease: Lease) -> Result<Subject> {
-        let answer = job.expect_until("ready", job.started + 3 * self.rig.limit);
+        let answer = job.expect_until(&["ready"], job.started + 3 * self.rig.limit);
         let answer = answer.map_err(|cause| format!("{cause}\n{}", job.stderr()))?;
         let mut ready = answer.fields;
         ready["start_seconds"] = json!((answer.at - job.started).as_secs_f64());

@@ -114,7 +114,7 @@ impl Row {
             often(self.later(|cycle| Some(cycle.out_seconds))),
             often(self.later(|cycle| cycle.back_seconds)),
             size(self.extra_host_bytes()),
-            self.status().into(),
+            self.skipped.as_ref().map_or(self.status().into(), |reason| format!("skipped: {reason}")),
         ]
     }
 }
@@ -139,7 +139,7 @@ impl Report {
     pub fn add(&mut self, row: Row) {
         say(self.line(row.cells()));
         let speed = row.speed_notes.iter().filter(|_| !self.simulated);
-        for note in row.notes.iter().chain(speed).chain(&row.skipped) {
+        for note in row.notes.iter().chain(speed) {
             say(format_args!("    {note}"));
         }
         let lines: Vec<&str> = row.failure.iter().flat_map(|text| text.lines()).collect();

@@ -33,8 +33,10 @@ pub fn direct_rates(folder: &Path, bytes: u64) -> io::Result<[f64; 2]> {
     const THREADS: u64 = 8;
     const BLOCK: u64 = 8 * MIB;
     let path = folder.join("rate");
-    let file = OpenOptions::new().read(true).write(true).create_new(true).custom_flags(libc::O_DIRECT).open(&path)?;
-    std::fs::remove_file(path)?;
+    let file = OpenOptions::new().read(true).write(true).create_new(true).custom_flags(libc::O_DIRECT).open(&path);
+    // A file system without direct I/O refuses only after it has made the file.
+    let _ = std::fs::remove_file(path);
+    let file = file?;
     let each = bytes.div_ceil(THREADS * BLOCK);
     let total = each * THREADS * BLOCK;
     // Writes that extend a file take turns. Where space cannot be reserved, the length alone has to do.
@@ -59,4 +61,26 @@ pub fn direct_rates(folder: &Path, bytes: u64) -> io::Result<[f64; 2]> {
         Ok(total as f64 / 1e9 / start.elapsed().as_secs_f64())
     };
     Ok([rate(true)?, rate(false)?])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_is_private_and_a_missing_parent_is_named() {
+        let folder = folder_in(&std::env::temp_dir()).unwrap();
+        assert_eq!(folder.path().metadata().unwrap().permissions().mode() & 0o777, 0o700);
+        assert!(folder_in(&folder.path().join("absent")).unwrap_err().contains("absent"));
+    }
+
+    #[test]
+    fn measuring_a_disk_leaves_nothing_behind() {
+        let folder = folder_in(&std::env::temp_dir()).unwrap();
+        match direct_rates(folder.path(), MIB) {
+            Ok(rates) => assert!(rates.iter().all(|rate| rate.is_finite() && *rate > 0.0)),
+            Err(error) => assert_eq!(error.raw_os_error(), Some(libc::EINVAL), "only direct I/O may be missing"),
+        }
+        assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
 }

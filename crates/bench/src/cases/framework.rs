@@ -77,11 +77,16 @@ impl Reference {
         }
     }
 
+    /// How long the round at `index` takes.
+    pub fn seconds(&self, index: usize) -> Result<f64> {
+        number(&self.0[index], "seconds")
+    }
+
     /// Starts the round at `index`, and returns when about a third of it is done.
-    pub fn start_round(&self, job: &mut Job, index: usize) -> Result<()> {
+    fn start_round(&self, job: &mut Job, index: usize) -> Result<()> {
         job.send("work")?;
         job.expect("busy")?;
-        std::thread::sleep(Duration::from_secs_f64(number(&self.0[index], "seconds")? / 3.0));
+        std::thread::sleep(Duration::from_secs_f64(self.seconds(index)? / 3.0));
         Ok(())
     }
 }

@@ -20,27 +20,24 @@ use crate::{Doing, GIB, Result};
 /// What a restored job is asked, after the rounds before its last snapshot.
 const AFTERWARDS: [&str; 2] = ["first", "work"];
 
-fn commands(rounds: usize) -> Vec<&'static str> {
-    [&vec!["work"; rounds][..], &AFTERWARDS].concat()
-}
-
 /// `specs`, if CRIU works here.
 fn with_criu(specs: Vec<Spec>) -> Result<Vec<Spec>> {
     Criu::find().and_then(|criu| criu.check()).doing("needs CRIU").map(|()| specs)
 }
 
-fn reference(plain: &mut Result<Subject>, rounds: usize) -> Result<Reference> {
+fn reference(plain: &mut Result<Subject>, rounds: &[&str]) -> Result<Reference> {
     let job = &mut partner(plain)?.job;
-    Reference::take(job, &commands(rounds)).map_err(|cause| format!("{cause}\n{}", job.stderr()))
+    Reference::take(job, &[rounds, &AFTERWARDS].concat()).map_err(|cause| format!("{cause}\n{}", job.stderr()))
 }
 
-fn snapshot(bench: &Bench, job: &Job, folder: &Path, mid_work: bool, row: &mut Row) -> Result<()> {
+fn snapshot<'a>(bench: &Bench, job: &Job, folder: &Path, row: &'a mut Row) -> Result<&'a mut Cycle> {
     let (seconds, mut out) =
         bench.rig.control("snapshot", job.pid(), &["--to".as_ref(), folder.join("store").as_ref()])?;
     out["caller_seconds"] = seconds.into();
     row.bytes = out["tracked_bytes"].as_u64().unwrap_or(row.bytes);
-    row.cycles.push(Cycle { out_seconds: number(&out, "stall_seconds")?, out, mid_work, ..Cycle::default() });
-    Ok(())
+    row.cycles.push(Cycle { out_seconds: number(&out, "stall_seconds")?, out, ..Cycle::default() });
+    let last = row.cycles.len() - 1;
+    Ok(&mut row.cycles[last])
 }
 
 /// Kills the job, and puts `gpunap restore` in its place.
@@ -52,24 +49,21 @@ fn crash(bench: &Bench, subject: &mut Subject, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Notes that a restored job has just finished its first piece of work.
-fn note_restore(job: &Job, work: &str, row: &mut Row) {
+/// Times a job that was restored while idle up to its first `unit` of work, and checks it from `index` on.
+fn time_restore(job: &mut Job, unit: &str, reference: &Reference, index: usize, row: &mut Row) -> Result<()> {
+    let first = job.ask(AFTERWARDS[0])?;
     let seconds = job.started.elapsed().as_secs_f64();
     row.fact("restore_seconds", seconds);
-    row.speed_notes.push(format!("from the start of the restore to the first {work}: {seconds:.2} s"));
+    row.speed_notes.push(format!("from the start of the restore to the first {unit}: {seconds:.2} s"));
     if let Some(last) = row.cycles.last_mut() {
         last.back_seconds = Some(seconds);
     }
+    go_on(job, &first, reference, index)
 }
 
-/// Checks [`AFTERWARDS`] against the reference from `index` on, and lets the job end. `work` names what `first` does,
-/// if that is the first thing that the job does.
-fn go_on(job: &mut Job, reference: &Reference, index: usize, work: Option<&str>, row: &mut Row) -> Result<()> {
-    let first = job.ask(AFTERWARDS[0])?;
-    if let Some(work) = work {
-        note_restore(job, work, row);
-    }
-    reference.check(index, &first)?;
+/// Checks a restored job's `first` answer and one more round against the reference from `index` on, and lets it end.
+fn go_on(job: &mut Job, first: &Value, reference: &Reference, index: usize) -> Result<()> {
+    reference.check(index, first)?;
     reference.check(index + 1, &job.ask(AFTERWARDS[1])?)?;
     job.quit()
 }
@@ -112,12 +106,12 @@ impl Stall {
         for round in 0..rounds {
             reference.check(round as usize, &subject.job.ask("work")?)?;
             if !on_disk || rounds - round <= bench.args.peer_cycles {
-                snapshot(bench, &subject.job, folder.path(), false, row)?;
+                snapshot(bench, &subject.job, folder.path(), row)?;
             }
         }
         note_writing(row);
         crash(bench, subject, folder.path())?;
-        go_on(&mut subject.job, reference, rounds as usize, Some("finished step"), row)
+        time_restore(&mut subject.job, "finished step", reference, rounds as usize, row)
     }
 
     /// PyTorch's own ways, by the workload's `command`.
@@ -159,7 +153,7 @@ impl Stall {
             |streams: [std::os::fd::BorrowedFd; 3]| criu.restore_with(&images, work, &tree, streams).doing("restoring");
         subject.job = Job::adopt(&rig.path("restored.log"), rig.limit, restore)?;
         rig.driver_alone(subject.job.pid(), true)?;
-        go_on(&mut subject.job, &reference, 0, Some("finished step"), row)
+        time_restore(&mut subject.job, "finished step", &reference, 0, row)
     }
 
     fn stores<'a>(bench: &Bench<'a>) -> &'a [std::path::PathBuf] {
@@ -175,7 +169,7 @@ impl Kind for Stall {
 
     fn run(&self, bench: &mut Bench) {
         let mut plain = bench.take(Role::Plain);
-        let reference = reference(&mut plain, bench.args.cycles as usize);
+        let reference = reference(&mut plain, &vec!["work"; bench.args.cycles as usize]);
         for store in Self::stores(bench) {
             let mut subject = bench.take(Role::Keeper);
             bench.row(Row::new(Gpunap.label(), medium(store)), &mut subject, |bench, subject, row| {
@@ -206,25 +200,44 @@ impl Kind for Crash {
     }
 
     fn run(&self, bench: &mut Bench) {
-        const SNAPSHOTS: usize = 3;
-        let reference = reference(&mut bench.take(Role::Plain), SNAPSHOTS + 1);
+        let rounds = [&["work"][..], &[Self::ROUND; Self::SNAPSHOTS]].concat();
+        let reference = reference(&mut bench.take(Role::Plain), &rounds);
         let (mut subject, store) = (bench.take(Role::Keeper), &bench.args.stores[0]);
         bench.row(Row::new(Gpunap.label(), medium(store)), &mut subject, |bench, subject, row| {
-            let (reference, folder) = (reference?, folder_in(store)?);
-            reference.check(0, &subject.job.ask("work")?)?;
-            for round in 1..=SNAPSHOTS {
-                reference.start_round(&mut subject.job, round)?;
-                snapshot(bench, &subject.job, folder.path(), true, row)?;
-                reference.check(round, &subject.job.expect("work")?.fields)?;
-            }
-            note_writing(row);
-            // The job has finished the last round since, and its restored copy does so again.
-            crash(bench, subject, folder.path())?;
-            let again = subject.job.expect("work")?;
-            note_restore(&subject.job, "finished round", row);
-            reference.check(SNAPSHOTS, &again.fields)?;
-            go_on(&mut subject.job, &reference, SNAPSHOTS + 1, None, row)
+            Self::measure(bench, subject, store, &reference?, row)
         });
+    }
+}
+
+impl Crash {
+    const SNAPSHOTS: usize = 3;
+    /// Long, because a snapshot makes its preparations while the job still runs.
+    const ROUND: &str = "work 3";
+
+    fn measure(bench: &Bench, subject: &mut Subject, store: &Path, reference: &Reference, row: &mut Row) -> Result<()> {
+        let folder = folder_in(store)?;
+        reference.check(0, &subject.job.ask("work")?)?;
+        for round in 1..=Self::SNAPSHOTS {
+            subject.job.send(Self::ROUND)?;
+            subject.job.expect("busy")?;
+            let cycle = snapshot(bench, &subject.job, folder.path(), row)?;
+            let answer = subject.job.expect("work")?.fields;
+            cycle.mid_work = number(&answer, "seconds")? > reference.seconds(round)? + cycle.out_seconds / 2.0;
+            reference.check(round, &answer)?;
+        }
+        note_writing(row);
+        crash(bench, subject, folder.path())?;
+        // The job has finished its last round since the snapshot, and the restored copy does so again.
+        let job = &mut subject.job;
+        job.send(AFTERWARDS[0])?;
+        let mut answer = job.expect_until(&["work", AFTERWARDS[0]], Instant::now() + bench.rig.limit)?.fields;
+        if answer["answer"] == "work" {
+            reference.check(Self::SNAPSHOTS, &answer)?;
+            answer = job.expect(AFTERWARDS[0])?.fields;
+        } else {
+            row.notes.push("the last round had ended before its snapshot took hold".into());
+        }
+        go_on(job, &answer, reference, Self::SNAPSHOTS + 1)
     }
 }
 
@@ -244,12 +257,12 @@ impl Kind for WarmStart {
             let cold = number(&subject.ready, "start_seconds")?;
             row.speed_notes
                 .push(format!("its cold start took {cold:.1} s, with no weights to read (compile cache: {cache})"));
-            let reference = Reference::take_and_rewind(&mut subject.job, &commands(1))?;
+            let reference = Reference::take_and_rewind(&mut subject.job, &[&["work"][..], &AFTERWARDS].concat())?;
             reference.check(0, &subject.job.ask("work")?)?;
-            snapshot(bench, &subject.job, folder.path(), false, row)?;
+            snapshot(bench, &subject.job, folder.path(), row)?;
             note_writing(row);
             crash(bench, subject, folder.path())?;
-            go_on(&mut subject.job, &reference, 1, Some("token"), row)
+            time_restore(&mut subject.job, "token", &reference, 1, row)
         });
     }
 }
