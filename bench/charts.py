@@ -97,12 +97,13 @@ def phases(_: Row, rows: list[Row]) -> Any:
         return None
     figure, panels = plt.subplots(1, 2, figsize=(11, 2.6 + 0.35 * len(rows)), sharey=True, sharex=True)
     places = range(len(rows))
+    colours: dict[str, str] = {}
     for axes, (key, title, _link) in zip(panels, DIRECTIONS, strict=True):
         times = [phase_times(row, key) for row in rows]
         left = [0.0] * len(rows)
         for name in dict.fromkeys(name for each in times for name in each):
             widths = [each.get(name, 0) for each in times]
-            axes.barh(places, widths, 0.6, left, label=name)
+            axes.barh(places, widths, 0.6, left, label=name, color=colours.setdefault(name, f"C{len(colours)}"))
             left = [start + width for start, width in zip(left, widths, strict=True)]
         waits = [statistics.median(cycle[f"{key}_seconds"] for cycle in later(row)) for row in rows]
         axes.plot(waits, places, "k|", markersize=16, markeredgewidth=2, label="the caller's wait")
