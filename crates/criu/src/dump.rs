@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::error::{Context, Error, Result};
 use crate::images::{self, Files, Image, Kind, pstree, regular};
-use crate::pages::{self, Pages};
+use crate::pages::{self, Pages, Room};
 use crate::save::Saver;
 use crate::survey::Survey;
 use crate::tool::{self, Criu};
@@ -31,8 +31,8 @@ impl Criu {
         self.prepare_dump(root, images, work)?.run()
     }
 
-    /// Does the part of [`dump`](Self::dump) that does not disturb the job: CRIU starts and probes the kernel, and
-    /// libraries in temporary directories are copied. Call it before the job's stall begins.
+    /// Does the part of [`dump`](Self::dump) that does not disturb the job: CRIU starts and probes the kernel,
+    /// libraries in temporary directories are copied, and room is made for the job's memory. Call it before the stall.
     pub fn prepare_dump(&self, root: Pid, images: &Path, work: &Path) -> Result<PreparedDump> {
         check_root(root)?;
         let (images, work) = (tool::private_directory(images)?, tool::private_directory(work)?);
@@ -44,8 +44,9 @@ impl Criu {
         let directory = Unfinished(Some(images.clone()));
         let mut saver = Saver::new(root, &images);
         saver.copy_libraries(root);
+        let room = Some(Room::reserve(&procfs::process_tree(root)));
         worker.reach("pre-dump")?;
-        Ok(PreparedDump { criu: self.clone(), root, images, work, worker, saver, directory, diverts_pages: true })
+        Ok(PreparedDump { criu: self.clone(), root, images, work, worker, saver, directory, room })
     }
 }
 
@@ -73,7 +74,8 @@ pub struct PreparedDump {
     worker: Worker,
     saver: Saver,
     directory: Unfinished,
-    diverts_pages: bool,
+    /// `None` once the memory is left to CRIU.
+    room: Option<Room>,
 }
 
 /// The state of a tree that runs again, of which a part is not in the images yet. Dropping it discards the dump.
@@ -126,14 +128,12 @@ impl PreparedDump {
         for external in &survey.externals {
             self.worker.declare_external(external);
         }
-        let diverted = if self.diverts_pages { pages::divert(&self.images, &survey) } else { Vec::new() };
+        let diverted = self.room.as_mut().map(|room| pages::divert(&self.images, &survey, room)).unwrap_or_default();
         self.worker.reach("post-dump").map_err(|error| explain(error, &self.criu, &survey))?;
         let tree = self.describe(survey)?;
-        let pages = Pages::capture(&self.images, &tree.processes, &diverted).map_err(|error| {
-            // The next attempt leaves the memory to CRIU.
-            self.diverts_pages = false;
-            Error::Transient(error.to_string())
-        })?;
+        // If this fails, the next attempt has no room and leaves the memory to CRIU.
+        let pages = Pages::capture(&self.images, &tree.processes, &diverted, self.room.take().unwrap_or_default());
+        let pages = pages.map_err(|error| Error::Transient(error.to_string()))?;
         self.worker.finish()?;
         Ok((tree, pages))
     }

@@ -4,7 +4,7 @@
 //! `/dev/null` beforehand, so CRIU only lists the pages. While the tree is still frozen, all cores copy the listed
 //! pages into memory, and the files are written when the job runs again.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt, symlink};
@@ -37,15 +37,43 @@ fn page_file(images: &Path, number: u64) -> PathBuf {
     images.join(format!("pages-{number}.img"))
 }
 
+/// The size of a process's private memory. Zombies have none, and get no page file.
+fn private_bytes(pid: Pid) -> Option<u64> {
+    let status = procfs::text(format!("/proc/{pid}/status"));
+    let kilobytes = |key| procfs::value(&status, key).and_then(leading_number);
+    Some((kilobytes("RssAnon")? + kilobytes("VmSwap").unwrap_or(0)) * 1024)
+}
+
+/// A buffer for each process, touched before the stall because that can cost more than the copy.
+#[derive(Default)]
+pub(crate) struct Room(HashMap<Pid, Buffer>);
+
+impl Room {
+    pub fn reserve(processes: &[Pid]) -> Self {
+        let sizes: Vec<(Pid, u64)> = processes.iter().filter_map(|&pid| Some((pid, private_bytes(pid)?))).collect();
+        let mut room = Self::default();
+        if room.could_hold(sizes.iter().map(|(_, size)| size).sum()) {
+            room.0.extend(sizes.into_iter().filter_map(|(pid, size)| Some((pid, Buffer::new(size as usize).ok()?))));
+            let pieces = room.0.values_mut().flat_map(|buffer| buffer.bytes().chunks_mut(PIECE));
+            let _ = in_parallel(pieces.collect(), |piece| {
+                piece.iter_mut().step_by(PAGE).for_each(|byte| *byte = 1);
+                Ok(())
+            });
+        }
+        room
+    }
+
+    fn could_hold(&self, bytes: u64) -> bool {
+        bytes <= (spare_memory() + self.0.values().map(|buffer| buffer.length as u64).sum::<u64>()) / 2
+    }
+}
+
 /// Diverts the page files that the frozen processes will get, and returns their numbers: none if memory is short.
-pub(crate) fn divert(images: &Path, survey: &Survey) -> Vec<u64> {
-    let kilobytes = |pid, key| procfs::status(pid, key).as_deref().and_then(leading_number);
-    // Zombies have no memory and get no file.
-    let live = survey.processes.iter().filter_map(|process| {
-        Some((process.pid, kilobytes(process.pid, "RssAnon")? + kilobytes(process.pid, "VmSwap").unwrap_or(0)))
-    });
+pub(crate) fn divert(images: &Path, survey: &Survey, room: &mut Room) -> Vec<u64> {
+    let live = survey.processes.iter().filter_map(|process| Some((process.pid, private_bytes(process.pid)?)));
     let (pids, sizes): (Vec<Pid>, Vec<u64>) = live.unzip();
-    if sizes.iter().sum::<u64>() * 1024 > spare_memory() / 2 {
+    if !room.could_hold(sizes.iter().sum()) {
+        *room = Room::default();
         return Vec::new();
     }
     // Each memfd takes a number just before the first process that has it.
@@ -89,7 +117,7 @@ pub(crate) struct Pages(Vec<(PathBuf, Buffer)>);
 
 impl Pages {
     /// Copies what CRIU wrote to the `diverted` files from the frozen processes.
-    pub fn capture(images: &Path, processes: &[Process], diverted: &[u64]) -> Result<Self> {
+    pub fn capture(images: &Path, processes: &[Process], diverted: &[u64], mut room: Room) -> Result<Self> {
         let mut pages = Self::default();
         let mut sources = Vec::new();
         for process in processes.iter().filter(|_| !diverted.is_empty()) {
@@ -103,7 +131,8 @@ impl Pages {
                 (run.number(pagemap::ADDRESS), old.max(new) * PAGE)
             });
             let runs: Vec<(u64, usize)> = runs.collect();
-            let buffer = Buffer::new(runs.iter().map(|(_, length)| length).sum());
+            let length = runs.iter().map(|(_, length)| length).sum();
+            let buffer = room.0.remove(&process.pid).map_or_else(|| Buffer::new(length), |old| old.resize(length));
             let buffer = buffer.cannot(|| "allocate room for the job's memory".into())?;
             // Not process_vm_readv: it pins pages, which ends their sharing between forked processes.
             let path = format!("/proc/{}/mem", process.pid);
@@ -187,8 +216,20 @@ impl Buffer {
                 return Err(io::Error::last_os_error());
             }
             libc::madvise(start, mapped, libc::MADV_HUGEPAGE);
+            libc::madvise(start, mapped, libc::MADV_DONTFORK);
             Ok(Self { start: start.cast(), length })
         }
+    }
+
+    fn resize(mut self, length: usize) -> io::Result<Self> {
+        let (old, new) = (Self::mapped(self.length), Self::mapped(length));
+        // SAFETY: this is the buffer's own mapping, which nothing borrows. It stays as it is if the call fails.
+        let start = unsafe { libc::mremap(self.start.cast(), old, new, libc::MREMAP_MAYMOVE) };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        (self.start, self.length) = (start.cast(), length);
+        Ok(self)
     }
 
     /// The kernel aligns a mapping to huge pages if its length is a multiple of them.

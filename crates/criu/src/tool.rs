@@ -85,7 +85,7 @@ impl Criu {
             return Ok(());
         }
         Err(Error::Unavailable(format!(
-            "CRIU cannot work here: {}; it needs a kernel with CONFIG_CHECKPOINT_RESTORE, and a container needs --privileged",
+            "CRIU cannot work here: {}; it needs CONFIG_CHECKPOINT_RESTORE, and in a container --privileged",
             cause(&text, status)
         )))
     }

@@ -36,7 +36,7 @@ fn the_check_passes_and_bad_arguments_are_refused() {
 #[test]
 #[ignore = "needs CRIU"]
 fn a_failed_dump_quotes_criu_and_leaves_the_job_running() {
-    // CRIU cannot save a file description that has an unfinished datagram.
+    // CRIU cannot save a socket that holds an unfinished datagram.
     let job = Job::start(
         "
 udp = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
@@ -92,7 +92,10 @@ fn criu_stands_apart_and_a_cancelled_dump_does_no_harm() {
 #[ignore = "needs CRIU"]
 fn taken_ports_and_locks_are_named_before_any_file_is_touched() {
     let mut job = Job::start(
-        "import fcntl; server = socket.create_server(('127.0.0.1', 0)); log = open('log', 'w'); fcntl.flock(log, fcntl.LOCK_EX)",
+        "
+import fcntl
+server, log = socket.create_server(('127.0.0.1', 0)), open('log', 'w')
+fcntl.flock(log, fcntl.LOCK_EX)",
     );
     let address = format!("127.0.0.1:{}", job.ask("server.getsockname()[1]"));
     let snapshot = job.dump();

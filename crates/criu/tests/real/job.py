@@ -12,7 +12,7 @@ from pathlib import Path
 
 def main() -> None:
     names: dict[str, object] = {}
-    exec("import os, signal, socket, subprocess, sys, threading, time\n" + sys.argv[1], names)
+    exec("import os, signal, socket, subprocess, sys, threading, time\n" + sys.argv[1], names)  # noqa: S102
     home = Path(os.environ["JOB_HOME"])
     ask, draft, answer = home / "ask", home / "draft", home / "answer"
     while True:
@@ -23,7 +23,7 @@ def main() -> None:
         ask.unlink()
         try:
             draft.write_text(str(eval(question, names)))
-        except Exception:
+        except Exception:  # noqa: BLE001 (the test gets the traceback as its answer)
             draft.write_text(traceback.format_exc())
         draft.rename(answer)
 

@@ -42,7 +42,9 @@ def digests():
         let before = job.ask("digests()");
         let images = job.new_images();
         let links = || names_in(&images).iter().filter(|name| images.join(name).is_symlink()).count();
-        let captured = criu().prepare_dump(job.pid(), &images, &job.work()).unwrap().capture().unwrap();
+        let prepared = criu().prepare_dump(job.pid(), &images, &job.work()).unwrap();
+        job.ask("setattr(sys, 'grown', b'g' * (20 << 20))");
+        let captured = prepared.capture().unwrap();
         assert_eq!(links(), held_back);
         job.ask("areas[0].write(b'later'), areas[2].write(b'later')");
         assert_ne!(job.ask("digests()"), before);
@@ -51,6 +53,7 @@ def digests():
         assert_eq!(links(), 0);
         job.restore(&Snapshot { images, tree });
         assert_eq!(job.ask("digests()"), before);
+        assert_eq!(job.ask("sys.grown.count(b'g') >> 20"), "20");
     }
 }
 
