@@ -28,9 +28,11 @@ pub fn parse_argument(text: &str) -> Result<i128, Error> {
     let trimmed = text.trim();
     let (sign, rest) = trimmed.strip_prefix('-').map_or((1, trimmed), |rest| (-1, rest));
     let (digits, radix) = rest.strip_prefix("0x").or(rest.strip_prefix("0X")).map_or((rest, 10), |hex| (hex, 16));
-    u64::from_str_radix(digits, radix)
-        .map(|magnitude| sign * i128::from(magnitude))
-        .map_err(|_| Error::BadLaunch(format!("the argument `{text}` is not a decimal or 0x integer of up to 64 bits")))
+    u64::from_str_radix(digits, radix).map(|magnitude| sign * i128::from(magnitude)).map_err(|_| {
+        Error::BadLaunch(format!(
+            "the argument `{text}` is not a decimal or 0x integer of up to 64 bits (give a float as its bits)"
+        ))
+    })
 }
 
 /// Predicts the writes of a launch of `kernel` from a PTX, fatbin or cubin `file`, taking its newest PTX.

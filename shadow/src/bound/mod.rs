@@ -92,9 +92,11 @@ fn split_cases(terms: &mut Terms, store: Store, allowed: usize, cases: &mut Vec<
     let mut choices: Vec<_> = (atoms.into_iter())
         .filter_map(|id| if let Atom::Select(lit, ..) = terms.kind(id) { Some(lit) } else { None })
         .collect();
+    // A selection inside another may come from a path that was not taken, so the outer one is decided first.
+    let outermost = choices.first().copied();
     choices.sort_unstable();
     choices.dedup();
-    let Some(&choice) = choices.last().filter(|_| choices.len() <= allowed) else { return cases.push(store) };
+    let Some(choice) = outermost.filter(|_| choices.len() <= allowed) else { return cases.push(store) };
     for lit in [choice, !choice] {
         let mut rewrite = Rewrite::deciding(lit);
         let (mut facts, mut is_possible) = (Vec::new(), true);

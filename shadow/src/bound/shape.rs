@@ -75,16 +75,19 @@ impl Bounder {
     }
 
     /// Writes a varying polynomial as a sum of independent terms. A guarded index such as `%ctaid * %ntid + %tid`
-    /// stays one term, so that its guard bounds it; a guard on the whole address is left to the window.
+    /// stays one term, so that its guard bounds it; a guard on the whole address is left to the window, which keeps
+    /// the strides inside it.
     fn axes(&mut self, context: ContextId, mut rest: Poly) -> Vec<Axis> {
         let count = self.terms.variables(rest).len();
         let bounds = &self.contexts[context].bounds;
         let mut groups: Vec<_> = bounds.iter().map(|bound| (self.terms.variables(bound.0).len(), bound.0)).collect();
-        groups.retain(|(size, _)| (2..count).contains(size));
+        groups.retain(|(size, _)| *size > 1);
         groups.sort_by_key(|(size, _)| std::cmp::Reverse(*size));
         let mut axes = Vec::new();
-        for (_, group) in groups {
-            if let Some((step, smaller)) = self.terms.extract(rest, group) {
+        for (size, group) in groups {
+            if let Some((step, smaller)) = self.terms.extract(rest, group)
+                && (size < count || self.terms.as_constant(step).is_none())
+            {
                 axes.push(self.axis(context, step, group));
                 rest = smaller;
             }

@@ -26,6 +26,9 @@ pub(super) fn space<'a>(instruction: &Instruction<'a>) -> Option<&'a str> {
     names.find(|name| matches!(*name, "global" | "shared" | "local" | "param" | "const"))
 }
 
+/// The modifiers that make a `cp` something other than a copy.
+const COPY_CONTROLS: [&str; 5] = ["prefetch", "mbarrier", "commit_group", "wait_group", "wait_all"];
+
 fn classify(instruction: &Instruction) -> Class {
     let may_be_global = || matches!(space(instruction), None | Some("global"));
     let writes_if = |writes: bool| if writes { Class::Writes } else { Class::Clobbers };
@@ -34,11 +37,8 @@ fn classify(instruction: &Instruction) -> Class {
         "call" => Class::Calls,
         "ld" | "st" if space(instruction) == Some("param") => Class::Computes,
         "ld" if space(instruction).is_none() => Class::Computes,
-        "st" | "atom" | "red" | "discard" | "tensormap" => writes_if(may_be_global()),
-        "cp" if instruction.has("prefetch") || instruction.has("mbarrier") => Class::Inert,
-        "cp" => writes_if(
-            may_be_global() && !instruction.modifiers.iter().any(|m| m.ends_with("_group") || *m == "wait_all"),
-        ),
+        "st" | "atom" | "red" | "cp" | "discard" | "tensormap" => writes_if(may_be_global()),
+        "cp" if COPY_CONTROLS.iter().any(|control| instruction.has(control)) => Class::Inert,
         "wmma" => writes_if(instruction.has("store") && may_be_global()),
         "multimem" => writes_if(!instruction.has("ld_reduce")),
         "sust" | "sured" => Class::Writes,
@@ -47,6 +47,8 @@ fn classify(instruction: &Instruction) -> Class {
             Class::Computes
         }
         "bar" | "barrier" if instruction.has("red") => Class::Clobbers,
+        // With `.red` it has a second result.
+        "tcgen05" if instruction.has("red") => Class::Unknown,
         "tcgen05" if instruction.has("ld") => Class::Clobbers,
         "bar" | "barrier" | "tcgen05" | "membar" | "fence" | "prefetch" | "prefetchu" | "applypriority"
         | "nanosleep" | "pmevent" | "brkpt" | "griddepcontrol" | "setmaxnreg" | "stackrestore" | "stmatrix" => {

@@ -241,7 +241,7 @@ impl<'a> Step<'_, 'a> {
         }
         let Some(facts) = self.facts() else { return Ok(true) };
         let mut entry = State { values: vec![Value::Unknown; callee.slot_count], facts };
-        self.machine.terms.charge(callee.slot_count / 32 + inputs.len() + outputs.len());
+        self.machine.terms.charge(callee.slot_count / 8 + inputs.len() + outputs.len());
         for (&input, argument) in inputs.iter().zip(arguments) {
             if let Some(slot) = callee.slots[input] {
                 entry.values[slot] = self.value(argument);

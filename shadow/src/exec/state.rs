@@ -31,7 +31,7 @@ pub(super) struct State {
 
 impl State {
     pub fn fork(&self, terms: &mut Terms) -> Self {
-        terms.charge(1 + (self.values.len() + self.facts.len()) / 32);
+        terms.charge(1 + (self.values.len() + self.facts.len()) / 8);
         self.clone()
     }
 

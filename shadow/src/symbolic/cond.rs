@@ -112,7 +112,7 @@ impl Terms {
             let complement = self.complement(poly);
             return !self.cond(Cond::Natural(complement));
         }
-        if let Some(Atom::Apply(Op::Or, a, b)) = self.as_atom(self.unwrapped_or(poly)) {
+        if let Some(Atom::Apply(Op::Or, a, b)) = self.as_atom(self.unwrapped_or(poly)).filter(|_| !self.is_spent()) {
             let (a, b) = (self.natural(a), self.natural(b));
             return self.and(a, b);
         }
@@ -207,7 +207,8 @@ impl Terms {
         // A loop that is skipped when it has no iterations leaves what it would have left.
         let Cond::Zero(count, bits) = self.meaning(lit) else { return None };
         let id = self.as_atom_id(count).filter(|_| super::Interval::of_bits(bits, true).contains(self.range(count)))?;
-        (Rewrite::of(id, Poly::ZERO).poly(self, b) == a).then_some(b)
+        let is_from_before = self.traits(b).newest <= self.traits(a).newest.max(self.traits(count).newest);
+        (is_from_before && Rewrite::of(id, Poly::ZERO).poly(self, b) == a).then_some(b)
     }
 
     /// Adds `lit` to a list of facts, taking conjunctions apart. Returns false if the facts then contradict.
@@ -232,9 +233,7 @@ impl Terms {
         }
         true
     }
-}
 
-impl Terms {
     /// Reads `held` as "`distance - step * counter` is not a multiple of `2^bits`", with a positive constant step
     /// and a distance that the loop does not change.
     pub fn countdown(&mut self, held: Lit, counter: Poly) -> Option<(Poly, i128, u32)> {

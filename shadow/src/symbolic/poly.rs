@@ -160,6 +160,7 @@ impl Terms {
 
     pub fn mul(&mut self, a: Poly, b: Poly) -> Poly {
         let (left, right) = (self.terms(a), self.terms(b));
+        self.charge(left.len() * right.len());
         let pairs = left.iter().flat_map(|x| right.iter().map(move |y| (x, y)));
         let terms: Option<Vec<_>> = pairs.map(|(x, y)| Some((x.0.times(y.0)?, x.1.checked_mul(y.1)?))).collect();
         terms.and_then(|terms| self.try_sum(terms)).unwrap_or_else(|| self.opaque(super::origin::NUMBER))

@@ -29,7 +29,7 @@ impl Terms {
         self.add(kept, sum)
     }
 
-    /// Every atom in `poly` at any depth, outside conditions and launch-wide values.
+    /// Every atom in `poly` at any depth, outside conditions and launch-wide values. Each comes after one that holds it.
     pub fn varying_atoms(&mut self, poly: Poly) -> Vec<AtomId> {
         let (mut found, mut seen, mut pending) = (Vec::new(), FastMap::default(), vec![poly]);
         while let Some(poly) = pending.pop() {
