@@ -140,7 +140,7 @@ pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 /// The name of gpunap's threads.
-pub const THREAD_NAME: &str = "gpunap";
+pub const THREAD_NAME: &str = "gpunap-worker";
 
 /// A builder for one of gpunap's threads.
 pub fn worker() -> std::thread::Builder {

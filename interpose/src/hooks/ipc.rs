@@ -1,0 +1,137 @@
+//! CUDA IPC, which the driver refuses for VMM memory. Our handle names a process and a buffer, and whoever opens it
+//! fetches the buffer's descriptor from that process's control socket.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use gpunap_driver::{Context, Device, Physical, Properties, Uuid, code};
+use gpunap_protocol::descriptors::Guarded;
+use gpunap_protocol::job::Request;
+use gpunap_protocol::{Kind, Result, socket};
+
+use super::{alloc, capture, code_of, give};
+use crate::memory::{Buffer, memory};
+use crate::route::Call;
+
+const MAGIC: u64 = u64::from_le_bytes(*b"gpunap\0\x01");
+
+/// `cuIpcGetMemHandle(handle, address)`.
+pub unsafe fn get_handle(call: &Call) -> i32 {
+    let [place, address] = call.args();
+    let memory = memory();
+    let Some((mapping, allocation)) =
+        memory.mapping_at(address).and_then(|(_, it)| Some((it, it.allocation.as_ref()?)))
+    else {
+        drop(memory);
+        return call.forward();
+    };
+    match memory
+        .buffers
+        .get(&mapping.buffer)
+        .filter(|_| allocation.opened == 0 && place != 0)
+        .map(|buffer| buffer.device.uuid())
+    {
+        Some(Ok(Uuid(uuid))) => {
+            let uuid = u128::from_le_bytes(uuid);
+            let pid = std::process::id().into();
+            // SAFETY: the application's place for the 64-byte handle.
+            unsafe {
+                give(
+                    place,
+                    [MAGIC, pid, mapping.buffer, mapping.size, allocation.size, uuid as u64, (uuid >> 64) as u64, 0],
+                )
+            }
+        }
+        Some(Err(error)) => error.code,
+        None => code::INVALID_VALUE,
+    }
+}
+
+/// `cuIpcOpenMemHandle(address, handle, flags)`. The handle is passed by value.
+pub unsafe fn open(call: &Call) -> i32 {
+    let [MAGIC, pid, id, padded, size, uuid_low, uuid_high, ..] = call.stack() else { return call.forward() };
+    let [place] = call.args();
+    let lender = (pid as u32, id);
+    let Some((context, user)) = Context::current().filter(|_| lender.0 != std::process::id()) else {
+        return code::INVALID_CONTEXT;
+    };
+    if place == 0 {
+        return code::INVALID_VALUE;
+    }
+    let opened = reopen(lender, context).ok_or(()).or_else(|()| {
+        let descriptor = loop {
+            match borrow(lender) {
+                // The lender is suspended: wait for it, as at a gate.
+                Err(failure) if failure.kind == Kind::WrongState => std::thread::sleep(Duration::from_millis(20)),
+                outcome => break outcome.map_err(|_| code::INVALID_HANDLE)?,
+            }
+        };
+        let uuid = Uuid((u128::from(uuid_high) << 64 | u128::from(uuid_low)).to_le_bytes());
+        let import = || {
+            let device = Device::find(uuid)?.unwrap_or(user);
+            let mut buffer =
+                Buffer::new(device, padded, Properties::ordinary(device), Physical::import(descriptor.as_fd())?);
+            (buffer.lender, buffer.descriptor) = (Some(lender), Some(Guarded::high(descriptor)));
+            alloc::present(&mut memory(), buffer, context, size, vec![user])
+        };
+        import().map_err(|error| error.code)
+    });
+    // SAFETY: the application's place for the address.
+    opened.map_or_else(|result| result, |address| unsafe { give(place, address) })
+}
+
+/// Counts one more opening of a buffer that is open in `context` already.
+fn reopen(lender: (u32, u64), context: Context) -> Option<u64> {
+    let memory = &mut *memory();
+    memory.mappings.iter_mut().find_map(|(&address, mapping)| {
+        let same = memory.buffers.get(&mapping.buffer)?.lender == Some(lender);
+        mapping.allocation.as_mut().filter(|allocation| same && allocation.context == context)?.opened += 1;
+        Some(address)
+    })
+}
+
+/// `cuIpcCloseMemHandle(address)`.
+pub unsafe fn close(call: &Call) -> i32 {
+    let [address] = call.args();
+    let mut ledger = memory();
+    let Some(mapping) = ledger.mappings.get_mut(&address) else {
+        drop(ledger);
+        return call.forward();
+    };
+    let id = mapping.buffer;
+    let Some(allocation) = mapping.allocation.as_mut().filter(|allocation| allocation.opened > 0) else {
+        return code::INVALID_VALUE;
+    };
+    if allocation.opened > 1 {
+        allocation.opened -= 1;
+        return code::SUCCESS;
+    }
+    let (context, lender) = (allocation.context, ledger.buffers.get(&id).and_then(|buffer| buffer.lender));
+    drop(ledger);
+    let idle = capture::outside(address, || context.enter()?.synchronize());
+    let result = code_of(idle.and_then(|idle| if idle { alloc::discard(&mut memory(), address) } else { Ok(()) }));
+    if let Some((pid, id)) = lender.filter(|_| memory().buffers.values().all(|buffer| buffer.lender != lender)) {
+        let _ = socket::connect_to_job(pid).and_then(|channel| channel.ask::<()>(&Request::Return { id }));
+    }
+    result
+}
+
+/// Fetches a buffer's descriptor from its lender. The ledger must not be held: the lender may be asking us too.
+pub fn borrow((pid, id): (u32, u64)) -> Result<OwnedFd> {
+    let channel = socket::connect_to_job(pid)?;
+    channel.send(&Request::Borrow { id })?;
+    let (answer, mut descriptors) = channel.receive_with::<Result<()>>()?;
+    answer.and_then(|()| descriptors.pop().ok_or_else(|| Kind::Failed.because("the lender sent no descriptor")))
+}
+
+/// The lender's side of [`borrow`].
+pub fn lend(id: u64, borrower: u32) -> Result<OwnedFd> {
+    let mut memory = memory();
+    let buffer = memory.buffers.get_mut(&id).ok_or_else(|| Kind::NoJob.because("the buffer has been freed"))?;
+    if buffer.physical.is_none() {
+        return Err(Kind::WrongState.because("the buffer is off the GPU"));
+    }
+    let descriptor = buffer.share()?.try_clone_to_owned()?;
+    buffer.borrowers.insert(borrower);
+    Ok(descriptor)
+}

@@ -1,0 +1,87 @@
+//! Calls that tie a buffer's physical memory to something outside the process. Replacing such memory would cut the
+//! tie unnoticed, so they rule a checkpoint out for as long as the buffer lives.
+
+use std::os::fd::IntoRawFd;
+
+use gpunap_driver::{Properties, code};
+
+use super::vmm::{forward_handle, id_of};
+use super::{give, written};
+use crate::memory::memory;
+use crate::route::Call;
+
+const MULTICAST: &str = "it has bound GPU memory to a multicast object; for NCCL, set NCCL_NVLS_ENABLE=0";
+
+/// `cuMemExportToShareableHandle(shared, handle, type, flags)`.
+pub unsafe fn export(call: &Call) -> i32 {
+    let [place, handle, kind, flags] = call.args();
+    let mut memory = memory();
+    let Some(id) = id_of(handle) else { return call.forward() };
+    let allowed = |asked: u32| asked & kind as u32 != 0 && place != 0 && flags == 0;
+    let Some(buffer) = memory.buffers.get_mut(&id).filter(|buffer| allowed(buffer.asked.handle_types)) else {
+        return code::INVALID_VALUE;
+    };
+    // SAFETY: the second argument is the handle, and a descriptor goes into an int.
+    let result = unsafe {
+        match buffer.descriptor.as_ref().filter(|_| kind as u32 == Properties::DESCRIPTOR) {
+            Some(descriptor) => {
+                descriptor.try_clone().map_or(code::OPERATING_SYSTEM, |copy| give(place, copy.into_raw_fd()))
+            }
+            None => forward_handle(call, &memory, 1),
+        }
+    };
+    if result == code::SUCCESS {
+        memory
+            .buffers
+            .entry(id)
+            .and_modify(|buffer| buffer.blocker = Some("it has exported GPU memory with cuMemExportToShareableHandle"));
+    }
+    result
+}
+
+/// `cuMemImportFromShareableHandle(handle, shared, type)`.
+pub unsafe fn import(call: &Call) -> i32 {
+    let result = call.forward();
+    if result == code::SUCCESS {
+        // SAFETY: the call has succeeded.
+        memory().imports.insert(unsafe { written(call.args::<1>()[0]) });
+    }
+    result
+}
+
+/// `cuMemGetHandleForAddressRange(shared, address, size, type, flags)`.
+pub unsafe fn export_range(call: &Call) -> i32 {
+    let [_, address, size] = call.args();
+    tie_range(call, address, size, "it has exported GPU memory as a dma-buf, as for RDMA")
+}
+
+/// `cuMulticastBindAddr(multicast, offset, address, size, flags)`.
+pub unsafe fn bind_address(call: &Call) -> i32 {
+    let [_, _, address, size] = call.args();
+    tie_range(call, address, size, MULTICAST)
+}
+
+/// `cuMulticastBindMem(multicast, offset, handle, offset, size, flags)`.
+pub unsafe fn bind_handle(call: &Call) -> i32 {
+    // The call waits until every device has joined, so the ledger is not held across it.
+    let Some(id) = id_of(call.args::<3>()[2]) else { return call.forward() };
+    let Some(handle) = memory().buffers.get(&id).and_then(|buffer| Some(buffer.physical.as_ref()?.raw())) else {
+        return code::INVALID_VALUE;
+    };
+    // SAFETY: one handle for another.
+    let result = unsafe { call.forward_with(2, handle) };
+    tie(result, [id], MULTICAST)
+}
+
+fn tie_range(call: &Call, address: u64, size: u64, reason: &'static str) -> i32 {
+    let ids: Vec<u64> = memory().overlapping(address, size).map(|(_, mapping)| mapping.buffer).collect();
+    tie(call.forward(), ids, reason)
+}
+
+fn tie(result: i32, ids: impl IntoIterator<Item = u64>, reason: &'static str) -> i32 {
+    let mut memory = memory();
+    for id in ids.into_iter().filter(|_| result == code::SUCCESS) {
+        memory.buffers.entry(id).and_modify(|buffer| buffer.blocker = Some(reason));
+    }
+    result
+}

@@ -1,0 +1,100 @@
+//! The control state: contexts, streams, modules and graphs, which the driver's own checkpoint keeps.
+
+use std::time::Duration;
+
+use gpunap_driver::{Context, Device, Process, ProcessState, Uuid, attribute};
+use gpunap_protocol::{Kind, Result};
+
+use super::staging;
+
+/// The GPU is idle by then, so the driver's lock has nothing to wait for.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Where the driver has this process. Both directions pick up wherever an earlier attempt stopped.
+pub struct Control {
+    state: ProcessState,
+    /// The stack limits to put back.
+    limits: Vec<(Context, u64)>,
+    /// The host memory that the driver took at the last checkpoint.
+    pub staging_bytes: u64,
+    /// GPUs to move between at the next restore.
+    pub device_map: Vec<(Uuid, Uuid)>,
+}
+
+impl Default for Control {
+    fn default() -> Self {
+        Self { state: ProcessState::Running, limits: Vec::new(), staging_bytes: 0, device_map: Vec::new() }
+    }
+}
+
+impl Control {
+    /// Whether CUDA calls work.
+    pub fn is_running(&self) -> bool {
+        self.state == ProcessState::Running
+    }
+
+    /// Whether the driver has lost the state for good.
+    pub fn has_failed(&self) -> bool {
+        self.state == ProcessState::Failed
+    }
+
+    /// Frees a context's thread stacks, and returns their size. They hold nothing while the GPU is idle, yet make up
+    /// half of what the driver would save. It is only a saving, so a failure is no error.
+    pub fn shrink_stacks(&mut self, context: Context, device: Device) -> u64 {
+        let mut shrink = || {
+            let current = context.enter()?;
+            let (limit, before) = (current.stack_limit()?, current.free_memory()?);
+            let threads = device.attribute(attribute::MULTIPROCESSORS)?
+                * device.attribute(attribute::MAX_THREADS_PER_MULTIPROCESSOR)?;
+            if limit > 0 {
+                current.set_stack_limit(0)?;
+                self.limits.push((context, limit));
+            }
+            Ok::<u64, gpunap_driver::Error>(current.free_memory()?.saturating_sub(before).min(limit * threads as u64))
+        };
+        shrink().unwrap_or(0)
+    }
+
+    /// Undoes [`Self::shrink_stacks`].
+    pub fn restore_stacks(&mut self) -> Result<()> {
+        while let Some(&(context, limit)) = self.limits.last() {
+            context.enter()?.set_stack_limit(limit)?;
+            self.limits.pop();
+        }
+        Ok(())
+    }
+
+    /// Takes the process off the GPU.
+    pub fn leave(&mut self) -> Result<()> {
+        if self.state == ProcessState::Running {
+            self.step(Process::this().lock(LOCK_TIMEOUT), ProcessState::Locked)?;
+        }
+        if self.state == ProcessState::Locked {
+            let outcome;
+            (outcome, self.staging_bytes) = staging::with_huge_pages(|| Process::this().checkpoint());
+            self.step(outcome, ProcessState::Checkpointed)?;
+        }
+        Ok(())
+    }
+
+    /// Brings the process back.
+    pub fn come_back(&mut self) -> Result<()> {
+        if self.state == ProcessState::Checkpointed {
+            self.step(Process::this().restore(&self.device_map), ProcessState::Locked)?;
+            self.device_map.clear();
+        }
+        if self.state == ProcessState::Locked {
+            self.step(Process::this().unlock(), ProcessState::Running)?;
+        }
+        if self.has_failed() {
+            Err(Kind::Failed.because("the driver has lost the process's GPU state"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn step(&mut self, outcome: gpunap_driver::Result<()>, next: ProcessState) -> Result<()> {
+        self.state = if outcome.is_ok() { next } else { Process::this().state().unwrap_or(self.state) };
+        Ok(outcome?)
+    }
+}

@@ -1,0 +1,158 @@
+//! The state machine of one process.
+//!
+//! ```text
+//! running ⇄ paused → suspending → suspended → resuming → paused
+//!                  → snapshotting ───────────↗
+//! ```
+//!
+//! At every moment a buffer's contents are in its physical memory, behind a descriptor, or in a complete host copy.
+//! So one routine, [`Machine::come_back`], both resumes and undoes a failed suspend, and can be tried again.
+
+mod control;
+mod drain;
+mod gpu;
+mod leave;
+mod residence;
+mod revive;
+mod staging;
+pub mod status;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use gpunap_driver::{Context, Device};
+use gpunap_engine::{Shelf, host};
+use gpunap_protocol::job::{Phase, Report, Sharing, State};
+use gpunap_protocol::{Channel, Kind, Result, Transfer, keeper};
+
+use crate::gate;
+use crate::memory::memory;
+use control::Control;
+use drain::Drain;
+use gpu::Gpu;
+
+/// Held by the connection that is at work on the process.
+pub static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(Mutex::default);
+
+/// See the module.
+#[derive(Default)]
+pub struct Machine {
+    drain: Drain,
+    control: Control,
+    /// The seed of the fingerprint key, drawn at the first checkpoint.
+    seed: Option<[u32; 8]>,
+    /// The number of the last save that was started.
+    generation: u64,
+    /// The host copies that this process holds itself.
+    shelves: BTreeMap<Device, Shelf>,
+    /// While the gate is closed: the application's contexts, its GPUs, and the processes that share its memory.
+    contexts: Vec<(Context, Device)>,
+    gpus: Vec<Gpu>,
+    sharers: BTreeSet<u32>,
+    /// Whether the next resume has to check the data.
+    check_due: bool,
+}
+
+impl Machine {
+    /// Closes the gate and waits for the GPU's work.
+    pub fn pause(&mut self, timeout: Duration) -> Result<Sharing> {
+        expect(&[State::Running, State::Paused])?;
+        let deadline = Instant::now() + timeout.min(Duration::from_secs(365 * 86400));
+        if status::state() == State::Running {
+            // Before the gate closes as well as after, so that a refusal does not disturb the job.
+            status::current().blockers.into_iter().next().map_or(Ok(()), Err)?;
+            self.contexts = self.drain.run(deadline)?;
+            status::set_state(State::Paused);
+            if let Err(failure) = self.take_stock() {
+                self.open();
+                return Err(failure);
+            }
+        }
+        Ok(Sharing { own_pid: std::process::id(), peers: self.sharers.iter().copied().collect() })
+    }
+
+    fn take_stock(&mut self) -> Result<()> {
+        let memory = memory();
+        status::note(&memory).into_iter().next().map_or(Ok(()), Err)?;
+        self.sharers = memory.sharers();
+        let with_context = self.contexts.iter().map(|&(_, device)| device);
+        for device in with_context.chain(memory.buffers.values().map(|buffer| buffer.device)).collect::<BTreeSet<_>>() {
+            let context = self.contexts.iter().find(|(_, on)| *on == device).map(|&(context, _)| context);
+            let gpu = Gpu::new(device, context)?;
+            self.contexts.extend(context.is_none().then_some((gpu.context, device)));
+            self.gpus.push(gpu);
+        }
+        Ok(())
+    }
+
+    /// Lets a paused process run.
+    pub fn proceed(&mut self) -> Result<()> {
+        if expect(&[State::Paused, State::Running])? == State::Paused {
+            residence::borrow_again()?;
+            self.open();
+        }
+        Ok(())
+    }
+
+    fn open(&mut self) {
+        self.gpus.clear();
+        self.contexts.clear();
+        status::set_state(State::Running);
+        gate::open();
+    }
+
+    /// Lets the process run if it can: its caller has gone away.
+    pub fn abandon(&mut self) {
+        if status::state() == State::Paused {
+            // A lender may be a moment behind.
+            crate::poll(Instant::now() + Duration::from_secs(5), || self.proceed().ok());
+        }
+    }
+
+    /// Tells by device whether a complete host copy holds its buffers' contents.
+    fn shelved(&self) -> impl Fn(Device) -> bool + use<> {
+        let shelved: Vec<Device> = self.gpus.iter().filter(|gpu| gpu.shelved.is_some()).map(|gpu| gpu.device).collect();
+        move |device| shelved.contains(&device)
+    }
+}
+
+/// The state, if it is one of `allowed`.
+fn expect(allowed: &[State]) -> Result<State> {
+    match status::state() {
+        state if allowed.contains(&state) => Ok(state),
+        state => Err(Kind::WrongState.because(format_args!("it is {state}"))),
+    }
+}
+
+/// Runs one step, and notes its time in the report.
+fn timed<T>(report: &mut Report, name: &str, step: impl FnOnce() -> T) -> T {
+    let started = Instant::now();
+    let outcome = step();
+    report.phases.push(Phase { name: name.into(), seconds: started.elapsed().as_secs_f64() });
+    outcome
+}
+
+/// The end of a keeper's save or load, with the descriptors that came along.
+type Finished = Result<(Transfer, Vec<std::os::fd::OwnedFd>)>;
+
+/// Runs `work` while keepers copy, and then waits for them. Each channel comes with the index of its GPU.
+fn beside_keepers<T>(
+    channels: &[(usize, Channel)],
+    report: &mut Report,
+    work: impl FnOnce(&mut Report) -> T,
+) -> (T, Vec<(usize, Finished)>) {
+    std::thread::scope(|scope| {
+        let follow = |channel| move || keeper::finish(channel, &status::advance);
+        let followers: Vec<_> =
+            channels.iter().map(|(_, channel)| host::worker().spawn_scoped(scope, follow(channel))).collect();
+        let outcome = work(report);
+        let finished = channels.iter().zip(followers).map(|((index, channel), follower)| {
+            let joined = follower.ok().and_then(|follower| follower.join().ok());
+            (*index, joined.unwrap_or_else(follow(channel)))
+        });
+        let finished =
+            if channels.is_empty() { Vec::new() } else { timed(report, "wait for keeper", || finished.collect()) };
+        (outcome, finished)
+    })
+}

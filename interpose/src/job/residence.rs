@@ -1,0 +1,123 @@
+//! Taking the physical memory from under the application's addresses, and putting it back.
+//!
+//! Both directions skip what is done already, so either can follow a half-finished other.
+
+use std::os::fd::AsFd;
+
+use gpunap_driver::{Context, Device, Physical, Stream, unmap};
+use gpunap_protocol::descriptors::Guarded;
+use gpunap_protocol::{Kind, Result};
+
+use crate::hooks::ipc;
+use crate::memory::{Buffer, Memory, memory};
+
+/// Unmaps and releases the buffers whose contents are safe elsewhere: in a host copy, in a descriptor or with a lender.
+pub fn vacate(memory: &mut Memory, is_shelved: impl Fn(Device) -> bool) -> Result<()> {
+    let is_safe = |buffer: &Buffer| is_shelved(buffer.device) || buffer.descriptor.is_some() || buffer.lender.is_some();
+    memory.reserves.clear();
+    for (&address, mapping) in &mut memory.mappings {
+        if mapping.mapped && memory.buffers.get(&mapping.buffer).is_some_and(is_safe) {
+            unmap(address, mapping.size)?;
+            mapping.mapped = false;
+        }
+    }
+    for buffer in memory.buffers.values_mut().filter(|buffer| is_safe(buffer)) {
+        if let Some(Err((kept, error))) = buffer.physical.take().map(Physical::release) {
+            buffer.physical = Some(kept);
+            return Err(error.into());
+        }
+    }
+    Ok(())
+}
+
+/// Closes the descriptors that are all that keeps memory on the GPU whose contents are safe elsewhere.
+pub fn let_go(memory: &mut Memory, is_shelved: impl Fn(Device) -> bool) {
+    let vacated = memory.buffers.values_mut().filter(|buffer| buffer.physical.is_none());
+    vacated
+        .filter(|buffer| is_shelved(buffer.device) || buffer.lender.is_some())
+        .for_each(|buffer| buffer.descriptor = None);
+}
+
+/// Gives every buffer of this process's own its memory and mappings back. One without a descriptor gets new memory,
+/// which has to be loaded.
+pub fn occupy(memory: &mut Memory, is_shelved: impl Fn(Device) -> bool) -> Result<()> {
+    for buffer in memory.buffers.values_mut().filter(|buffer| buffer.physical.is_none() && buffer.lender.is_none()) {
+        buffer.physical = Some(match &buffer.descriptor {
+            Some(descriptor) => Physical::import(descriptor.as_fd())?,
+            None if is_shelved(buffer.device) => Physical::create(buffer.size, &buffer.properties)?,
+            None => return Err(Kind::Failed.because("a buffer's contents have not been handed back")),
+        });
+    }
+    map(memory, |buffer| buffer.lender.is_none())
+}
+
+fn map(memory: &mut Memory, wanted: impl Fn(&Buffer) -> bool) -> Result<()> {
+    for (&address, mapping) in &mut memory.mappings {
+        if let Some(buffer) = memory.buffers.get(&mapping.buffer).filter(|buffer| wanted(buffer)) {
+            mapping.establish(address, buffer.physical()?)?;
+        }
+    }
+    Ok(())
+}
+
+fn borrowed(wanted: impl Fn(&Buffer) -> bool) -> Vec<(u64, (u32, u64))> {
+    memory()
+        .buffers
+        .iter()
+        .filter(|(_, buffer)| wanted(buffer))
+        .filter_map(|(&id, buffer)| Some((id, buffer.lender?)))
+        .collect()
+}
+
+/// Maps borrowed buffers again. Their lenders must be back on the GPU.
+pub fn borrow_again() -> Result<()> {
+    for (id, lender) in borrowed(|buffer| buffer.physical.is_none()) {
+        let descriptor = ipc::borrow(lender)
+            .map_err(|failure| failure.during(format_args!("memory shared by process {}", lender.0)))?;
+        let physical = Physical::import(descriptor.as_fd())?;
+        if let Some(buffer) = memory().buffers.get_mut(&id) {
+            (buffer.physical, buffer.descriptor) = (Some(physical), Some(Guarded::high(descriptor)));
+        }
+    }
+    map(&mut memory(), |buffer| buffer.lender.is_some())
+}
+
+/// Takes over the borrowed buffers that their lenders have freed or left behind, since nobody else would save them.
+pub fn adopt_orphans() {
+    for (id, lender) in borrowed(|_| true) {
+        if ipc::borrow(lender).is_err_and(|failure| failure.kind == Kind::NoJob) {
+            memory().buffers.entry(id).and_modify(|buffer| buffer.lender = None);
+        }
+    }
+}
+
+/// Zeroes what the application has declared dead, which makes whole chunks of it free to save.
+pub fn bury_dead(memory: &mut Memory, contexts: &[(Context, Device)]) -> Result<()> {
+    let dead = std::mem::take(&mut memory.dead);
+    let mut pieces = Vec::new();
+    for range in dead {
+        let mut at = range.start;
+        while at < range.end {
+            let tracked = memory.mapping_at(at).and_then(|(start, mapping)| {
+                let device = memory.buffers.get(&mapping.buffer)?.device;
+                Some((start + mapping.size, contexts.iter().find(|(_, on)| *on == device).map(|(context, _)| *context)))
+            });
+            let untracked =
+                || memory.untracked.range(..=at).next_back().map(|(start, entry)| (start + entry.size, entry.context));
+            let Some((end, context)) = tracked.or_else(untracked).filter(|(end, _)| *end > at) else { break };
+            pieces.extend(
+                context
+                    .or(contexts.first().map(|(context, _)| *context))
+                    .map(|context| (context, at, end.min(range.end) - at)),
+            );
+            at = end;
+        }
+    }
+    pieces.sort_unstable();
+    pieces.chunk_by(|a, b| a.0 == b.0).try_for_each(|pieces| {
+        let _current = pieces[0].0.enter()?;
+        let stream = Stream::new()?;
+        pieces.iter().try_for_each(|&(_, address, len)| stream.zero(address, len))?;
+        Ok(stream.synchronize()?)
+    })
+}

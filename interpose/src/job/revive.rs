@@ -1,0 +1,164 @@
+//! From off the GPU to paused.
+
+use std::os::fd::OwnedFd;
+
+use gpunap_driver::Uuid;
+use gpunap_engine::{Backing, host};
+use gpunap_protocol::descriptors::{Guarded, RaisedLimit};
+use gpunap_protocol::job::{Report, ResumeOptions, State, Unpark};
+use gpunap_protocol::keeper::Request;
+use gpunap_protocol::{Channel, Kind, Result};
+
+use super::leave::forget_in_keeper;
+use super::{Machine, beside_keepers, expect, residence, status, timed};
+use crate::memory::{Memory, memory};
+
+impl Machine {
+    /// Brings a suspended process back. After a failure it is suspended as before.
+    pub fn resume(&mut self, options: ResumeOptions) -> Result<Report> {
+        if expect(&[State::Suspended, State::Paused])? == State::Paused {
+            return Ok(Report::default());
+        }
+        let _limit = RaisedLimit::raise();
+        let memory = &mut *memory();
+        status::set_state(State::Resuming);
+        let check = options.check || self.check_due && !options.force;
+        let mut report =
+            self.come_back(memory, ResumeOptions { check, ..options }).inspect_err(|_| self.retreat(memory))?;
+        if options.drop_cache {
+            timed(&mut report, "drop cache", || {
+                self.shelves.clear();
+                forget_in_keeper();
+            });
+            report.transfer.host_bytes = 0;
+        }
+        status::board().host_bytes = report.transfer.host_bytes;
+        Ok(report)
+    }
+
+    /// Brings a parked process back, with the buffers that `channel` delivers.
+    pub fn unpark(&mut self, request: Unpark, channel: &Channel) -> Result<Report> {
+        let limit = RaisedLimit::raise();
+        let descriptors: Vec<OwnedFd> = channel.receive_descriptors(request.descriptors)?;
+        expect(&[State::Snapshotting])?;
+        let parse = |text: &String| text.parse::<Uuid>().map_err(|reason| Kind::Failed.because(reason));
+        let device_map =
+            request.device_map.iter().map(|(old, new)| Ok((parse(old)?, parse(new)?))).collect::<Result<Vec<_>>>()?;
+        let mut ledger = memory();
+        if descriptors.len() != ledger.own().count() {
+            return Err(Kind::Failed.because("it was given the wrong number of buffers"));
+        }
+        let mut descriptors = descriptors.into_iter().map(Guarded::high);
+        for gpu in &mut self.gpus {
+            ledger.own_on(gpu.device).for_each(|buffer| buffer.descriptor = descriptors.next());
+            gpu.uuid = device_map.iter().find(|(old, _)| *old == gpu.uuid).map_or(gpu.uuid, |&(_, new)| new);
+        }
+        self.control.device_map = device_map;
+        let mut board = status::board();
+        board.restores += u64::from(request.restored);
+        board.keeper = request.keeper.or(board.keeper.take());
+        drop((board, ledger, limit));
+        status::set_state(State::Suspended);
+        self.resume(ResumeOptions::default())
+    }
+
+    /// Does whatever is still needed to have the process on the GPU, and leaves it paused.
+    pub(super) fn come_back(&mut self, memory: &mut Memory, options: ResumeOptions) -> Result<Report> {
+        let report = host::catch(|| self.load_and_enter(memory, options))?;
+        for gpu in &mut self.gpus {
+            (gpu.shelved, gpu.kept) = (None, None);
+        }
+        memory.tracked().into_keys().for_each(|device| memory.set_aside(device));
+        self.shelves.retain(|_, shelf| matches!(shelf.pool.backing(), Backing::Private));
+        self.check_due = false;
+        status::board().needs.clear();
+        status::set_state(State::Paused);
+        Ok(report)
+    }
+
+    fn load_and_enter(&mut self, memory: &mut Memory, options: ResumeOptions) -> Result<Report> {
+        let mut report = Report::default();
+        let channels = self.secure(memory, options, &mut report)?;
+        let (entered, finished) = beside_keepers(&channels, &mut report, |report| {
+            timed(report, "driver restore", || self.control.come_back())?;
+            timed(report, "map", || residence::occupy(memory, self.shelved()))
+        });
+        entered?;
+        let mut loaded = Vec::new();
+        for (index, outcome) in finished {
+            match outcome {
+                Ok((transfer, _)) => {
+                    report.transfer = report.transfer.beside(transfer);
+                    loaded.push(index);
+                }
+                // A keeper that is merely slow could still be writing to the memory.
+                Err(failure) if matches!(failure.kind, Kind::Damaged | Kind::Timeout) => return Err(failure),
+                Err(_) => {}
+            }
+        }
+        report.keeper = !loaded.is_empty();
+        self.load_here(memory, &loaded, options.check, &mut report)?;
+        match timed(&mut report, "restore stacks", || self.control.restore_stacks()) {
+            Err(failure) if !(options.force && failure.kind == Kind::NoGpuMemory) => Err(failure),
+            _ => Ok(report),
+        }
+    }
+
+    /// Has the keeper allocate and start loading. A restore that the driver lacks memory for fails for good, so this
+    /// comes first.
+    fn secure(
+        &self,
+        memory: &mut Memory,
+        options: ResumeOptions,
+        report: &mut Report,
+    ) -> Result<Vec<(usize, Channel)>> {
+        let mut channels = Vec::new();
+        let Some(keeper) = status::board().keeper.clone() else { return Ok(channels) };
+        for ((index, gpu), need) in self.gpus.iter().enumerate().zip(self.needs(memory)) {
+            let is_vacant = memory.own_on(gpu.device).all(|buffer| buffer.physical.is_none());
+            let Some(order) = gpu.shelved.clone().filter(|_| gpu.kept.is_some() && is_vacant) else { continue };
+            let headroom = if options.force || self.control.is_running() { 0 } else { need.driver_bytes };
+            let request = Request::Load { order, headroom, check: options.check };
+            match timed(report, "secure memory", || gpu.fetch(&keeper, memory, &request)) {
+                Ok(channel) => channels.push((index, channel)),
+                Err(failure) if failure.kind == Kind::NoGpuMemory => return Err(failure),
+                Err(_) => {}
+            }
+        }
+        Ok(channels)
+    }
+
+    /// Loads in this process, all GPUs at once, what no keeper has `loaded`.
+    fn load_here(&mut self, memory: &Memory, loaded: &[usize], check: bool, report: &mut Report) -> Result<()> {
+        let wanted = self.gpus.iter().enumerate().filter(|(index, _)| !loaded.contains(index));
+        let mut own: std::collections::BTreeMap<_, _> = self.shelves.iter_mut().collect();
+        let loads: Vec<_> =
+            wanted.filter_map(|(_, gpu)| Some((gpu, gpu.shelved.as_ref()?, own.remove(&gpu.device)))).collect();
+        if loads.is_empty() {
+            return Ok(());
+        }
+        let outcomes = timed(report, "copy", || {
+            host::in_parallel(loads, usize::MAX, |(gpu, order, own)| match (gpu.adopt(order), own) {
+                (Some(adopted), _) => gpu.load(memory, &mut adopted?, order, check).map(without_host_copy),
+                (None, Some(shelf)) => gpu.load(memory, shelf, order, check),
+                (None, None) => Err(Kind::Damaged.because("the host copy is missing")),
+            })
+        });
+        outcomes
+            .into_iter()
+            .try_for_each(|outcome| outcome.map(|transfer| report.transfer = report.transfer.beside(transfer)))
+    }
+
+    /// After a failed return: leaves the GPU as far as that goes, so that another attempt can follow.
+    pub(super) fn retreat(&mut self, memory: &mut Memory) {
+        let mut vacate = || !self.control.is_running() || residence::vacate(memory, self.shelved()).is_ok();
+        let _ = vacate() || vacate();
+        residence::let_go(memory, self.shelved());
+        let _ = self.control.leave();
+        self.settle(memory, if self.control.has_failed() { State::Failed } else { State::Suspended });
+    }
+}
+
+fn without_host_copy(transfer: gpunap_protocol::Transfer) -> gpunap_protocol::Transfer {
+    gpunap_protocol::Transfer { host_bytes: 0, ..transfer }
+}

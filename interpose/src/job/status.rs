@@ -1,0 +1,77 @@
+//! What `gpunap status` shows, kept where it can be read while a checkpoint holds everything else.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::time::Duration;
+
+use gpunap_driver::{Device, MIN_DRIVER, attribute};
+use gpunap_protocol::job::{Driver, State, Status};
+use gpunap_protocol::{Failure, Kind, keeper};
+
+use crate::memory::{MEMORY, Memory};
+use crate::route::real;
+use crate::{lock, lock_within};
+
+static BOARD: LazyLock<Mutex<Status>> = LazyLock::new(|| {
+    let driver = Driver {
+        version: gpunap_driver::version().unwrap_or(0),
+        simulated: gpunap_driver::is_simulated(),
+        path: real::library().map(|(path, _)| path).unwrap_or_default(),
+        environment: Driver::own_environment(),
+    };
+    let keeper = std::env::var(keeper::VARIABLE).ok().filter(|name| !name.is_empty());
+    Mutex::new(Status { driver, keeper, ..Status::default() })
+});
+static PROGRESS: AtomicU64 = AtomicU64::new(0);
+
+/// The status as it was last noted. Never held for long.
+pub fn board() -> MutexGuard<'static, Status> {
+    lock(&BOARD)
+}
+
+/// The process's state.
+pub fn state() -> State {
+    board().state
+}
+
+/// Notes a new state.
+pub fn set_state(state: State) {
+    PROGRESS.store(0, Ordering::Relaxed);
+    board().state = state;
+}
+
+/// Notes that more bytes have been dealt with.
+pub fn advance(bytes: u64) {
+    PROGRESS.fetch_add(bytes, Ordering::Relaxed);
+}
+
+/// Notes what the ledger says, and returns what rules a checkpoint out.
+pub fn note(memory: &Memory) -> Vec<Failure> {
+    let mut blockers = memory.blockers();
+    let version = board().driver.version;
+    if version < MIN_DRIVER {
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        let reason = format!("its driver (CUDA {major}.{minor}) cannot checkpoint; install NVIDIA driver 570 or later");
+        blockers.insert(0, Kind::Unsupported.because(reason));
+    }
+    if memory.tracked().into_keys().any(|device: Device| device.has(attribute::MPS)) {
+        blockers.push(Kind::Unsupported.because("it runs under MPS, which the driver cannot checkpoint"));
+    }
+    let mut board = board();
+    board.tracked_bytes = memory.own().map(|(_, buffer)| buffer.size).sum();
+    board.buffers = memory.own().count() as u64;
+    board.driver_bytes = memory.untracked.values().map(|entry| entry.size).sum();
+    board.blockers.clone_from(&blockers);
+    blockers
+}
+
+/// The status now.
+pub fn current() -> Status {
+    // In every other state the ledger is as it was noted when the gate closed.
+    if let Some(memory) = (state() == State::Running).then(|| lock_within(&MEMORY, Duration::from_millis(50))).flatten()
+        && state() == State::Running
+    {
+        note(&memory);
+    }
+    Status { progress_bytes: PROGRESS.load(Ordering::Relaxed), ..board().clone() }
+}

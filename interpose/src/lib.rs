@@ -1,0 +1,44 @@
+//! `libgpunap.so`: the part of gpunap that runs inside the application.
+//!
+//! Rules for all code here:
+//! - It never aborts the application, prints nothing and uses no signals. No panic leaves a hook or a thread.
+//! - It starts no thread, opens no socket and loads no library before the application has initialised CUDA.
+//! - Whatever it cannot do goes to the driver unchanged, so that the application gets the driver's own answer.
+//! - In a forked child every call passes through.
+
+mod api;
+mod fork;
+mod gate;
+mod hooks;
+mod job;
+mod memory;
+mod route;
+mod server;
+mod table;
+
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::{Duration, Instant};
+
+/// Locks a mutex, also one that a caught panic has poisoned.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// As [`lock`], unless the mutex stays taken for longer than `patience`.
+fn lock_within<T>(mutex: &Mutex<T>, patience: Duration) -> Option<MutexGuard<'_, T>> {
+    poll(Instant::now() + patience, || match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    })
+}
+
+/// Tries at least once, and until `deadline`.
+fn poll<T>(deadline: Instant, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    loop {
+        match attempt() {
+            None if Instant::now() < deadline => std::thread::sleep(Duration::from_micros(200)),
+            outcome => return outcome,
+        }
+    }
+}

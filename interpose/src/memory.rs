@@ -1,0 +1,272 @@
+//! The ledger of the application's GPU memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard};
+
+use gpunap_driver::{Access, Context, Device, Physical, Properties, Reservation, code};
+use gpunap_protocol::descriptors::Guarded;
+use gpunap_protocol::{Bytes, Failure, Item, Kind};
+
+/// GPU memory that is set aside on each device, so that a checkpoint has room to work when the GPU is full.
+const RESERVE: u64 = 8 << 20;
+
+/// The ledger. Hooks hold it only for calls that do not wait for the GPU; a checkpoint holds it throughout.
+pub static MEMORY: Mutex<Memory> = Mutex::new(Memory {
+    buffers: BTreeMap::new(),
+    mappings: BTreeMap::new(),
+    untracked: BTreeMap::new(),
+    imports: BTreeSet::new(),
+    contexts: BTreeMap::new(),
+    peers: BTreeMap::new(),
+    dead: Vec::new(),
+    reserves: BTreeMap::new(),
+    last_id: 0,
+});
+
+/// Locks [`MEMORY`].
+pub fn memory() -> MutexGuard<'static, Memory> {
+    crate::lock(&MEMORY)
+}
+
+/// See [`MEMORY`].
+pub struct Memory {
+    /// Tracked physical memory, by id.
+    pub buffers: BTreeMap<u64, Buffer>,
+    /// Where it is mapped, by address.
+    pub mappings: BTreeMap<u64, Mapping>,
+    /// Allocations that are left to the driver, by address.
+    pub untracked: BTreeMap<u64, Untracked>,
+    /// Handles of memory that the application has imported itself.
+    pub imports: BTreeSet<u64>,
+    /// Contexts other than the primary ones.
+    pub contexts: BTreeMap<Context, Device>,
+    /// For each pair of an owning and an accessing context with peer access, the latter's device.
+    pub peers: BTreeMap<(Context, Context), Device>,
+    /// Addresses that the application has declared dead for the next checkpoint.
+    pub dead: Vec<Range<u64>>,
+    /// See [`RESERVE`].
+    pub reserves: BTreeMap<Device, Option<Physical>>,
+    last_id: u64,
+}
+
+/// Physical memory. It lives as long as the application has a handle to it or a mapping of it.
+pub struct Buffer {
+    pub device: Device,
+    pub size: u64,
+    /// What it is created with.
+    pub properties: Properties,
+    /// What the application asked for.
+    pub asked: Properties,
+    /// `None` while it is off the GPU.
+    pub physical: Option<Physical>,
+    /// Its exported form. Memory that came from another process cannot be exported again, so this is kept.
+    pub descriptor: Option<Guarded<OwnedFd>>,
+    /// The application's handles.
+    pub handles: u32,
+    mappings: u32,
+    /// Why it cannot be replaced by a copy.
+    pub blocker: Option<&'static str>,
+    /// The process that it was opened from by CUDA IPC, and its id there. That process saves it.
+    pub lender: Option<(u32, u64)>,
+    /// The processes that have opened it by CUDA IPC.
+    pub borrowers: BTreeSet<u32>,
+}
+
+/// A buffer, or a part of one, at an address.
+pub struct Mapping {
+    pub buffer: u64,
+    pub offset: u64,
+    pub size: u64,
+    pub access: Vec<Access>,
+    /// False while it is off the GPU.
+    pub mapped: bool,
+    /// What the application takes it for, unless it has made the mapping itself.
+    pub allocation: Option<Allocation>,
+}
+
+/// The result of `cuMemAlloc` or `cuIpcOpenMemHandle`.
+pub struct Allocation {
+    pub context: Context,
+    /// The size that was asked for.
+    pub size: u64,
+    /// How often it has been opened by CUDA IPC; 0 if it was allocated.
+    pub opened: u32,
+    pub sync_memops: bool,
+    pub _addresses: Reservation,
+}
+
+/// An allocation that the driver's checkpoint saves, or refuses.
+pub struct Untracked {
+    pub size: u64,
+    /// The context whose end frees it.
+    pub context: Option<Context>,
+    pub managed: bool,
+}
+
+impl Buffer {
+    /// A buffer with no handle or mapping yet.
+    pub fn new(device: Device, size: u64, properties: Properties, physical: Physical) -> Self {
+        Self {
+            device,
+            size,
+            properties,
+            asked: properties,
+            physical: Some(physical),
+            descriptor: None,
+            handles: 0,
+            mappings: 0,
+            blocker: None,
+            lender: None,
+            borrowers: BTreeSet::new(),
+        }
+    }
+
+    /// Its physical memory.
+    pub fn physical(&self) -> gpunap_driver::Result<&Physical> {
+        self.physical.as_ref().ok_or(gpunap_driver::Error { call: "cuMemMap", code: code::INVALID_HANDLE })
+    }
+
+    /// Whether another process can stand in as its creator.
+    pub fn is_shareable(&self) -> bool {
+        self.properties.handle_types == Properties::DESCRIPTOR
+    }
+
+    /// Its descriptor, exported now if need be.
+    pub fn share(&mut self) -> gpunap_driver::Result<BorrowedFd<'_>> {
+        let descriptor = match self.descriptor.take() {
+            Some(descriptor) => descriptor,
+            None => Guarded::high(self.physical()?.export()?),
+        };
+        let descriptor: &Guarded<OwnedFd> = self.descriptor.insert(descriptor);
+        Ok(descriptor.as_fd())
+    }
+}
+
+impl Mapping {
+    /// Maps `physical` at `address`, with the access that the mapping had.
+    pub fn establish(&mut self, address: u64, physical: &Physical) -> gpunap_driver::Result<()> {
+        if !self.mapped {
+            physical.map(address, self.size, self.offset)?;
+            self.mapped = true;
+        }
+        if self.access.is_empty() { Ok(()) } else { gpunap_driver::set_access(address, self.size, &self.access) }
+    }
+
+    /// Notes a change of access.
+    pub fn grant(&mut self, access: Access) {
+        self.access.retain(|old| old.location != access.location);
+        self.access.extend(Some(access).filter(|access| access.flags != 0));
+    }
+}
+
+impl Memory {
+    /// Enters a buffer, and returns its id.
+    pub fn add_buffer(&mut self, buffer: Buffer) -> u64 {
+        self.set_aside(buffer.device);
+        self.last_id += 1;
+        self.buffers.insert(self.last_id, buffer);
+        self.last_id
+    }
+
+    /// Takes the reserve of `device` if that has not been tried since the last checkpoint.
+    pub fn set_aside(&mut self, device: Device) {
+        self.reserves.entry(device).or_insert_with(|| Physical::create(RESERVE, &Properties::ordinary(device)).ok());
+    }
+
+    /// Enters a mapping that exists.
+    pub fn add_mapping(&mut self, address: u64, mapping: Mapping) {
+        self.buffers.entry(mapping.buffer).and_modify(|buffer| buffer.mappings += 1);
+        self.mappings.insert(address, mapping);
+    }
+
+    /// Strikes out a mapping that has been unmapped.
+    pub fn remove_mapping(&mut self, address: u64) {
+        if let Some(mapping) = self.mappings.remove(&address) {
+            self.revive(address..address + mapping.size);
+            self.buffers.entry(mapping.buffer).and_modify(|buffer| buffer.mappings -= 1);
+            self.collect(mapping.buffer);
+        }
+    }
+
+    /// Frees a buffer if nothing refers to it any more.
+    pub fn collect(&mut self, id: u64) {
+        if let Some(&Buffer { handles: 0, mappings: 0, device, .. }) = self.buffers.get(&id) {
+            self.buffers.remove(&id);
+            if self.buffers.values().all(|buffer| buffer.device != device) {
+                self.reserves.remove(&device);
+            }
+        }
+    }
+
+    /// Withdraws the declarations of death for a range whose memory is going away.
+    pub fn revive(&mut self, gone: Range<u64>) {
+        let around = |dead: &Range<u64>| [dead.start..dead.end.min(gone.start), dead.start.max(gone.end)..dead.end];
+        self.dead = self.dead.iter().flat_map(around).filter(|dead| !dead.is_empty()).collect();
+    }
+
+    /// The mapping that holds `address`, and its start.
+    pub fn mapping_at(&self, address: u64) -> Option<(u64, &Mapping)> {
+        let (&start, mapping) = self.mappings.range(..=address).next_back()?;
+        (address - start < mapping.size).then_some((start, mapping))
+    }
+
+    /// The allocation whose mapping holds `address`, and its start.
+    pub fn allocation_at(&self, address: u64) -> Option<(u64, &Allocation)> {
+        self.mapping_at(address).and_then(|(start, mapping)| Some((start, mapping.allocation.as_ref()?)))
+    }
+
+    /// The mappings that overlap `size` bytes from `address`, and their starts.
+    pub fn overlapping(&self, address: u64, size: u64) -> impl Iterator<Item = (u64, &Mapping)> {
+        let first = self.mapping_at(address).map_or(address, |(start, _)| start);
+        self.mappings.range(first..address.saturating_add(size)).map(|(&start, mapping)| (start, mapping))
+    }
+
+    /// The buffers that this process has to save, in the order in which every list of them goes.
+    pub fn own(&self) -> impl Iterator<Item = (u64, &Buffer)> {
+        self.buffers.iter().filter(|(_, buffer)| buffer.lender.is_none()).map(|(&id, buffer)| (id, buffer))
+    }
+
+    /// The same on one device, to change.
+    pub fn own_on(&mut self, device: Device) -> impl Iterator<Item = &mut Buffer> {
+        self.buffers.values_mut().filter(move |buffer| buffer.lender.is_none() && buffer.device == device)
+    }
+
+    /// The same on one device, for the engine.
+    pub fn items(&self, device: Device) -> Vec<Item> {
+        let on_device = self.own().filter(|(_, buffer)| buffer.device == device);
+        on_device.map(|(id, buffer)| Item { id, size: buffer.size, forecast: None }).collect()
+    }
+
+    /// The tracked bytes on each device that has any.
+    pub fn tracked(&self) -> BTreeMap<Device, u64> {
+        let mut sums = BTreeMap::new();
+        self.own().for_each(|(_, buffer)| *sums.entry(buffer.device).or_default() += buffer.size);
+        sums
+    }
+
+    /// The live processes that share memory with this one by CUDA IPC.
+    pub fn sharers(&self) -> BTreeSet<u32> {
+        let of = |buffer: &Buffer| {
+            buffer.borrowers.iter().copied().chain(buffer.lender.map(|(pid, _)| pid)).collect::<Vec<_>>()
+        };
+        // A process that has exited has no program any more, even before it is reaped.
+        let is_alive = |pid: &u32| std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty());
+        self.buffers.values().flat_map(of).collect::<BTreeSet<_>>().into_iter().filter(is_alive).collect()
+    }
+
+    /// What rules a checkpoint out.
+    pub fn blockers(&self) -> Vec<Failure> {
+        let mut reasons: BTreeSet<String> =
+            self.buffers.values().filter_map(|buffer| buffer.blocker).map(String::from).collect();
+        let managed: u64 = self.untracked.values().filter(|other| other.managed).map(|other| other.size).sum();
+        if managed > 0 {
+            reasons.insert(format!("it has {} of managed memory, which the driver cannot checkpoint", Bytes(managed)));
+        }
+        if !self.imports.is_empty() {
+            reasons.insert("it has imported GPU memory with cuMemImportFromShareableHandle".into());
+        }
+        reasons.into_iter().map(|reason| Kind::Unsupported.because(reason)).collect()
+    }
+}

@@ -1,0 +1,95 @@
+//! One connection to the control socket.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Arc, MutexGuard};
+use std::time::Duration;
+
+use gpunap_engine::host;
+use gpunap_protocol::job::Request;
+use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
+
+use super::Shared;
+use crate::hooks::ipc;
+use crate::job::{MACHINE, Machine, status};
+use crate::lock_within;
+use crate::memory::memory;
+
+/// How long a connection that holds nothing may stay silent.
+const IDLE: Duration = Duration::from_secs(60);
+/// How long to wait for an earlier connection to wind up.
+const HANDOVER: Duration = Duration::from_millis(500);
+
+/// What became of the connection.
+enum Next {
+    Listen,
+    Park,
+}
+
+struct Session<'a> {
+    channel: &'a Channel,
+    shared: &'a Shared,
+    machine: Option<MutexGuard<'static, Machine>>,
+}
+
+/// Answers requests until the connection ends.
+pub(super) fn serve(channel: Arc<Channel>, shared: &Shared) {
+    let mut session = Session { channel: &channel, shared, machine: None };
+    let parked = loop {
+        match host::catch(|| session.answer()) {
+            Ok(Next::Listen) => {}
+            Ok(Next::Park) => break true,
+            Err(failure) => {
+                let _ = channel.send(&Err::<(), _>(failure));
+                break false;
+            }
+        }
+    };
+    if let Some(mut machine) = session.machine.take() {
+        machine.abandon();
+    }
+    if parked {
+        shared.park(channel.clone());
+    }
+}
+
+impl Session<'_> {
+    fn answer(&mut self) -> Result<Next> {
+        let channel = self.channel;
+        channel.set_timeout(self.machine.is_none().then_some(IDLE))?;
+        let (request, descriptors) = channel.receive_with()?;
+        let caller = || Ok::<u32, Failure>(socket::peer(channel.stream())?.pid as u32);
+        let doorbell = self.shared.doorbell.as_raw_fd();
+        match request {
+            Request::Status => channel.send(&Ok::<_, Failure>(status::current())),
+            Request::Pause { timeout_ms } => channel.send(&self.machine()?.pause(Duration::from_millis(timeout_ms))),
+            Request::Suspend(options) => {
+                channel.send(&self.machine()?.suspend(options, descriptors.first().map(AsFd::as_fd)))
+            }
+            Request::Resume(options) => channel.send(&self.machine()?.resume(options)),
+            Request::Proceed => channel.send(&self.machine()?.proceed()),
+            Request::Export => self.machine()?.export(channel, doorbell),
+            Request::Park => return Ok(if self.machine()?.park(channel)? { Next::Park } else { Next::Listen }),
+            Request::Unpark(request) => channel.send(&self.machine()?.unpark(request, channel)),
+            Request::Borrow { id } => match ipc::lend(id, caller()?) {
+                Ok(descriptor) => channel.send_with(&Ok::<(), Failure>(()), &[descriptor.as_fd()]),
+                Err(failure) => channel.send(&Err::<(), _>(failure)),
+            },
+            Request::Return { id } => {
+                let borrower = caller()?;
+                memory().buffers.entry(id).and_modify(|buffer| _ = buffer.borrowers.remove(&borrower));
+                channel.send(&Ok::<(), Failure>(()))
+            }
+        }
+        .map(|()| Next::Listen)
+    }
+
+    /// The state machine, which stays this connection's from now on.
+    fn machine(&mut self) -> Result<&mut Machine> {
+        if self.machine.is_none() {
+            self.machine = lock_within(&MACHINE, HANDOVER);
+        }
+        self.machine
+            .as_deref_mut()
+            .ok_or_else(|| Kind::Busy.because("another gpunap command is at work on it; try again when that is done"))
+    }
+}
