@@ -40,7 +40,8 @@ pub enum Request {
         bytes: u64,
     },
     /// Saves buffers. Answers with `()`, receives their descriptors, then sends [`Event`]s. The host copy stays as
-    /// it is until the connection closes.
+    /// it is until the connection closes. A caller that saves for another process then confirms with `()` that the
+    /// process was paused all along; otherwise the host copy is dropped.
     Save {
         /// Whose they are, if not the caller's.
         pid: Option<u32>,
@@ -102,8 +103,13 @@ pub struct Status {
 
 /// Connects to the keeper called `name`, which must be this user's or root's.
 pub fn connect(name: &str) -> Result<Channel> {
+    connect_for(name, socket::user())
+}
+
+/// Connects to the keeper of a job of `user`'s, which must be that user's or root's.
+pub fn connect_for(name: &str, user: u32) -> Result<Channel> {
     let stream = socket::connect(name).map_err(|_| Kind::Failed.because("the keeper is not running"))?;
-    if !socket::is_trusted(&stream) {
+    if ![0, user].contains(&socket::peer(&stream)?.uid) {
         return Err(Kind::Failed.because("the keeper's socket belongs to another user"));
     }
     Ok(stream.into())

@@ -1,0 +1,19 @@
+//! `gpunap lib-path`.
+
+use gpunap_protocol::Result;
+
+use crate::libraries::{PRELOAD, SIM};
+use crate::output;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  LD_PRELOAD=$(gpunap lib-path) python train.py")]
+pub struct Args {
+    /// The simulated driver's path instead
+    #[arg(long)]
+    sim: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    output::line(if args.sim { SIM } else { PRELOAD }.path()?.display());
+    Ok(())
+}

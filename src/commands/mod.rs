@@ -1,0 +1,14 @@
+//! One module for each subcommand.
+
+pub mod keeper;
+pub mod lib_path;
+pub mod resume;
+pub mod run;
+pub mod status;
+pub mod suspend;
+
+/// Reads a pid.
+fn pid(text: &str) -> Result<u32, String> {
+    let pid = text.trim().parse().ok().filter(|pid| (1..=i32::MAX as u32).contains(pid));
+    pid.ok_or_else(|| "that is not a process id; `gpunap status` lists the jobs".into())
+}

@@ -1,0 +1,91 @@
+//! `gpunap resume`.
+
+use std::time::{Duration, Instant};
+
+use gpunap_protocol::job::{Request, ResumeOptions, State, SuspendOptions};
+use gpunap_protocol::{Kind, Result};
+
+use crate::job::{Job, room};
+use crate::output::{Account, Format, phase};
+use crate::units;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  gpunap resume 4242
+  gpunap resume 4242 --wait=10m    when the GPU is still taken")]
+pub struct Args {
+    /// The job: this process and all below it
+    #[arg(value_parser = super::pid)]
+    pid: u32,
+    /// Prove that every chunk is as it was
+    #[arg(long)]
+    check: bool,
+    /// Give the host copy back; the next suspend then copies everything that is not zeros
+    #[arg(long)]
+    drop_cache: bool,
+    /// Wait for the GPU to have room, for ever or for this long
+    #[arg(long, value_name = "DURATION", num_args = 0..=1, require_equals = true, default_missing_value = "3650d", value_parser = units::duration)]
+    wait: Option<Duration>,
+    /// Go ahead despite a failed check, or too little room for the driver's state. If the driver then fails, the job is lost
+    #[arg(long, conflicts_with_all = ["wait", "check"])]
+    force: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let options = ResumeOptions { check: args.check, drop_cache: args.drop_cache, force: args.force };
+    args.format.show(find(args.pid).and_then(|(job, started)| {
+        // SAFETY: this is the only thread.
+        unsafe { room::adopt_environment(&job.members[0].status.driver) };
+        drop(job);
+        resume(args.pid, options, started, args.wait.unwrap_or_default())
+    }))
+}
+
+fn find(pid: u32) -> Result<(Job, Instant)> {
+    let started = Instant::now();
+    let mut job = Job::find(pid)?;
+    job.select(&[State::Suspended, State::Paused], State::Running, "there is nothing to resume")?;
+    Ok((job, started))
+}
+
+/// Resumes the job at `pid`, or leaves it suspended. While its GPUs lack room, tries again for as long as `wait`.
+pub fn resume(pid: u32, options: ResumeOptions, started: Instant, wait: Duration) -> Result<Account> {
+    let mut first = true;
+    loop {
+        let (job, _) = find(pid)?;
+        match attempt(&job, options, started, std::mem::take(&mut first)) {
+            Err(failure) if failure.kind == Kind::NoGpuMemory && started.elapsed() < wait => {}
+            Err(failure) if failure.kind == Kind::NoGpuMemory => {
+                return Err(failure.and("the job stays suspended: free some memory, or use `gpunap resume --wait`"));
+            }
+            outcome => return outcome.map_err(|failure| job.aftermath(failure)),
+        }
+        drop(job);
+        std::thread::sleep(Duration::from_millis(200));
+    }
+}
+
+fn attempt(job: &Job, options: ResumeOptions, started: Instant, first: bool) -> Result<Account> {
+    let needs = || job.members.iter().flat_map(|member| &member.status.needs);
+    // For a single process, its keeper makes sure of the room by taking it.
+    let secured =
+        matches!(&job.members[..], [only] if first && needs().all(|need| need.kept) && only.keeper_status().is_some());
+    if !secured && !options.force {
+        room::check(needs(), job.is_simulated())?;
+    }
+    let phases = vec![phase("find room", started)];
+    let (request, undo) = (Request::Resume(options), Request::Suspend(SuspendOptions::default()));
+    let reports = job.showing_progress("resuming", || job.all_or_nothing(|member| member.ask(&request), &undo))?;
+    job.proceed()?;
+    Ok(Account {
+        done: "resumed",
+        pid: job.root,
+        simulated: job.is_simulated(),
+        seconds: started.elapsed().as_secs_f64(),
+        phases,
+        reports,
+    })
+}

@@ -1,0 +1,89 @@
+//! `gpunap run`.
+
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use gpunap_protocol::job::Driver;
+use gpunap_protocol::{Result, keeper};
+
+use crate::libraries::{PRELOAD, SIM};
+use crate::{output, units};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  gpunap run -- vllm serve MODEL
+  gpunap run --sim -- ./driver_api_program")]
+pub struct Args {
+    /// Use the simulated driver instead of a GPU
+    #[arg(long)]
+    sim: bool,
+    /// Copy inside the job's own processes, with no helper process and no memory prepared ahead
+    #[arg(long)]
+    no_keeper: bool,
+    /// The most host memory that a new keeper prepares ahead of need [default: half of what is available]
+    #[arg(long, value_name = "SIZE", env = "GPUNAP_KEEPER_BUDGET", value_parser = units::size)]
+    keeper_budget: Option<u64>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// What SIGPIPE did when this process started. Rust's runtime changes it before `main`.
+static INHERITED_SIGPIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+
+// SAFETY: the loader calls the functions in this section once, before `main`, and this one needs no runtime.
+#[unsafe(link_section = ".init_array")]
+#[used]
+static NOTE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        // SAFETY: ignoring a signal is always sound, and the runtime is about to do the same.
+        INHERITED_SIGPIPE.store(unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) }, Ordering::Relaxed);
+    }
+    note
+};
+
+/// Becomes the program, so that its pid, signals, streams and exit status are its own.
+pub fn run(args: Args) -> Result<()> {
+    let error = args.program()?.exec();
+    output::note(format_args!("cannot run {}: {error}", args.command[0].display()));
+    // As a shell does.
+    std::process::exit(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
+}
+
+impl Args {
+    /// The program, ready to start. A keeper is running for it, and stays as long as this process.
+    fn program(&self) -> Result<Command> {
+        let mut program = Command::new(&self.command[0]);
+        program.args(&self.command[1..]);
+        // Last, so that the calls of other preloads pass through ours on their way to the driver.
+        program.env("LD_PRELOAD", joined([std::env::var_os("LD_PRELOAD"), Some(PRELOAD.path()?.into())]));
+        if self.sim {
+            let folder = SIM.path()?.parent().map(OsString::from);
+            program.env("LD_LIBRARY_PATH", joined([folder, std::env::var_os("LD_LIBRARY_PATH")]));
+        }
+        program.env_remove(keeper::VARIABLE);
+        if !self.no_keeper {
+            let driver = Driver { simulated: self.sim, environment: Driver::own_environment(), ..Driver::default() };
+            match crate::keeper::attach(&driver, self.keeper_budget) {
+                Ok(name) => _ = program.env(keeper::VARIABLE, name),
+                Err(failure) => output::note(failure.and("the job will copy for itself")),
+            }
+        }
+        // SAFETY: signal is async-signal-safe, and an inherited disposition is either the default or ignoring.
+        unsafe {
+            program.pre_exec(|| {
+                libc::signal(libc::SIGPIPE, INHERITED_SIGPIPE.load(Ordering::Relaxed));
+                Ok(())
+            })
+        };
+        Ok(program)
+    }
+}
+
+fn joined(parts: [Option<OsString>; 2]) -> OsString {
+    parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(OsStr::new(":"))
+}

@@ -1,0 +1,107 @@
+//! `gpunap status`.
+
+use std::fmt;
+
+use gpunap_protocol::job::Status;
+use gpunap_protocol::{Bytes, Result, keeper, socket};
+use serde::Serialize;
+
+use crate::job::{Job, Member};
+use crate::output::Format;
+use crate::process;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The job: this process and all below it [default: every job that you may see]
+    #[arg(value_parser = super::pid)]
+    pid: Option<u32>,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Row {
+    pid: u32,
+    name: String,
+    #[serde(flatten)]
+    status: Status,
+}
+
+#[derive(Serialize)]
+struct Overview {
+    processes: Vec<Row>,
+    /// The first of `keepers`. One job seldom has more.
+    keeper: Option<keeper::Status>,
+    keepers: Vec<keeper::Status>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let members = match args.pid {
+        Some(pid) => Job::find(pid).map(|job| job.members),
+        None => Ok(everyone()),
+    };
+    args.format.show(members.map(overview))
+}
+
+fn everyone() -> Vec<Member> {
+    let names = socket::job_names();
+    let visible = |&pid: &u32| socket::user() == 0 || process::user(pid) == Some(socket::user());
+    let found = process::all().into_iter().filter(visible).filter_map(|pid| Member::find(pid, &names));
+    found.filter_map(|member| member.map_err(crate::output::note).ok()).collect()
+}
+
+fn overview(members: Vec<Member>) -> Overview {
+    let mut keepers: Vec<keeper::Status> = Vec::new();
+    let mut row = |member: Member| {
+        let keeper = member.keeper_status();
+        let kept = keeper
+            .iter()
+            .flat_map(|keeper| &keeper.host_bytes)
+            .filter(|(pid, _)| *pid == member.pid)
+            .map(|(_, bytes)| bytes);
+        // The keeper knows best what it holds: it prepares and trims in the background.
+        let host_bytes =
+            kept.copied().reduce(|a, b| a + b).filter(|&bytes| bytes > 0).unwrap_or(member.status.host_bytes);
+        keepers.extend(keeper.filter(|keeper| keepers.iter().all(|known| known.pid != keeper.pid)));
+        Row { pid: member.pid, name: process::name(member.pid), status: Status { host_bytes, ..member.status } }
+    };
+    let processes = members.into_iter().map(&mut row).collect();
+    Overview { processes, keeper: keepers.first().cloned(), keepers }
+}
+
+impl fmt::Display for Overview {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.processes.is_empty() {
+            return f.write_str("No process uses CUDA under gpunap. Start one with `gpunap run -- COMMAND`.");
+        }
+        write!(
+            f,
+            "{:>8}  {:15}  {:15}  {:>10}  {:>14}  {:>16}",
+            "PID", "NAME", "STATE", "TRACKED", "LEFT TO DRIVER", "HOST MEMORY HELD"
+        )?;
+        for Row { pid, name, status } in &self.processes {
+            let state = match status.progress_bytes {
+                0 => status.state.to_string(),
+                done => format!("{} {}%", status.state, (done * 100 / status.tracked_bytes.max(1)).min(100)),
+            };
+            let [tracked, driver, host] = [status.tracked_bytes, status.driver_bytes, status.host_bytes].map(Bytes);
+            write!(f, "\n{pid:>8}  {name:15}  {state:15}  {tracked:>10}  {driver:>14}  {host:>16}")?;
+        }
+        for Row { pid, status, .. } in &self.processes {
+            status
+                .blockers
+                .iter()
+                .try_for_each(|blocker| write!(f, "\nProcess {pid} cannot be suspended: {blocker}."))?;
+        }
+        for keeper in &self.keepers {
+            let (gpu, budget) = (Bytes(keeper.gpu_bytes), Bytes(keeper.budget_bytes));
+            let doing = if keeper.preparing { "is preparing" } else { "prepares" };
+            write!(
+                f,
+                "\nKeeper {} holds {gpu} of GPU memory, and {doing} up to {budget} of host memory ahead.",
+                keeper.pid
+            )?;
+        }
+        Ok(())
+    }
+}

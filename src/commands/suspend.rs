@@ -1,0 +1,77 @@
+//! `gpunap suspend`.
+
+use std::fs::{DirBuilder, File};
+use std::os::fd::AsFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use gpunap_protocol::job::{Request, ResumeOptions, State, SuspendOptions};
+use gpunap_protocol::{Kind, Result};
+
+use crate::job::{Job, Member};
+use crate::output::{Account, Format, phase};
+use crate::units;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  gpunap suspend 4242
+  gpunap suspend 4242 --to /scratch    when the data does not fit into free RAM")]
+pub struct Args {
+    /// The job: this process and all below it
+    #[arg(value_parser = super::pid)]
+    pid: u32,
+    /// Copy everything, also zeros and unchanged chunks
+    #[arg(long)]
+    full: bool,
+    /// Have the next resume prove that every chunk is as it was
+    #[arg(long)]
+    check: bool,
+    /// Keep the data in an unnamed file in this folder, not in memory
+    #[arg(long, value_name = "DIR")]
+    to: Option<PathBuf>,
+    /// How long to wait for the job's GPU work to end
+    #[arg(long, default_value = "60s", value_parser = units::duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let options = SuspendOptions { full: args.full, check: args.check };
+    args.format.show(suspend(args.pid, options, args.to.as_deref(), args.timeout))
+}
+
+/// Suspends the job at `pid`, or leaves it running.
+pub fn suspend(pid: u32, options: SuspendOptions, folder: Option<&Path>, timeout: Duration) -> Result<Account> {
+    let started = Instant::now();
+    let mut job = Job::find(pid)?;
+    job.select(&[State::Running, State::Paused], State::Suspended, &format!("`gpunap resume {pid}` brings it back"))?;
+    let folder = folder.map(open_folder).transpose()?;
+    job.pause(timeout)?;
+    let phases = vec![phase("drain", started)];
+    let leave = |member: &Member| {
+        member.channel()?.send_with(&Request::Suspend(options), folder.as_ref().map(File::as_fd).as_slice())?;
+        member.channel()?.receive()?
+    };
+    let undo = Request::Resume(ResumeOptions { force: true, ..ResumeOptions::default() });
+    let reports = job.showing_progress("suspending", || job.all_or_nothing(leave, &undo)).map_err(|failure| {
+        let _ = job.proceed();
+        let advice = (failure.kind == Kind::NoHostMemory).then_some("`--to DIR` keeps it on disk instead");
+        job.aftermath(advice.into_iter().fold(failure, |failure, advice| failure.and(advice)))
+    })?;
+    Ok(Account {
+        done: "suspended",
+        pid,
+        simulated: job.is_simulated(),
+        seconds: started.elapsed().as_secs_f64(),
+        phases,
+        reports,
+    })
+}
+
+fn open_folder(path: &Path) -> Result<File> {
+    let opened = DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| File::open(path));
+    opened.map_err(|error| Kind::Failed.because(format_args!("cannot use {} as a folder: {error}", path.display())))
+}

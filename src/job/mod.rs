@@ -1,0 +1,244 @@
+//! A job: the CUDA processes at and below a pid, which commands act on together.
+
+pub mod park;
+mod progress;
+pub mod room;
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use gpunap_engine::host;
+use gpunap_protocol::job::{Request, Sharing, State, Status};
+use gpunap_protocol::{Channel, Failure, Kind, Result, keeper, socket};
+use serde::de::DeserializeOwned;
+
+use crate::process::{self, Life};
+
+/// How long a process may take to say how it is. One that does not is stopped or frozen.
+const ANSWER: Duration = Duration::from_secs(5);
+
+/// One CUDA process.
+pub struct Member {
+    pub pid: u32,
+    /// As it was when the process was found.
+    pub status: Status,
+    /// `None` while it is parked.
+    channel: Option<Channel>,
+}
+
+impl Member {
+    /// Connects to a process. `None` if it does not run CUDA under the preload.
+    pub fn find(pid: u32, names: &[(u32, String)]) -> Option<Result<Self>> {
+        let Some(channel) = socket::connect_among(pid, names) else {
+            let status = Status { state: State::Snapshotting, ..Status::default() };
+            return process::is_parked(pid).then_some(Ok(Self { pid, status, channel: None }));
+        };
+        let ask = || {
+            channel.set_timeout(Some(ANSWER))?;
+            let status = channel.ask(&Request::Status)?;
+            channel.set_timeout(None).map(|()| status)
+        };
+        Some(match ask() {
+            Ok(status) => Ok(Self { pid, status, channel: Some(channel) }),
+            Err(failure) if failure.kind == Kind::Timeout => Err(Kind::Timeout.because(format_args!(
+                "process {pid} does not answer; if it is stopped, continue it with `kill -CONT {pid}`"
+            ))),
+            Err(failure) => Err(about(pid, failure)),
+        })
+    }
+
+    /// Its connection.
+    pub fn channel(&self) -> Result<&Channel> {
+        self.channel
+            .as_ref()
+            .ok_or_else(|| Kind::Busy.because("a snapshot is being taken; try again when that is done"))
+    }
+
+    /// Sends a request, and waits for its answer.
+    pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        self.channel()?.ask(request)
+    }
+
+    /// Connects to its keeper.
+    pub fn keeper(&self) -> Result<Channel> {
+        let name = self.status.keeper.as_ref().ok_or_else(|| Kind::Failed.because("it has no keeper"))?;
+        keeper::connect_for(name, process::user(self.pid).unwrap_or(0))
+    }
+
+    /// What its keeper says, if it has one that answers.
+    pub fn keeper_status(&self) -> Option<keeper::Status> {
+        let channel = self.keeper().ok()?;
+        channel.set_timeout(Some(ANSWER)).and_then(|()| channel.ask(&keeper::Request::Status)).ok()
+    }
+}
+
+/// Names the process that a failure is about.
+fn about(pid: u32, failure: Failure) -> Failure {
+    match Life::of(pid) {
+        Some(_) => failure.during(format_args!("process {pid}")),
+        None => Kind::NoJob.because(format_args!("process {pid} has ended")),
+    }
+}
+
+/// See the module.
+pub struct Job {
+    /// The pid that the user gave.
+    pub root: u32,
+    pub members: Vec<Member>,
+}
+
+impl Job {
+    /// Finds the job at `root`, or says why there is none.
+    pub fn find(root: u32) -> Result<Self> {
+        let job = Self::find_any(root)?;
+        if job.members.is_empty() {
+            return Err(Kind::NoJob.because(match process::has_preload(root) {
+                true => format!("process {root} has not initialised CUDA, nor has any below it; try again once it has"),
+                false => {
+                    format!("process {root} does not use CUDA, nor does any below it; `gpunap status` lists the jobs")
+                }
+            }));
+        }
+        Ok(job)
+    }
+
+    /// As [`Self::find`], but the job need not have begun to use CUDA.
+    pub fn find_any(root: u32) -> Result<Self> {
+        let no_job = |message: String| Err(Kind::NoJob.because(message));
+        let Some(owner) = Life::of(root).and(process::user(root)) else {
+            return no_job(format!("there is no process {root}; `gpunap status` lists the jobs"));
+        };
+        if ![0, owner].contains(&socket::user()) {
+            return no_job(format!("process {root} belongs to another user; run this as that user or as root"));
+        }
+        let names = socket::job_names();
+        let mut members = Vec::new();
+        for pid in process::tree(root).into_iter().filter(|&pid| pid != std::process::id()) {
+            match Member::find(pid, &names) {
+                Some(member) => members.push(member?),
+                None if !process::has_preload(pid)
+                    && process::uses_cuda(pid)
+                    && process::name(pid) != crate::keeper::NAME =>
+                {
+                    return no_job(format!(
+                        "process {pid} uses CUDA without gpunap; start it with `gpunap run -- COMMAND`"
+                    ));
+                }
+                None => {}
+            }
+        }
+        Ok(Self { root, members })
+    }
+
+    /// Whether it runs on the simulated driver.
+    pub fn is_simulated(&self) -> bool {
+        self.members.iter().any(|member| member.status.driver.simulated)
+    }
+
+    /// Keeps the members that are in one of `states`. Fails if any other is not simply `done` already, or all are.
+    pub fn select(&mut self, states: &[State], done: State, advice: &str) -> Result<()> {
+        if let Some(member) =
+            self.members.iter().find(|member| member.status.state != done && !states.contains(&member.status.state))
+        {
+            return Err(match (member.pid, member.status.state) {
+                (pid, State::Failed) => {
+                    Kind::Failed.because(format_args!("the driver has lost the GPU state of process {pid}; restart it"))
+                }
+                (pid, state) => {
+                    Kind::Busy.because(format_args!("process {pid} is {state}; try again when that is done"))
+                }
+            });
+        }
+        self.members.retain(|member| member.status.state != done);
+        if self.members.is_empty() {
+            return Err(Kind::WrongState.because(format_args!("process {} is {done} already; {advice}", self.root)));
+        }
+        Ok(())
+    }
+
+    /// Does something to every member at once. Failures name their process.
+    pub fn each<T: Send>(&self, work: impl Fn(&Member) -> Result<T> + Sync) -> Vec<Result<T>> {
+        each(self.members.iter().collect(), work)
+    }
+
+    /// Brings every member to a standstill, or none.
+    ///
+    /// A process may be waiting for GPU work that a paused one has yet to launch. So attempts are short at first, and
+    /// all run on between them.
+    pub fn pause(&self, timeout: Duration) -> Result<()> {
+        let deadline = Instant::now() + timeout;
+        let mut round = 0;
+        loop {
+            let patience = Duration::from_millis(250 << (round / 3).min(8))
+                .min(deadline.saturating_duration_since(Instant::now()));
+            let request = Request::Pause { timeout_ms: (patience.as_millis() as u64).max(50) };
+            let (paused, failures): (Vec<_>, Vec<_>) =
+                self.each(|member| member.ask::<Sharing>(&request)).into_iter().partition(Result::is_ok);
+            let worst =
+                failures.into_iter().filter_map(Result::err).min_by_key(|failure| failure.kind == Kind::Timeout);
+            let Some(failure) = worst.or_else(|| outsider(paused.into_iter().flatten().collect())) else {
+                return Ok(());
+            };
+            let _ = self.proceed();
+            if failure.kind != Kind::Timeout {
+                return Err(failure);
+            }
+            if Instant::now() >= deadline {
+                return Err(failure.and(format_args!("the job runs on; allow more than {timeout:?} with --timeout")));
+            }
+            round += 1;
+            std::thread::sleep(Duration::from_millis(5 + 7 * (round % 5)));
+        }
+    }
+
+    /// Lets every paused member run.
+    pub fn proceed(&self) -> Result<()> {
+        self.each(|member| member.ask(&Request::Proceed)).into_iter().collect()
+    }
+
+    /// Sends every member a request. If any fails, sends `undo` to the others.
+    pub fn all_or_nothing<T: Send>(
+        &self,
+        work: impl Fn(&Member) -> Result<T> + Sync,
+        undo: &Request,
+    ) -> Result<Vec<(u32, T)>> {
+        let outcomes = self.each(work);
+        if let Some(failure) = outcomes.iter().find_map(|outcome| outcome.as_ref().err()) {
+            let succeeded =
+                self.members.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok()).map(|(member, _)| member);
+            each(succeeded.collect(), |member| member.ask::<serde_json::Value>(undo));
+            return Err(failure.clone());
+        }
+        Ok(self.members.iter().map(|member| member.pid).zip(outcomes.into_iter().flatten()).collect())
+    }
+
+    /// Adds to a failure where the job is now, and what to do about it.
+    pub fn aftermath(&self, failure: Failure) -> Failure {
+        let states: Vec<State> = self
+            .each(|member| member.ask::<Status>(&Request::Status))
+            .into_iter()
+            .flatten()
+            .map(|it| it.state)
+            .collect();
+        match states {
+            _ if states.is_empty() || states.contains(&State::Failed) || failure.kind == Kind::Busy => failure,
+            _ if states.iter().all(|&state| state == State::Running) => failure.and("the job runs on"),
+            _ => failure.and(format_args!("nothing is lost: `gpunap resume {}` tries again", self.root)),
+        }
+    }
+}
+
+fn each<T: Send>(members: Vec<&Member>, work: impl Fn(&Member) -> Result<T> + Sync) -> Vec<Result<T>> {
+    host::in_parallel(members, usize::MAX, |member| work(member).map_err(|failure| about(member.pid, failure)))
+}
+
+/// The refusal for a job that shares GPU memory with a process outside it.
+fn outsider(sharing: Vec<Sharing>) -> Option<Failure> {
+    let inside: BTreeSet<u32> = sharing.iter().map(|member| member.own_pid).collect();
+    let (pid, peer) = sharing
+        .iter()
+        .find_map(|member| Some((member.own_pid, member.peers.iter().find(|peer| !inside.contains(peer))?)))?;
+    Some(Kind::Unsupported.because(format_args!(
+        "process {pid} shares GPU memory with process {peer}; name a process that is above both"
+    )))
+}

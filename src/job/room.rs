@@ -1,0 +1,67 @@
+//! Whether a GPU has room for a job to come back.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use gpunap_driver::{Device, Primary, Uuid, code, nvml};
+use gpunap_protocol::job::{Driver, Need};
+use gpunap_protocol::{Bytes, Failure, Kind, Result};
+
+/// Has this process see the GPUs that a job sees, through the same driver.
+///
+/// # Safety
+/// No other thread may be using the environment.
+pub unsafe fn adopt_environment(driver: &Driver) {
+    // SAFETY: the caller vouches for that.
+    unsafe {
+        Driver::own_environment().into_iter().for_each(|(name, _)| std::env::remove_var(name));
+        let wanted = driver
+            .environment
+            .iter()
+            .filter(|(name, value)| Driver::reads(name) && !name.contains(['=', '\0']) && !value.contains('\0'));
+        wanted.for_each(|(name, value)| std::env::set_var(name, value));
+    }
+}
+
+/// Loads and initialises the kind of driver that a job has. The job's own word for its path is not trusted.
+pub fn load_driver(simulated: bool) -> Result<()> {
+    let path = simulated.then(|| crate::libraries::SIM.path()).transpose()?;
+    gpunap_driver::load(path.as_deref().map(Path::new))
+        .map_err(|reason| Kind::Unsupported.because(format_args!("no NVIDIA driver: {reason}")))?;
+    Ok(gpunap_driver::init()?)
+}
+
+/// The device with this UUID.
+pub fn device(gpu: &str) -> Result<Device> {
+    Device::find(uuid(gpu)?)?.ok_or_else(|| Kind::Unsupported.because(format_args!("{gpu} is not visible here")))
+}
+
+fn uuid(gpu: &str) -> Result<Uuid> {
+    gpu.parse().map_err(|reason: String| Kind::Failed.because(reason))
+}
+
+fn free_memory(gpu: &str, simulated: bool) -> Result<u64> {
+    if let Some(free) = uuid(gpu).ok().filter(|_| !simulated).and_then(nvml::free_memory) {
+        return Ok(free);
+    }
+    load_driver(simulated)?;
+    match Primary::retain(device(gpu)?) {
+        Err(error) if error.code == code::OUT_OF_MEMORY => Ok(0),
+        primary => Ok(primary?.context().enter()?.free_memory()?),
+    }
+}
+
+/// The refusal for a GPU that lacks room.
+pub fn too_full(gpu: &str, free: u64, needed: u64) -> Failure {
+    Kind::NoGpuMemory.because(format_args!("{gpu} has {} free and the job needs {}", Bytes(free), Bytes(needed)))
+}
+
+/// Fails if any GPU is known to have less free memory than `needs` add up to.
+pub fn check<'a>(needs: impl Iterator<Item = &'a Need>, simulated: bool) -> Result<()> {
+    let mut sums: BTreeMap<&str, u64> = BTreeMap::new();
+    needs.for_each(|need| *sums.entry(&need.gpu).or_default() += need.tracked_bytes + need.driver_bytes);
+    sums.into_iter().try_for_each(|(gpu, needed)| match free_memory(gpu, simulated) {
+        Ok(free) if free < needed => Err(too_full(gpu, free, needed)),
+        _ => Ok(()),
+    })
+}

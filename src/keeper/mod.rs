@@ -1,0 +1,221 @@
+//! The keeper: the engine in a process outside the job.
+//!
+//! It takes a job's buffers by descriptor, so it copies while the driver's checkpoint runs, and its pinned pool costs
+//! that checkpoint nothing. It never holds the only copy of anything: a job keeps its descriptors until the save has
+//! ended, and then holds the pool's memory file.
+
+mod gpu;
+mod launch;
+mod tenant;
+mod transfer;
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use gpunap_engine::host;
+use gpunap_protocol::descriptors::RaisedLimit;
+use gpunap_protocol::job::{self, State, Unpark};
+use gpunap_protocol::keeper::{Request, Status};
+use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
+
+use crate::job::park;
+use crate::process::Life;
+use gpu::Gpus;
+pub use launch::attach;
+use tenant::Tenant;
+
+/// Its process name.
+pub const NAME: &str = "gpunap-keeper";
+
+/// How long it stays without a job.
+const LINGER: Duration = Duration::from_secs(1);
+const TICK: Duration = Duration::from_millis(50);
+
+struct Keeper {
+    gpus: Gpus,
+    budget: u64,
+    /// By process and GPU.
+    tenants: Mutex<BTreeMap<(Life, String), Arc<Tenant>>>,
+    /// Processes that it stays for.
+    attached: Mutex<Vec<Life>>,
+    connections: AtomicUsize,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Listens on `name`, and serves from a detached child. The caller's process returns at once.
+pub fn serve(name: &str, simulated: bool, budget: Option<u64>) -> Result<()> {
+    // What is inherited may be a pipe whose reader waits for the job's end.
+    let inherited =
+        std::fs::read_dir("/proc/self/fd")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    for descriptor in inherited.filter(|&number: &i32| number > 2).collect::<Vec<_>>() {
+        // SAFETY: nothing in this process owns a descriptor yet.
+        unsafe { libc::close(descriptor) };
+    }
+    let listener = socket::listen(name)?;
+    let process_name = std::ffi::CString::new(NAME).unwrap_or_default();
+    // SAFETY: this is the only thread, so the child may go on as usual. The name is a C string.
+    unsafe {
+        if libc::fork() != 0 {
+            return Ok(());
+        }
+        libc::setsid();
+        libc::prctl(libc::PR_SET_NAME, process_name.as_ptr());
+    }
+    std::env::set_current_dir("/")?;
+    let _limit = RaisedLimit::raise();
+    let keeper = Keeper {
+        gpus: Gpus::new(simulated),
+        budget: budget.unwrap_or_else(|| host::available() / 2),
+        tenants: Mutex::default(),
+        attached: Mutex::default(),
+        connections: AtomicUsize::new(0),
+    };
+    let keeper: &'static Keeper = Box::leak(Box::new(keeper));
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten().filter(socket::is_trusted) {
+            let visit = Visit::begin(keeper);
+            let _ = host::worker().spawn(move || visit.serve(stream.into()));
+        }
+    });
+    keeper.keep_house()
+}
+
+/// A connection, which keeps the keeper alive.
+struct Visit(&'static Keeper);
+
+impl Visit {
+    fn begin(keeper: &'static Keeper) -> Self {
+        let _not_leaving = lock(&keeper.attached);
+        keeper.connections.fetch_add(1, Ordering::AcqRel);
+        Self(keeper)
+    }
+
+    fn serve(self, channel: Channel) {
+        if let Err(failure) = host::catch(|| self.0.answer(&channel)) {
+            let _ = channel.send(&Err::<(), _>(failure));
+        }
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.0.connections.fetch_sub(1, Ordering::AcqRel);
+    }
+}
+
+impl Keeper {
+    fn answer(&self, channel: &Channel) -> Result<()> {
+        channel.set_timeout(Some(Duration::from_secs(60)))?;
+        let request = channel.receive()?;
+        channel.set_timeout(None)?;
+        let life = |pid: Option<u32>| {
+            let pid = pid.map_or_else(|| socket::peer(channel.stream()).map(|peer| peer.pid as u32), Ok)?;
+            Life::of(pid).ok_or_else(|| Kind::NoJob.because(format_args!("the keeper sees no process {pid}")))
+        };
+        match request {
+            Request::Status => return channel.send(&Ok::<_, Failure>(self.status())),
+            Request::Save { pid, order } => {
+                return transfer::save(
+                    &self.gpus,
+                    &*self.tenant(life(pid)?, &order.gpu)?,
+                    &order,
+                    pid.is_some(),
+                    channel,
+                );
+            }
+            Request::Load { order, headroom, check } => {
+                return transfer::load(
+                    &self.gpus,
+                    &*self.tenant(life(None)?, &order.gpu)?,
+                    &order,
+                    headroom,
+                    check,
+                    channel,
+                );
+            }
+            Request::Guard { pid, doorbell, descriptors } => {
+                let (life, descriptors) = (life(Some(pid))?, channel.receive_descriptors(descriptors)?);
+                let _ = channel.send(&Ok::<(), Failure>(()));
+                let _ = channel.receive::<()>();
+                return give_back(life, doorbell, &descriptors);
+            }
+            Request::Attach => lock(&self.attached).push(life(None)?),
+            Request::Prepare { gpu, bytes } => self.tenant(life(None)?, &gpu)?.expect(bytes),
+            Request::Forget => {
+                let caller = life(None)?;
+                self.all().into_iter().filter(|(life, _)| *life == caller).for_each(|(_, tenant)| tenant.forget());
+            }
+            Request::Release => {
+                self.all().into_iter().for_each(|(_, tenant)| tenant.leave_gpu());
+            }
+        }
+        channel.send(&Ok::<(), Failure>(()))
+    }
+
+    fn tenant(&self, life: Life, gpu: &str) -> Result<Arc<Tenant>> {
+        let mut tenants = lock(&self.tenants);
+        Ok(tenants.entry((life, gpu.to_owned())).or_insert_with(|| Arc::new(Tenant::new(gpu))).clone())
+    }
+
+    fn all(&self) -> Vec<(Life, Arc<Tenant>)> {
+        lock(&self.tenants).iter().map(|((life, _), tenant)| (*life, tenant.clone())).collect()
+    }
+
+    fn status(&self) -> Status {
+        let tenants = self.all();
+        Status {
+            pid: std::process::id(),
+            gpu_bytes: self.gpus.bytes(),
+            budget_bytes: self.budget,
+            preparing: tenants.iter().any(|(_, tenant)| tenant.is_unsettled()),
+            host_bytes: tenants.iter().map(|(life, tenant)| (life.pid, tenant.host_bytes())).collect(),
+        }
+    }
+
+    /// Prepares and trims pools, forgets processes that have ended, and exits when none is left.
+    fn keep_house(&self) -> ! {
+        let mut needed_at = Instant::now();
+        loop {
+            let ended: Vec<_> = lock(&self.tenants).extract_if(.., |(life, _), _| !life.goes_on()).collect();
+            drop(ended);
+            let tenants = self.all();
+            let mut worked = false;
+            for (_, tenant) in &tenants {
+                let held: u64 = tenants.iter().map(|(_, tenant)| tenant.host_bytes()).sum();
+                worked |= host::catch(|| tenant.tend(&self.gpus, self.budget.saturating_sub(held))).unwrap_or(false);
+            }
+            let mut attached = lock(&self.attached);
+            attached.retain(|life| life.goes_on());
+            if !attached.is_empty() || self.connections.load(Ordering::Acquire) > 0 || !lock(&self.tenants).is_empty() {
+                needed_at = Instant::now();
+            } else if needed_at.elapsed() > LINGER {
+                std::process::exit(0);
+            }
+            drop((attached, tenants));
+            if !worked {
+                std::thread::sleep(TICK);
+            }
+        }
+    }
+}
+
+/// Sees to it that a process whose snapshot is over, for whatever reason, has its buffers and runs.
+fn give_back(life: Life, doorbell: i32, descriptors: &[OwnedFd]) -> Result<()> {
+    loop {
+        let member = park::wake(life, doorbell)?;
+        match member.status.state {
+            State::Snapshotting => _ = member.unpark(Unpark::default(), descriptors),
+            // It may yet park, on a request that is still on its way.
+            State::Paused => _ = member.ask::<()>(&job::Request::Proceed),
+            _ => return Ok(()),
+        }
+        drop(member);
+        std::thread::sleep(TICK);
+    }
+}

@@ -1,0 +1,98 @@
+//! The libraries that the command carries, and where it puts them.
+//!
+//! Each lies in a folder named by its content. A restored job needs the very file that it ran with, so an upgrade adds
+//! a folder and never changes one.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use gpunap_protocol::{Kind, Result, socket};
+
+/// A carried library.
+pub struct Library {
+    /// Its file name, and any others that programs load it by.
+    names: &'static [&'static str],
+    /// The hash of its content.
+    pub hash: &'static str,
+    bytes: &'static [u8],
+}
+
+/// `libgpunap.so`.
+pub const PRELOAD: Library = Library {
+    names: &["libgpunap.so"],
+    hash: env!("GPUNAP_PRELOAD_HASH"),
+    bytes: include_bytes!(concat!(env!("OUT_DIR"), "/libgpunap_preload.so")),
+};
+
+/// The simulated driver.
+pub const SIM: Library = Library {
+    names: &["libcuda.so.1", "libcuda.so"],
+    hash: env!("GPUNAP_SIM_HASH"),
+    bytes: include_bytes!(concat!(env!("OUT_DIR"), "/libcuda_sim.so")),
+};
+
+impl Library {
+    /// The library's path. It is written there if it is missing or differs.
+    pub fn path(&self) -> Result<PathBuf> {
+        let mut causes = Vec::new();
+        for home in homes() {
+            match self.install(&home) {
+                Ok(path) => return Ok(path),
+                Err(error) => causes.push(format!("{}: {error}", home.display())),
+            }
+        }
+        let (name, causes) = (self.names[0], causes.join("; "));
+        Err(Kind::Failed
+            .because(format_args!("cannot install {name} ({causes}); set GPUNAP_HOME to a folder of your own")))
+    }
+
+    fn install(&self, home: &Path) -> io::Result<PathBuf> {
+        let folder = std::path::absolute(home)?.join("lib").join(self.hash);
+        if folder.to_string_lossy().contains([' ', ':']) {
+            return Err(io::Error::other("LD_PRELOAD cannot hold a path with a space or a colon"));
+        }
+        for folder in [home, &home.join("lib"), &folder] {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            // The link's owner as well as the folder's: either could swap the library.
+            let (link, target) = (fs::symlink_metadata(folder)?, fs::metadata(folder)?);
+            if [link.uid(), target.uid()].iter().any(|uid| ![0, socket::user()].contains(uid))
+                || target.mode() & 0o022 != 0
+            {
+                return Err(io::Error::other("others could write there"));
+            }
+        }
+        let path = folder.join(self.names[0]);
+        if fs::read(&path).ok().as_deref() != Some(self.bytes) {
+            let draft = folder.join(format!(".{}", std::process::id()));
+            let _ = fs::remove_file(&draft);
+            let written = fs::File::options()
+                .write(true)
+                .create_new(true)
+                .mode(0o500)
+                .open(&draft)
+                .and_then(|mut file| file.write_all(self.bytes));
+            // A link never replaces the file that another command has just installed and a job may have mapped.
+            let placed = written.and_then(|()| match fs::hard_link(&draft, &path) {
+                Err(_) if fs::read(&path).ok().as_deref() != Some(self.bytes) => fs::rename(&draft, &path),
+                _ => Ok(()),
+            });
+            let _ = fs::remove_file(&draft);
+            placed?;
+        }
+        self.names[1..].iter().for_each(|alias| _ = std::os::unix::fs::symlink(self.names[0], folder.join(alias)));
+        Ok(path)
+    }
+}
+
+/// Where to try, best first.
+fn homes() -> Vec<PathBuf> {
+    let set = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    if let Some(chosen) = set("GPUNAP_HOME") {
+        return vec![chosen];
+    }
+    let data = set("XDG_DATA_HOME").or_else(|| set("HOME").map(|home| home.join(".local/share")));
+    let spare = ["/var/tmp", "/tmp"].map(|folder| PathBuf::from(format!("{folder}/gpunap-{}", socket::user())));
+    data.map(|data| data.join("gpunap")).into_iter().chain(spare).collect()
+}

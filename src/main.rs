@@ -1,0 +1,82 @@
+//! The `gpunap` command.
+
+mod commands;
+mod job;
+mod keeper;
+mod libraries;
+mod output;
+mod process;
+mod units;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use gpunap_protocol::{Kind, Result};
+
+use commands::{lib_path, resume, run, status, suspend};
+
+/// Checkpoint and restore for unmodified CUDA programs, at PCIe speed.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "\
+Examples:
+  gpunap run -- python serve.py &    start a job
+  gpunap suspend $!                  free its GPU
+  gpunap resume $!                   bring it back
+  gpunap demo                        try all that on a built-in workload"
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a program under gpunap
+    Run(run::Args),
+    /// Move a job's GPU state to the host and free the GPU
+    Suspend(suspend::Args),
+    /// Bring a suspended job back to the GPU
+    Resume(resume::Args),
+    /// Show a job's state and memory, or every job's
+    Status(status::Args),
+    /// Print the path of the library to preload
+    LibPath(lib_path::Args),
+    /// Control the helper process that copies for jobs
+    #[command(subcommand)]
+    Keeper(commands::keeper::Command),
+    /// Suspend, resume and verify a built-in workload
+    Demo(gpunap_bench::DemoArgs),
+    /// Time gpunap beside cuda-checkpoint and the bare link
+    Bench(gpunap_bench::BenchArgs),
+    #[command(hide = true)]
+    Workload(gpunap_bench::WorkloadArgs),
+}
+
+impl Command {
+    fn run(self) -> Result<()> {
+        let failed = |message| Kind::Failed.because(message);
+        match self {
+            Self::Run(args) => run::run(args),
+            Self::Suspend(args) => suspend::run(args),
+            Self::Resume(args) => resume::run(args),
+            Self::Status(args) => status::run(args),
+            Self::LibPath(args) => lib_path::run(args),
+            Self::Keeper(command) => commands::keeper::run(command),
+            Self::Demo(args) => gpunap_bench::demo(args).map_err(failed),
+            Self::Bench(args) => gpunap_bench::bench(args).map_err(failed),
+            Self::Workload(args) => gpunap_bench::workload(args).map_err(failed),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    match Cli::parse().command.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            output::note(&failure);
+            ExitCode::from(output::exit_code(failure.kind))
+        }
+    }
+}

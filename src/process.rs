@@ -1,0 +1,96 @@
+//! What `/proc` says about processes.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+
+use gpunap_protocol::socket::PARKED_THREAD;
+
+/// A process that is told apart from a later one with the same pid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Life {
+    pub pid: u32,
+    started: u64,
+}
+
+impl Life {
+    /// The process that has `pid` now, unless it has ended.
+    pub fn of(pid: u32) -> Option<Self> {
+        let fields = stat(pid)?;
+        // A process whose main thread has exited shows as a zombie while its other threads run.
+        let ended = matches!(fields.first()?.as_str(), "Z" | "X") && fields.get(17)? == "1";
+        (!ended).then_some(Self { pid, started: fields.get(19)?.parse().ok()? })
+    }
+
+    /// Whether it still runs.
+    pub fn goes_on(self) -> bool {
+        Self::of(self.pid) == Some(self)
+    }
+}
+
+/// The fields of `/proc/PID/stat` that follow the name.
+fn stat(pid: u32) -> Option<Vec<String>> {
+    let text = read(pid, "stat")?;
+    Some(text.rsplit_once(')')?.1.split_whitespace().map(String::from).collect())
+}
+
+fn read(pid: u32, file: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).ok()?).into_owned())
+}
+
+/// Every pid.
+pub fn all() -> Vec<u32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// `root` and every process below it, parents first.
+pub fn tree(root: u32) -> Vec<u32> {
+    let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
+    for pid in all() {
+        if let Some(parent) = stat(pid).and_then(|fields| fields.get(1)?.parse().ok()) {
+            children.entry(parent).or_default().push(pid);
+        }
+    }
+    let mut found = vec![root];
+    let mut next = 0;
+    while let Some(pid) = found.get(next) {
+        found.extend(children.remove(pid).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+/// Its effective user.
+pub fn user(pid: u32) -> Option<u32> {
+    read(pid, "status")?.lines().find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().nth(1)?.parse().ok())
+}
+
+/// Its short name.
+pub fn name(pid: u32) -> String {
+    read(pid, "comm").unwrap_or_default().trim_end().to_owned()
+}
+
+/// Whether it has closed its control socket for CRIU.
+pub fn is_parked(pid: u32) -> bool {
+    let mut threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads.any(|thread| {
+        fs::read(thread.path().join("comm")).is_ok_and(|name| name.trim_ascii_end() == PARKED_THREAD.as_bytes())
+    })
+}
+
+/// Whether it has `libgpunap.so` loaded.
+pub fn has_preload(pid: u32) -> bool {
+    read(pid, "maps").is_some_and(|maps| maps.contains("/libgpunap"))
+}
+
+/// Whether it has the driver loaded and, where there is a real GPU, a device open.
+pub fn uses_cuda(pid: u32) -> bool {
+    let has_device = || {
+        let open = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        open.flat_map(|entry| fs::read_link(entry.path())).any(|target| target == Path::new("/dev/nvidia-uvm"))
+    };
+    // The real driver's file is named by its version, and the simulated one's by its soname.
+    let maps = read(pid, "maps").unwrap_or_default();
+    maps.contains("/libcuda.so.1\n") || maps.contains("/libcuda.so") && has_device()
+}
