@@ -101,7 +101,7 @@ impl Bounder {
             },
             Atom::Select(lit, a, b) => {
                 let (a, b) = (self.erase(a, checks), self.erase(b, checks));
-                self.terms.atom(Atom::Select(lit, a, b))
+                if a == b { a } else { self.terms.atom(Atom::Select(lit, a, b)) }
             }
             Atom::Usually { natural, then, .. } => {
                 let natural = self.erase(natural, checks);

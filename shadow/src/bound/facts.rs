@@ -91,6 +91,12 @@ impl Bounder {
         let mut checks = Vec::new();
         let inner = self.erase(of, &mut checks);
         let gap = self.terms.sub(limit, inner);
+        if self.terms.range(limit).lo >= 1 << (bits - 1) {
+            // A limit this large is a negative number in disguise, and meant for negative differences.
+            self.require_at_most(inner, -1, &mut checks);
+            let natural = self.terms.offset(gap, -1 << bits);
+            return Some(self.with_checked(context, natural, &checks));
+        }
         self.require_at_most(gap, (1 << bits) - 1, &mut checks);
         Some(self.with_checked(context, inner, &checks))
     }
@@ -116,7 +122,23 @@ impl Bounder {
     pub(super) fn with(&mut self, context: ContextId, natural: Poly, slack: Linear, valid: Linear) -> ContextId {
         let mut new = Context::clone(&self.contexts[context]);
         self.insert(&mut new, natural, slack, valid, EXPANSIONS);
-        self.keep(new)
+        let (new, varying) = (self.keep(new), self.terms.split(natural).1);
+        self.operand_at_least(new, varying).unwrap_or(new)
+    }
+
+    /// A lower bound on a quotient, or on the remainder of a natural number, is one on what was divided.
+    fn operand_at_least(&mut self, context: ContextId, result: Poly) -> Option<ContextId> {
+        let Atom::Apply(op @ (Op::Div | Op::Rem), x, divisor) = self.terms.as_atom(result)? else { return None };
+        let negated = self.terms.scale(result, -1);
+        let &(_, limit) = self.contexts[context].bounds.iter().find(|bound| bound.0 == negated)?;
+        let divisor = self.value(divisor);
+        let (slack, valid) = if op == Op::Div {
+            (self.program.mul(divisor, limit), Linear::ZERO)
+        } else {
+            (limit, self.lower(context, x))
+        };
+        let valid = self.program.both(valid, divisor.plus(-1));
+        Some(self.with(context, x, slack, valid))
     }
 
     fn insert(&mut self, context: &mut Context, natural: Poly, slack: Linear, valid: Linear, expansions: u32) {

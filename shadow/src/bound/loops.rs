@@ -11,6 +11,8 @@ struct TripCount {
     count: Poly,
     dividend: Poly,
     step: Poly,
+    /// The quotient or remainder in which it was found.
+    share: Poly,
 }
 
 impl Bounder {
@@ -18,7 +20,8 @@ impl Bounder {
     pub(super) fn invariant(&mut self, context: ContextId, counter: Poly, held: Lit) -> Option<ContextId> {
         let Cond::Natural(poly) = self.terms.meaning(held) else { return self.until_zero(context, counter, held) };
         let poly = if held.is_negated() { self.terms.complement(poly) } else { poly };
-        self.while_unrolled(context, counter, poly).or_else(|| self.while_natural(context, counter, poly))
+        let context = self.while_natural(context, counter, poly)?;
+        Some(self.while_unrolled(context, counter, poly).unwrap_or(context))
     }
 
     /// For `poly = first + step * counter`: `poly` one iteration earlier, that at iteration zero, and `step`.
@@ -62,7 +65,8 @@ impl Bounder {
             let Atom::Apply(Op::Rem | Op::Div, inner, _) = self.terms.kind(variable.single()?) else { return None };
             let count = self.terms.offset(inner, -self.terms.constant_term(inner));
             let Atom::Apply(Op::Div, dividend, step) = self.terms.as_atom(count)? else { return None };
-            (!self.terms.traits(step).varies).then_some(TripCount { count, dividend, step })
+            let share = self.terms.monomial(variable);
+            (!self.terms.traits(step).varies).then_some(TripCount { count, dividend, step, share })
         })
     }
 
@@ -72,7 +76,9 @@ impl Bounder {
     fn while_unrolled(&mut self, context: ContextId, counter: Poly, poly: Poly) -> Option<ContextId> {
         let mut checks = Vec::new();
         let erased = self.erase_upwards(poly, false, &mut checks);
-        let TripCount { count, dividend, step } = self.trip_count(erased)?;
+        let known = self.contexts[context].bounds.iter().rev().map(|bound| bound.0).collect::<Vec<_>>();
+        let TripCount { count, dividend, step, share } =
+            [erased].into_iter().chain(known).find_map(|poly| self.trip_count(poly))?;
         let (previous, at_entry, stride) = self.previous(erased, counter)?;
         let terms = &mut self.terms;
         let unrolling = terms.quotient(stride, step)?;
@@ -80,14 +86,33 @@ impl Bounder {
         let travelled = terms.sub(dividend, at_entry);
         let done = terms.quotient(travelled, step)?;
         let left = terms.sub(count, done);
-        let spare = terms.rem_by(left, unrolling);
-        let spare = terms.as_constant(spare)?;
-        let natural = terms.add_scaled(previous, -spare, step);
+        let spare = self.least_remainder(context, left, unrolling, share)?;
+        let step_value = self.value(step);
+        let slack = self.program.mul(spare, step_value).negated();
         let mut at_first = Vec::new();
         self.require_at_least(step, 1, &mut at_first);
         self.require_at_least(left, 0, &mut at_first);
         let base = self.passes(context, &at_first);
-        Some(self.by_induction(context, natural, Linear::ZERO, base, &checks))
+        Some(self.by_induction(context, previous, slack, base, &checks))
+    }
+
+    /// A lower bound on `poly % n`. Where the remainder's iterations are written out one by one, it follows from what
+    /// the branches between them say about that `share`.
+    fn least_remainder(&mut self, context: ContextId, poly: Poly, n: i128, share: Poly) -> Option<Linear> {
+        let own = self.terms.rem_by(poly, n);
+        if let Some(constant) = self.terms.as_constant(own) {
+            return Some(Linear::constant(constant));
+        }
+        let difference = self.terms.sub(poly, share);
+        let difference = self.terms.rem_by(difference, n);
+        let congruent = self.terms.offset(share, self.terms.as_constant(difference)?);
+        let (lo, hi) = (self.lower(context, congruent), self.upper(context, congruent));
+        let program = &mut self.program;
+        let least = program.emit(Op::Rem, lo, Linear::constant(n));
+        let width = program.add(hi, lo.negated());
+        let most = program.add(least, width);
+        let sure = program.gate(most.negated().plus(n - 1), least);
+        Some(program.tighter(sure.negated(), Linear::ZERO).negated())
     }
 
     /// The loop goes on until `distance - step * counter` is zero, which it cannot jump over if `step` divides it.
@@ -110,7 +135,7 @@ impl Bounder {
     /// A loop that counts off `total % n` or `n * (total / n)` iterations of an unrolled loop stays within that loop's
     /// own bound, whether the other share comes before it or after.
     fn share_of_trips(&mut self, mut context: ContextId, natural: Poly, mut checks: Vec<Check>) -> Option<ContextId> {
-        let TripCount { count, dividend, step } = self.trip_count(natural)?;
+        let TripCount { count, dividend, step, .. } = self.trip_count(natural)?;
         let (total, n, is_remainder) = self.terms.linear_terms(natural).into_iter().find_map(|term| match term {
             (Atom::Apply(op @ (Op::Rem | Op::Div), total, n), _) => {
                 Some((total, self.terms.as_constant(n)?, op == Op::Rem))

@@ -81,13 +81,11 @@ impl Bounder {
         let count = self.terms.variables(rest).len();
         let bounds = &self.contexts[context].bounds;
         let mut groups: Vec<_> = bounds.iter().map(|bound| (self.terms.variables(bound.0).len(), bound.0)).collect();
-        groups.retain(|(size, _)| *size > 1);
+        groups.retain(|&(size, group)| (2..count).contains(&size) && self.is_dense(group));
         groups.sort_by_key(|(size, _)| std::cmp::Reverse(*size));
         let mut axes = Vec::new();
-        for (size, group) in groups {
-            if let Some((step, smaller)) = self.terms.extract(rest, group)
-                && (size < count || self.terms.as_constant(step).is_none())
-            {
+        for (_, group) in groups {
+            if let Some((step, smaller)) = self.terms.extract(rest, group) {
                 axes.push(self.axis(context, step, group));
                 rest = smaller;
             }
@@ -97,6 +95,11 @@ impl Bounder {
             axes.push(self.axis(context, step, variable));
         }
         axes
+    }
+
+    /// Whether an index has a term that no argument scales. Without one, treating it as a whole would lose its stride.
+    fn is_dense(&self, index: Poly) -> bool {
+        !self.terms.linear_terms(index).is_empty()
     }
 
     fn axis(&mut self, context: ContextId, step: Poly, index: Poly) -> Axis {

@@ -141,7 +141,8 @@ impl Bounder {
         let (known, limit) = fact;
         // poly = factor * known + rest
         if let Some((factor, rest)) = self.terms.extract(poly, known) {
-            if self.looks_negative(factor) {
+            // An array that is walked backwards is common enough to be worth the operations.
+            if self.looks_negative(factor) && (rest != Poly::ZERO || self.terms.range(factor).hi <= 0) {
                 return None;
             }
             let (factor, rest) = (self.value(factor), self.above(context, rest, facts));

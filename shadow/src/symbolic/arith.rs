@@ -183,17 +183,4 @@ impl Terms {
         }
         self.sub(a, b)
     }
-
-    /// `a + b` in `bits` bits, seeing that `mul.hi(x, m) + x` multiplies by a reciprocal too large for the type.
-    pub fn add_registers(&mut self, a: Poly, b: Poly, bits: u32) -> Poly {
-        if let Some((product, by)) = self.as_division(a, Op::Div) {
-            let x = self.wrap(b, bits, true);
-            let magic = self.quotient(product, x).and_then(|magic| self.as_constant(magic));
-            if let Some(magic @ ..0) = magic {
-                let product = self.scale(x, magic + by);
-                return self.div_by(product, by);
-            }
-        }
-        self.add(a, b)
-    }
 }

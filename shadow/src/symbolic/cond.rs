@@ -137,12 +137,24 @@ impl Terms {
             let (a, b) = (self.zero(a, bits), self.zero(b, bits));
             return self.and(a, b);
         }
+        // An unrolled loop tests `count % n` where it means the `(count + 1) % n` iterations left over.
+        let constant = self.constant_term(poly);
+        let rest = self.offset(poly, -constant);
+        if let Some((count, n)) = self.as_division(rest, Op::Rem)
+            && (1 - n..=0).contains(&constant)
+            && n < 1 << (bits - 1)
+            && matches!(self.as_atom(count), Some(Atom::Usually { .. }))
+        {
+            let total = self.offset(count, 1);
+            let remainder = self.rem_by(total, n);
+            let difference = self.offset(remainder, -((1 - constant) % n));
+            return self.cond(Cond::Zero(difference, bits));
+        }
         // A flag that `selp` made of a predicate.
         if let [(Atom::Select(lit, a, b), factor)] = self.linear_terms(poly)[..]
-            && self.terms(poly).len() == 1 + usize::from(self.constant_term(poly) != 0)
+            && self.terms(poly).len() == 1 + usize::from(constant != 0)
             && let (Some(a), Some(b)) = (self.as_constant(a), self.as_constant(b))
         {
-            let constant = self.constant_term(poly);
             let holds =
                 |arm: i128| Lit::TRUE.negated_if(arm.wrapping_mul(factor).wrapping_add(constant) << (128 - bits) != 0);
             return self.choose(lit, holds(a), holds(b));
@@ -196,6 +208,9 @@ impl Terms {
     pub fn select_without_choice(&mut self, lit: Lit, a: Poly, b: Poly) -> Option<Poly> {
         if lit.is_negated() {
             return self.select_without_choice(!lit, b, a);
+        }
+        if self.is_division_shortcut(lit, a, b) {
+            return Some(b);
         }
         if !self.lit_traits(lit).varies {
             let ((own, varying), (other, same)) = (self.split(a), self.split(b));

@@ -7,6 +7,7 @@
 mod arith;
 mod bits;
 mod cond;
+mod idioms;
 mod interval;
 mod poly;
 mod rewrite;

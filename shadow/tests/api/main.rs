@@ -6,7 +6,9 @@ mod explain;
 mod random_programs;
 mod robustness;
 mod tiers;
+mod unrolled;
 
+use gpunap_ptxrun::{Fault, Memory};
 use gpunap_shadow::{Explanation, Tier};
 
 /// Where the first argument points.
@@ -35,6 +37,23 @@ fn launch(body: &str, n: i128, m: i128) -> Explanation {
 fn proved(explanation: &Explanation) -> Vec<(i64, u64)> {
     assert_eq!(explanation.tier, Tier::Proved, "{}", explanation.reason);
     explanation.writes.iter().map(|span| (span.start.wrapping_sub(OUT) as i64, span.len)).collect()
+}
+
+/// Memory that notes the start and end of each write, wherever it is, and faults at the `limit`th.
+struct Recorder {
+    writes: Vec<(u64, u64)>,
+    limit: usize,
+}
+
+impl Memory for Recorder {
+    fn read(&mut self, _: u64, _: &mut [u8]) -> Result<(), Fault> {
+        Err(Fault)
+    }
+
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
+        self.writes.push((address, address + bytes.len() as u64));
+        if self.writes.len() < self.limit { Ok(()) } else { Err(Fault) }
+    }
 }
 
 /// A seeded xorshift generator.

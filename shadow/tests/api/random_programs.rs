@@ -3,15 +3,14 @@
 
 use std::fmt::Write as _;
 
-use gpunap_ptxrun::{Fault, Memory};
 use gpunap_shadow::{Module, Tier};
 
-use crate::{OUT, Random, cases, kernel};
+use crate::{OUT, Random, Recorder, cases, kernel};
 
 const CONSTANTS: [i64; 20] =
     [0, 1, 1, 2, 3, 4, 7, 8, 31, 32, 60, 255, 5000, -1, -3, -4, -32, 0x5555_5556, 0x7fff_fffc, -0x8000_0000];
 const ARGUMENTS: [i32; 16] = [0, 1, 2, 3, 4, 5, 8, 13, 16, 21, 40, 70_000, -1, -9, i32::MAX - 6, i32::MIN + 2];
-/// A launch that stores more often than this is stopped, and judged by what it has done.
+/// A launch that stores this often is stopped, and judged by what it has done.
 const MOST_STORES: usize = 3000;
 
 struct Generator {
@@ -134,19 +133,6 @@ fn program(seed: u64) -> String {
     kernel(&(generator.text + "END: ret;"))
 }
 
-struct Recorder(Vec<(u64, u64)>);
-
-impl Memory for Recorder {
-    fn read(&mut self, _: u64, _: &mut [u8]) -> Result<(), Fault> {
-        Err(Fault)
-    }
-
-    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
-        self.0.push((address, address + bytes.len() as u64));
-        if self.0.len() < MOST_STORES { Ok(()) } else { Err(Fault) }
-    }
-}
-
 #[test]
 fn proved_sets_hold_what_random_programs_write() {
     let (programs, mut proved) = (cases(1500), 0);
@@ -159,20 +145,20 @@ fn proved_sets_hold_what_random_programs_write() {
             let (grid, block) = ([random.pick(&[1, 2, 3]), 1, 1], [random.pick(&[1, 4, 7]), random.pick(&[1, 2]), 1]);
             let (n, m) = (random.pick(&ARGUMENTS), random.pick(&ARGUMENTS));
             let params = [&OUT.to_le_bytes()[..], &n.to_le_bytes(), &m.to_le_bytes()].concat();
-            let (mut writes, mut recorder) = (Vec::new(), Recorder(Vec::new()));
+            let (mut writes, mut recorder) = (Vec::new(), Recorder { writes: Vec::new(), limit: MOST_STORES });
             if template.fill(grid, block, &params, &mut |write| writes.push(write)) != Tier::Proved {
                 continue;
             }
             let outcome = oracle.launch(grid, block, 0, &params, &mut recorder);
-            assert!(outcome.is_ok() || recorder.0.len() == MOST_STORES, "{outcome:?} in\n{text}");
-            proved += u64::from(!recorder.0.is_empty());
+            assert!(outcome.is_ok() || recorder.writes.len() == MOST_STORES, "{outcome:?} in\n{text}");
+            proved += u64::from(!recorder.writes.is_empty());
             let mut ranges = Vec::new();
             for write in writes {
                 if write.range_count() > 2000 { ranges.push(write.hull()) } else { ranges.extend(write.ranges()) }
             }
-            recorder.0.sort_unstable();
-            recorder.0.dedup();
-            for (start, end) in recorder.0 {
+            recorder.writes.sort_unstable();
+            recorder.writes.dedup();
+            for (start, end) in recorder.writes {
                 let is_covered = ranges.iter().any(|range| range.start <= start && end <= range.end);
                 let offset = start.wrapping_sub(OUT) as i64;
                 assert!(is_covered, "seed {seed} misses {offset} with {grid:?} {block:?} n={n} m={m}:\n{text}");
