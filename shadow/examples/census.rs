@@ -1,5 +1,5 @@
-//! Analyses every kernel in the shared libraries under some folders, and prints the share in each tier and the time
-//! that filling a template takes.
+//! Analyses every kernel in the shared libraries and `.ptx` files under some folders, and prints the share in each
+//! tier and the time that filling a template takes.
 //!
 //!     cargo run --release -p gpunap-shadow --example census -- [--sm 90] [--list] FOLDER...
 //!
@@ -46,12 +46,18 @@ impl Census {
             while let Some(start) = rest.iter().position(|&byte| byte != 0) {
                 rest = &rest[start..];
                 let len = if let ImageLen::Known(len) = image_len(rest) { len.min(rest.len()) } else { rest.len() };
-                let outcome = self.module(&rest[..len]).map_or_else(|error| error.to_string(), |()| "read".into());
-                *self.modules.entry(outcome).or_default() += 1;
+                self.count(&rest[..len]);
                 rest = &rest[len..];
             }
+        } else if name.ends_with(".ptx") {
+            self.count(&std::fs::read(path)?);
         }
         Ok(())
+    }
+
+    fn count(&mut self, image: &[u8]) {
+        let outcome = self.module(image).map_or_else(|error| error.to_string(), |()| "read".into());
+        *self.modules.entry(outcome).or_default() += 1;
     }
 
     fn module(&mut self, image: &[u8]) -> Result<(), Error> {
