@@ -1,0 +1,16 @@
+//! End-to-end tests: the real command and library, driven as a user drives them.
+//!
+//! `TOPIC::sim::CASE` runs on the simulated driver. `TOPIC::gpu::CASE` is ignored, and needs a GPU and
+//! `GPUNAP_TEST_GPU=1`. The binary carries its programs and needs only `cc`; `GPUNAP_TEST_BIN` names the command where
+//! Cargo has not built it. `scripts/gpu-tests` runs the GPU cases.
+
+#[macro_use]
+mod support;
+
+mod bad_input;
+mod built_in;
+mod cycle;
+mod exactness;
+mod incremental;
+mod launch;
+mod routing;
