@@ -102,16 +102,17 @@ impl Pattern {
     fn lattice(&self, slots: &[i64]) -> Option<Write> {
         let known = |value: Linear| Some(value.get(slots)).filter(|&value| value != NONE);
         let mut start = known(self.base)?;
-        let mut strides = [Stride::ONCE; AXES];
-        for (axis, stride) in self.axes.iter().zip(&mut strides) {
+        let (mut strides, mut count) = ([Stride::ONCE; AXES], 0);
+        for axis in &self.axes {
             let (step, first, last) = (known(axis.step)?, known(axis.first)?, known(axis.last)?);
             if first > last {
                 return Some(Write::contiguous(0, 0));
             }
             start = start.checked_add(step.checked_mul(if step < 0 { last } else { first })?)?;
-            *stride = Stride { step: step.unsigned_abs(), count: last.abs_diff(first) + 1 };
+            strides[count] = Stride { step: step.unsigned_abs(), count: last.abs_diff(first) + 1 };
+            count += usize::from(first < last);
         }
-        Some(Write::strided(start.try_into().ok()?, self.width, &mut strides[..self.axes.len()]))
+        Some(Write::strided(start.try_into().ok()?, self.width, &mut strides[..count]))
     }
 
     fn write(&self, slots: &[i64]) -> Option<Write> {

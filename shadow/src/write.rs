@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::limits::GAP_BYTES;
 
 /// A repetition: `count` copies, `step` bytes apart.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Stride {
     /// The distance in bytes between the starts of two copies.
     pub step: u64,
@@ -46,7 +46,7 @@ impl Write {
         if len == 0 || strides.iter().any(|stride| stride.count == 0) {
             return Self::contiguous(start, 0);
         }
-        strides.sort_unstable();
+        strides.sort_unstable_by_key(|stride| stride.step);
         Self::from_sorted(start, len, strides, GAP_BYTES)
     }
 
@@ -60,8 +60,8 @@ impl Write {
                 continue;
             }
             if let Some(last) = write.strides[..depth].last_mut()
+                && stride.step <= last.step.saturating_mul(last.count)
                 && stride.step % last.step == 0
-                && stride.step / last.step <= last.count
             {
                 last.count = last.count.saturating_add(stride.reach() / last.step);
                 continue;
@@ -87,8 +87,9 @@ impl Write {
             return Some(Self::contiguous(start, end - start));
         }
         self.window = (start, end);
-        for stride in self.strides.iter_mut().filter(|stride| stride.count > 1) {
-            stride.count = stride.count.min((end - 1 - self.start) / stride.step + 1);
+        let room = end - 1 - self.start;
+        for stride in self.strides.iter_mut().filter(|stride| stride.reach() > room) {
+            stride.count = room / stride.step + 1;
         }
         Some(self)
     }

@@ -145,6 +145,7 @@ impl Bounder {
             if self.looks_negative(factor) && (rest != Poly::ZERO || self.terms.range(factor).hi <= 0) {
                 return None;
             }
+            let facts = self.facts_for(rest, facts);
             let (factor, rest) = (self.value(factor), self.above(context, rest, facts));
             let part = self.program.mul(factor, limit);
             let part = self.program.gate(factor, part);
@@ -159,7 +160,28 @@ impl Bounder {
 
     /// How many facts are worth chaining for one variable: an index has a range of its own.
     pub(super) fn facts_for(&self, variable: Poly, facts: u8) -> u8 {
-        if matches!(self.terms.as_atom(variable), Some(Atom::Index { .. })) { 0 } else { facts }
+        let is_index = matches!(self.terms.linear_terms(variable)[..], [(Atom::Index { .. }, _)]);
+        if is_index && self.terms.terms(variable).len() == 1 { 0 } else { facts }
+    }
+
+    /// `poly` as a sum of launch-wide factors times varying polynomials. Variables that one stride multiplies stay
+    /// together, so that the program multiplies once.
+    fn by_factor(&mut self, poly: Poly) -> Vec<(Poly, Poly)> {
+        let mut parts: Vec<(Poly, Poly)> = Vec::new();
+        for mono in self.terms.variables(poly) {
+            let (variable, factor) = (self.terms.monomial(mono), self.terms.coefficient(poly, mono));
+            if self.terms.as_constant(factor).is_some() {
+                parts.push((factor, variable));
+                continue;
+            }
+            let multiple = self.terms.content(factor) * if self.looks_negative(factor) { -1 } else { 1 };
+            let stride = self.terms.shrink(factor, multiple);
+            match parts.iter_mut().find(|part| part.0 == stride) {
+                Some(part) => part.1 = self.terms.add_scaled(part.1, multiple, variable),
+                None => parts.push((stride, self.terms.scale(variable, multiple))),
+            }
+        }
+        parts
     }
 
     fn above_by_terms(&mut self, context: ContextId, poly: Poly, facts: u8) -> Linear {
@@ -169,10 +191,9 @@ impl Bounder {
             return self.above_product(context, mono, sign, facts);
         }
         let mut sum = Linear::ZERO;
-        for mono in self.terms.variables(poly) {
-            let (variable, factor) = (self.terms.monomial(mono), self.terms.coefficient(poly, mono));
-            let (range, factor, facts) =
-                (self.terms.range(factor), self.value(factor), self.facts_for(variable, facts));
+        for (factor, variable) in self.by_factor(poly) {
+            let (range, factor) = (self.terms.range(factor), self.value(factor));
+            let facts = self.facts_for(variable, facts);
             let term = if range.lo >= 0 || range.hi <= 0 {
                 let end = if range.lo >= 0 { Self::above } else { Self::below }(self, context, variable, facts);
                 self.program.mul(factor, end)

@@ -26,6 +26,11 @@ pub(super) fn space<'a>(instruction: &Instruction<'a>) -> Option<&'a str> {
     names.find(|name| matches!(*name, "global" | "shared" | "local" | "param" | "const"))
 }
 
+/// Whether an instruction's type is wide enough for a pointer.
+pub(super) fn is_wide(instruction: &Instruction) -> bool {
+    instruction.modifiers.iter().any(|name| matches!(*name, "b64" | "u64" | "s64" | "b128"))
+}
+
 /// The modifiers that make a `cp` something other than a copy.
 const COPY_CONTROLS: [&str; 5] = ["prefetch", "mbarrier", "commit_group", "wait_group", "wait_all"];
 
@@ -156,6 +161,8 @@ pub(super) struct Prepared<'a> {
     /// For each register that an address or a branch may depend on, its place in the state.
     pub slots: Vec<Option<usize>>,
     pub slot_count: usize,
+    /// Whether it can come by a pointer in any other way than as an argument.
+    pub may_load_pointers: bool,
 }
 
 impl<'a> Prepared<'a> {
@@ -170,7 +177,11 @@ impl<'a> Prepared<'a> {
         }
         let blocks = graph::blocks(&function.instructions)?;
         let (slots, slot_count) = slice(&function, &classes);
-        Ok(Self { function, classes, blocks, slots, slot_count })
+        let may_load_pointers = function.instructions.iter().any(|instruction| {
+            let is_load = matches!(instruction.opcode, "ld" | "ldu" | "atom") && is_wide(instruction);
+            instruction.opcode == "call" || (is_load && !matches!(space(instruction), Some("local" | "param")))
+        });
+        Ok(Self { function, classes, blocks, slots, slot_count, may_load_pointers })
     }
 }
 

@@ -201,9 +201,11 @@ impl<'a> Step<'_, 'a> {
 
     fn clobber(&mut self, class: Class) {
         let Self { machine, code, state, instruction, .. } = self;
-        let is_wide = instruction.modifiers.iter().any(|name| matches!(*name, "b64" | "u64" | "s64" | "b128"));
+        let is_wide = classify::is_wide(instruction);
         let origin = match instruction.opcode {
             "alloca" => origin::NUMBER,
+            // To index an array in a by-value struct, a kernel copies the struct to local memory.
+            "ld" if is_wide && machine.call_depth == 0 && !code.may_load_pointers => origin::ARGUMENT,
             _ if is_wide || class == Class::Calls => origin::MEMORY,
             _ => origin::NUMBER,
         };

@@ -60,10 +60,6 @@ impl<'a> Lexer<'a> {
         Some(&self.text[start..self.at])
     }
 
-    pub fn skip_line(&mut self) {
-        self.skip_while(|byte| byte != b'\n');
-    }
-
     /// Moves past the next `;`.
     pub fn skip_statement(&mut self) -> Result<(), Error> {
         self.find(|token| *token == Token::Punct(b';')).map(drop).ok_or_else(|| Error::malformed("a `;` is missing"))
@@ -97,7 +93,7 @@ impl<'a> Lexer<'a> {
         loop {
             self.skip_while(|byte| byte <= b' ');
             match self.rest() {
-                [b'/', b'/', ..] => self.skip_line(),
+                [b'/', b'/', ..] => self.skip_while(|byte| byte != b'\n'),
                 [b'/', b'*', comment @ ..] => {
                     let end = comment.windows(2).position(|pair| pair == b"*/");
                     self.at += 2 + end.map_or(comment.len(), |end| end + 2);

@@ -197,7 +197,7 @@ impl<'a> Parser<'a> {
                     self.scope = parent;
                 }
                 Token::Punct(b';') => {}
-                Token::Dot("loc" | "file") => self.lexer.skip_line(),
+                Token::Dot("loc" | "file") => self.skip_location(),
                 Token::Dot("reg" | "param") => self.declaration(Meaning::Scalar)?,
                 Token::Dot("local" | "shared" | "global" | "const") => self.declaration(Meaning::Variable)?,
                 Token::Dot("pragma" | "extern" | "callprototype" | "calltargets") => self.lexer.skip_statement()?,
@@ -217,6 +217,19 @@ impl<'a> Parser<'a> {
         let end = Instruction { guard: None, opcode: "ret", modifiers: vec![], operands: vec![], targets: vec![] };
         self.function.instructions.push(end);
         Ok(())
+    }
+
+    /// Source locations have no `;`, and an instruction may follow on the same line.
+    fn skip_location(&mut self) {
+        let mut ahead = self.lexer.clone();
+        loop {
+            match ahead.next() {
+                Some(Token::Word("function_name")) => _ = ahead.next(),
+                Some(Token::Number(_) | Token::Text | Token::Punct(b',' | b'+') | Token::Word("inlined_at")) => {}
+                _ => return,
+            }
+            self.lexer = ahead.clone();
+        }
     }
 
     fn declaration(&mut self, mut meaning: Meaning) -> Result<(), Error> {

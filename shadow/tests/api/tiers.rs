@@ -64,6 +64,7 @@ fn what_cannot_be_followed_lowers_the_tier() {
         (format!("mov.u32 %r5, 0; L: {STORE} add.s32 %r5, %r5, 1; bra L;"), Tier::Guessed, "no bound"),
         ("cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [out, {%r0}], [%r1];".into(), Tier::Guessed, "tensor"),
         ("cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%rd0, {%r0}], [%r1];".into(), Tier::Unknown, "tensor"),
+        ("st.local.u64 [%rd2], %rd0; ld.local.u64 %rd1, [%rd2]; st.u8 [%rd1], 0;".into(), Tier::Guessed, "data"),
         ("frob.global.b32 [%rd0], %r0;".into(), Tier::Unknown, "`frob.global.b32`"),
         ("ld.global.u64 %rd1, [%rd0]; st.u8 [%rd1], 0;".into(), Tier::Unknown, "pointer"),
         ("sust.b.1d.b32.trap [%rd0, {%r0}], {%r1};".into(), Tier::Unknown, "`sust"),
@@ -77,6 +78,12 @@ fn what_cannot_be_followed_lowers_the_tier() {
         assert_eq!((answer.tier, answer.writes.len()), (tier, 0), "{body}");
         assert!(answer.reason.contains(reason), "{body}: {}", answer.reason);
     }
+}
+
+#[test]
+fn a_source_location_hides_no_store() {
+    let body = ".loc 1 2 3, function_name $L__info+4, inlined_at 1 5 6 st.global.u8 [%rd0], 0;";
+    assert_eq!(proved(&launch(body, 0, 0)), [(0, 1)]);
 }
 
 #[test]
