@@ -17,5 +17,5 @@ pub use device::{Device, Uuid, attribute, init, version};
 pub use error::{Error, Result, code};
 pub use library::{SONAME, is_simulated, load, set_resolver};
 pub use memory::{DeviceBuffer, Pinned};
-pub use stream::{Function, Module, Stream};
+pub use stream::{Event, Function, Module, Stream};
 pub use vmm::{Access, Location, Physical, Properties, Reservation, set_access, unmap};

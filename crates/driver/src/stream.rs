@@ -22,6 +22,15 @@ impl Stream {
         unsafe { sys::cuStreamSynchronize(self.0) }
     }
 
+    /// Marks the end of the work that is queued so far.
+    pub fn mark(&self) -> Result<Event> {
+        const NO_TIMING: u32 = 2;
+        // SAFETY: `out` gives a valid place.
+        let event = out(|event| unsafe { sys::cuEventCreate(event, NO_TIMING) }).map(Event)?;
+        // SAFETY: both are alive.
+        unsafe { sys::cuEventRecord(event.0, self.0) }.map(|()| event)
+    }
+
     /// Queues zeroing of device memory.
     pub fn zero(&self, address: u64, len: u64) -> Result<()> {
         // SAFETY: the stream is alive, and the driver checks the device range.
@@ -70,6 +79,24 @@ impl Drop for Stream {
         let _ = self.synchronize();
         // SAFETY: the stream is alive and not used again.
         let _ = unsafe { sys::cuStreamDestroy_v2(self.0) };
+    }
+}
+
+/// A point in a stream's work.
+pub struct Event(Handle);
+
+impl Event {
+    /// Waits until the stream has got there.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        unsafe { sys::cuEventSynchronize(self.0) }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is alive and not used again.
+        let _ = unsafe { sys::cuEventDestroy_v2(self.0) };
     }
 }
 

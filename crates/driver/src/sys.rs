@@ -68,6 +68,10 @@ calls! {
     cuStreamSynchronize(stream: Handle);
     cuStreamIsCapturing(stream: Handle, status: *mut i32);
     cuThreadExchangeStreamCaptureMode(mode: *mut i32);
+    cuEventCreate(event: *mut Handle, flags: u32);
+    cuEventDestroy_v2(event: Handle);
+    cuEventRecord(event: Handle, stream: Handle);
+    cuEventSynchronize(event: Handle);
 
     cuModuleLoadData(module: *mut Handle, image: *const c_void);
     cuModuleUnload(module: Handle);

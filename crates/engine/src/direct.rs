@@ -1,50 +1,45 @@
 //! The route for pinned pools: the GPU reads and writes the slots itself, and no core copies a byte.
+//!
+//! Everything is queued as soon as it is planned. The backlog keeps the link busy while the job's driver checkpoint
+//! holds the locks that mapping needs.
 
 use gpunap_driver::Stream;
-use gpunap_protocol::Result;
+use gpunap_protocol::{Kind, Result};
 
-use crate::lane::Staging;
 use crate::moves::{Direction, Progress, Submit, enqueue};
-use crate::{CHUNK, GROUP, Lane};
-
-/// One of two streams that take groups in turn, so that the link has work while the other is refilled.
-/// The stream is declared first: dropping it waits for the kernel that reads the list.
-struct Turn {
-    stream: Stream,
-    list: Staging,
-    in_flight: u64,
-}
-
-impl Turn {
-    fn new(lane: &Lane) -> Result<Self> {
-        Ok(Self { stream: Stream::new()?, list: lane.staging(GROUP * 16)?, in_flight: 0 })
-    }
-
-    fn finish(&mut self, progress: Progress) -> Result<()> {
-        self.stream.synchronize()?;
-        progress(std::mem::take(&mut self.in_flight));
-        Ok(())
-    }
-}
+use crate::{CHUNK, Lane, Window};
 
 /// # Safety
 /// See [`crate::moves::Route::carry`].
 pub(crate) unsafe fn carry(
     lane: &Lane,
     direction: Direction,
+    window: &mut Window,
     progress: Progress,
-    plan: impl FnOnce(Submit) -> Result<()>,
+    plan: impl FnOnce(&mut Window, Submit) -> Result<()>,
 ) -> Result<()> {
-    let mut turns = [Turn::new(lane)?, Turn::new(lane)?];
-    plan(&mut |moves| {
-        moves.chunks(GROUP).try_for_each(|moves| {
-            turns.swap(0, 1);
-            let turn = &mut turns[0];
-            turn.finish(progress)?;
-            turn.in_flight = moves.len() as u64 * CHUNK;
-            // SAFETY: the list is idle and holds a group; the caller vouches for the places.
-            unsafe { enqueue(lane, &turn.stream, direction, moves, turn.list.start().cast()) }
-        })
+    let capacity = (window.bytes() / CHUNK) as usize;
+    let list = lane.staging((16 * capacity.max(1)).next_multiple_of(4096))?;
+    // Declared after the list, so that they are dropped, and waited for, before it. Two, so that the gathering of one
+    // group overlaps the DMA of the next.
+    let streams = [Stream::new()?, Stream::new()?];
+    let (mut queued, mut listed) = (Vec::new(), 0);
+    plan(window, &mut |moves| {
+        let Some(last) = moves.last() else { return Ok(()) };
+        if listed + moves.len() > capacity {
+            return Err(Kind::Failed.because("internal error: more moves than chunks"));
+        }
+        let stream = &streams[queued.len() % 2];
+        // SAFETY: this part of the list is unused; the caller vouches for the places.
+        unsafe { enqueue(lane, stream, direction, moves, list.start().cast::<[u64; 2]>().add(listed)) }?;
+        listed += moves.len();
+        queued.push((stream.mark()?, moves.len() as u64 * CHUNK, last.device + CHUNK));
+        Ok(())
     })?;
-    turns.iter_mut().try_for_each(|turn| turn.finish(progress))
+    for (done, bytes, end) in queued {
+        done.synchronize()?;
+        progress(bytes);
+        window.retire(end);
+    }
+    Ok(())
 }

@@ -21,9 +21,13 @@ pub fn load(lane: &Lane, shelf: &mut Shelf, window: &mut Window, check: bool, pr
         let slot = entries[item as usize].slots[chunk as usize];
         (slot != NO_SLOT).then(|| shelf.pool.place(slot))
     };
+    let will_rescan = check || shelf.has_unscanned;
+    window.stay_open = will_rescan;
     // SAFETY: the places are slots of the pool, which is borrowed, and pinned if the route is direct.
     let mut account = unsafe { fill(lane, &shelf.pool.route()?, window, place, progress) }?;
-    rescan(lane, shelf, window, check, &mut account)?;
+    if will_rescan {
+        rescan(lane, shelf, window, check, &mut account)?;
+    }
     account.host_bytes = shelf.pool.bytes();
     account.seconds = started.elapsed().as_secs_f64();
     Ok(account)
@@ -56,7 +60,7 @@ unsafe fn fill(
 ) -> Result<Transfer> {
     let mut account = Transfer { tracked_bytes: window.bytes(), ..Transfer::default() };
     let stream = Stream::new()?;
-    let plan = |submit: Submit| {
+    let plan = |window: &mut Window, submit: Submit| {
         for group in groups(chunks(window.items())) {
             window.reach(group[group.len() - 1].0)?;
             let (mut moves, mut zeros) = (Vec::new(), Vec::new());
@@ -80,7 +84,7 @@ unsafe fn fill(
         Ok(())
     };
     // SAFETY: the caller vouches for the places.
-    unsafe { route.carry(lane, Direction::ToDevice, progress, plan) }?;
+    unsafe { route.carry(lane, Direction::ToDevice, window, progress, plan) }?;
     Ok(account)
 }
 
@@ -89,10 +93,7 @@ fn rescan(lane: &Lane, shelf: &mut Shelf, window: &Window, check: bool, account:
     let items = window.items();
     let entries = items.iter().map(|item| shelf.entry(item)).collect::<Result<Vec<_>>>()?;
     let saved = |(item, chunk): (u32, u32)| entries[item as usize].prints[chunk as usize];
-    let mut wanted = groups(chunks(items).filter(|&at| check || saved(at) == Fingerprint::UNKNOWN)).peekable();
-    if wanted.peek().is_none() {
-        return Ok(());
-    }
+    let wanted = groups(chunks(items).filter(|&at| check || saved(at) == Fingerprint::UNKNOWN));
     let key = shelf.key();
     let mut scanner = Scanner::new(lane, &key)?;
     let (mut learned, mut wrong) = (Vec::new(), Vec::new());
@@ -120,6 +121,7 @@ fn rescan(lane: &Lane, shelf: &mut Shelf, window: &Window, check: bool, account:
             entry.prints[chunk as usize] = print;
         }
     }
+    shelf.has_unscanned = false;
     account.checked_bytes = if check { window.bytes() } else { 0 };
     Ok(())
 }

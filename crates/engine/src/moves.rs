@@ -4,7 +4,7 @@ use gpunap_driver::Stream;
 use gpunap_kernels::THREADS;
 use gpunap_protocol::Result;
 
-use crate::{CHUNK, Lane, SLAB, direct, ring};
+use crate::{CHUNK, Lane, SLAB, Window, direct, ring};
 
 /// A run this long goes by DMA. Shorter copies waste up to a third of the link, so a kernel gathers those.
 const DMA_RUN: usize = 32;
@@ -48,7 +48,7 @@ pub(crate) enum Route<'a> {
 }
 
 impl Route<'_> {
-    /// Runs `plan`, which submits moves, and returns when none is in flight any more, also after a failure.
+    /// Runs `plan`, which submits moves in the order of their addresses, and returns when none is in flight any more, also after a failure.
     ///
     /// # Safety
     /// On the direct route, every submitted place must be a chunk of a pinned slab that stays there until this
@@ -57,13 +57,14 @@ impl Route<'_> {
         &self,
         lane: &Lane,
         direction: Direction,
+        window: &mut Window,
         progress: Progress,
-        plan: impl FnOnce(Submit) -> Result<()>,
+        plan: impl FnOnce(&mut Window, Submit) -> Result<()>,
     ) -> Result<()> {
         match self {
             // SAFETY: the caller vouches for the places.
-            Self::Direct => unsafe { direct::carry(lane, direction, progress, plan) },
-            Self::Ring(endpoint) => ring::carry(lane, direction, &**endpoint, progress, plan),
+            Self::Direct => unsafe { direct::carry(lane, direction, window, progress, plan) },
+            Self::Ring(endpoint) => ring::carry(lane, direction, &**endpoint, progress, |submit| plan(window, submit)),
         }
     }
 }

@@ -8,7 +8,7 @@ use gpunap_protocol::keeper::Order;
 use gpunap_protocol::{Item, Method, Result, Transfer};
 
 use crate::lane::Scanner;
-use crate::moves::{Direction, Move, Progress};
+use crate::moves::{Direction, Move, Progress, Submit};
 use crate::shelf::{Entry, NO_SLOT};
 use crate::window::{chunks, groups};
 use crate::{CHUNK, Lane, Shelf, Window};
@@ -32,6 +32,7 @@ pub fn save(
         shelf.seed = order.seed;
     }
     shelf.generation = 0;
+    shelf.has_unscanned |= matches!(order.method, Method::CopyAll | Method::CopyForecast);
     shelf.pool.allow(HOST_RESERVE.min(window.bytes()));
     let mut save = Save::new(shelf, order, has_baseline);
     let outcome = save.run(lane, window, progress);
@@ -93,7 +94,7 @@ impl<'a> Save<'a> {
             Some(Candidate { item, chunk, scan, forecast })
         });
         let route = self.shelf.pool.route()?;
-        let plan = |submit: crate::moves::Submit| {
+        let plan = |window: &mut Window, submit: Submit| {
             let mut passed_over = window.bytes();
             for group in groups(candidates) {
                 window.reach(group[group.len() - 1].item)?;
@@ -112,7 +113,7 @@ impl<'a> Save<'a> {
         };
         // SAFETY: the places are slots of the pool, which is pinned if the route is direct. It is borrowed until
         // this returns and only grows meanwhile, and each slot is given to one chunk.
-        unsafe { route.carry(lane, Direction::ToHost, progress, plan) }
+        unsafe { route.carry(lane, Direction::ToHost, window, progress, plan) }
     }
 
     /// Updates the entries of a group, and returns the moves that make them true.

@@ -28,6 +28,8 @@ pub struct Shelf {
     pub(crate) seed: Seed,
     /// The save that it holds. 0 is none.
     pub(crate) generation: u64,
+    /// Whether any chunk may have been copied without a fingerprint.
+    pub(crate) has_unscanned: bool,
     /// For a shared pool: the entries as the last save left them.
     index: Option<File>,
 }
@@ -35,7 +37,7 @@ pub struct Shelf {
 impl Shelf {
     /// An empty shelf.
     pub fn new(pool: Pool) -> Self {
-        Self { pool, entries: HashMap::new(), seed: Seed::default(), generation: 0, index: None }
+        Self { pool, entries: HashMap::new(), seed: Seed::default(), generation: 0, has_unscanned: false, index: None }
     }
 
     /// Whether it holds this save of the process with this seed.

@@ -16,7 +16,11 @@ pub struct Window<'a> {
     items: &'a [Item],
     /// Each item's address, and then the end of the last.
     starts: Vec<u64>,
+    /// The items from `retired` up to `mapped` are mapped.
+    retired: usize,
     mapped: usize,
+    /// Whether items are still needed after they have moved.
+    pub(crate) stay_open: bool,
     mapper: Mapper<'a>,
     _addresses: Option<Reservation>,
 }
@@ -38,7 +42,16 @@ impl<'a> Window<'a> {
         }
         let addresses = (total > 0).then(|| Reservation::new(total)).transpose()?;
         starts.iter_mut().for_each(|start| *start += addresses.as_ref().map_or(0, Reservation::address));
-        Ok(Self { device, items, starts, mapped: 0, mapper: Box::new(mapper), _addresses: addresses })
+        Ok(Self {
+            device,
+            items,
+            starts,
+            retired: 0,
+            mapped: 0,
+            stay_open: false,
+            mapper: Box::new(mapper),
+            _addresses: addresses,
+        })
     }
 
     pub(crate) fn items(&self) -> &'a [Item] {
@@ -74,16 +87,27 @@ impl<'a> Window<'a> {
     pub fn reach_all(&mut self) -> Result<()> {
         (self.items.len() as u32).checked_sub(1).map_or(Ok(()), |last| self.reach(last))
     }
+
+    /// Unmaps the items that end at or before `address`, so that this too hides behind copying.
+    pub(crate) fn retire(&mut self, address: u64) {
+        if !self.stay_open {
+            self.unmap_up_to(self.starts[1..=self.mapped].partition_point(|&end| end <= address));
+        }
+    }
+
+    fn unmap_up_to(&mut self, end: usize) {
+        let first = self.retired;
+        // A mapping that stayed would keep its buffer's memory, so fall back to one call for each.
+        if end > first && unmap(self.starts[first], self.starts[end] - self.starts[first]).is_err() {
+            (first..end).for_each(|item| _ = unmap(self.starts[item], self.items[item].size));
+        }
+        self.retired = first.max(end);
+    }
 }
 
 impl Drop for Window<'_> {
     fn drop(&mut self) {
-        // A mapping that stayed would keep its buffer's memory, so fall back to one call for each.
-        if self.mapped > 0 && unmap(self.starts[0], self.starts[self.mapped] - self.starts[0]).is_err() {
-            for (item, &start) in self.items[..self.mapped].iter().zip(&self.starts) {
-                let _ = unmap(start, item.size);
-            }
-        }
+        self.unmap_up_to(self.mapped);
     }
 }
 
