@@ -6,6 +6,7 @@ mod keeper;
 mod libraries;
 mod output;
 mod process;
+mod snapshot;
 mod units;
 
 use std::process::ExitCode;
@@ -13,7 +14,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use gpunap_protocol::{Kind, Result};
 
-use commands::{lib_path, resume, run, status, suspend};
+use commands::{inspect, lib_path, restore, resume, run, status, suspend, switch, verify};
 
 /// Checkpoint and restore for unmodified CUDA programs, at PCIe speed.
 #[derive(Parser)]
@@ -39,6 +40,16 @@ enum Command {
     Suspend(suspend::Args),
     /// Bring a suspended job back to the GPU
     Resume(resume::Args),
+    /// Hand the GPU from one job to another
+    Switch(switch::Args),
+    /// Save a whole job to a folder while it keeps running
+    Snapshot(commands::snapshot::Args),
+    /// Bring a job back from a snapshot, and wait for it
+    Restore(restore::Args),
+    /// List the snapshots in a folder
+    Inspect(inspect::Args),
+    /// Check every byte of the snapshots in a folder
+    Verify(verify::Args),
     /// Show a job's state and memory, or every job's
     Status(status::Args),
     /// Print the path of the library to preload
@@ -61,6 +72,11 @@ impl Command {
             Self::Run(args) => run::run(args),
             Self::Suspend(args) => suspend::run(args),
             Self::Resume(args) => resume::run(args),
+            Self::Switch(args) => switch::run(args),
+            Self::Snapshot(args) => commands::snapshot::run(args),
+            Self::Restore(args) => restore::run(args),
+            Self::Inspect(args) => inspect::run(args),
+            Self::Verify(args) => verify::run(args),
             Self::Status(args) => status::run(args),
             Self::LibPath(args) => lib_path::run(args),
             Self::Keeper(command) => commands::keeper::run(command),

@@ -7,7 +7,7 @@ use std::path::Path;
 use gpunap_protocol::socket::PARKED_THREAD;
 
 /// A process that is told apart from a later one with the same pid.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Life {
     pub pid: u32,
     started: u64,
@@ -79,9 +79,21 @@ pub fn is_parked(pid: u32) -> bool {
     })
 }
 
+/// Its command line.
+pub fn command(pid: u32) -> Vec<String> {
+    read(pid, "cmdline").unwrap_or_default().split_terminator('\0').map(String::from).collect()
+}
+
+/// The path of the `libgpunap.so` that it has loaded.
+pub fn preload(pid: u32) -> Option<String> {
+    let maps = read(pid, "maps")?;
+    let line = maps.lines().find(|line| line.contains("/libgpunap"))?;
+    Some(line[line.find('/')?..].to_owned())
+}
+
 /// Whether it has `libgpunap.so` loaded.
 pub fn has_preload(pid: u32) -> bool {
-    read(pid, "maps").is_some_and(|maps| maps.contains("/libgpunap"))
+    preload(pid).is_some()
 }
 
 /// Whether it has the driver loaded and, where there is a real GPU, a device open.

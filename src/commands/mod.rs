@@ -1,11 +1,16 @@
 //! One module for each subcommand.
 
+pub mod inspect;
 pub mod keeper;
 pub mod lib_path;
+pub mod restore;
 pub mod resume;
 pub mod run;
+pub mod snapshot;
 pub mod status;
 pub mod suspend;
+pub mod switch;
+pub mod verify;
 
 /// Reads a pid.
 fn pid(text: &str) -> Result<u32, String> {

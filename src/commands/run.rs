@@ -10,12 +10,14 @@ use gpunap_protocol::job::Driver;
 use gpunap_protocol::{Result, keeper};
 
 use crate::libraries::{PRELOAD, SIM};
-use crate::{output, units};
+use crate::snapshot::supervise::{Plan, supervise};
+use crate::{output, snapshot, units};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   gpunap run -- vllm serve MODEL
+  gpunap run --every 5m --to ckpt --restart 3 -- python train.py
   gpunap run --sim -- ./driver_api_program")]
 pub struct Args {
     /// Use the simulated driver instead of a GPU
@@ -27,6 +29,11 @@ pub struct Args {
     /// The most host memory that a new keeper prepares ahead of need [default: half of what is available]
     #[arg(long, value_name = "SIZE", env = "GPUNAP_KEEPER_BUDGET", value_parser = units::size)]
     keeper_budget: Option<u64>,
+    /// Make the job fit for `gpunap snapshot`: check for CRIU now, and hide io_uring, which CRIU cannot save
+    #[arg(long)]
+    snapshots: bool,
+    #[command(flatten)]
+    plan: Plan,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -46,17 +53,25 @@ static NOTE_SIGPIPE: extern "C" fn() = {
     note
 };
 
-/// Becomes the program, so that its pid, signals, streams and exit status are its own.
+/// Becomes the program, so that its pid, signals, streams and exit status are its own; or with `--to`, supervises it.
 pub fn run(args: Args) -> Result<()> {
-    let error = args.program()?.exec();
+    let criu = (args.snapshots || args.plan.to.is_some()).then(snapshot::find_criu).transpose()?;
+    if let (Some(criu), Some(folder)) = (criu, &args.plan.to) {
+        let start = |ignored| Ok(args.program(ignored)?.spawn().unwrap_or_else(|error| cannot_run(&args, &error)).id());
+        std::process::exit(supervise(&criu, folder, &args.plan, &args.command, args.keeper_budget, start)?);
+    }
+    cannot_run(&args, &args.program(None)?.exec())
+}
+
+/// Exits as a shell does.
+fn cannot_run(args: &Args, error: &std::io::Error) -> ! {
     output::note(format_args!("cannot run {}: {error}", args.command[0].display()));
-    // As a shell does.
     std::process::exit(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
 }
 
 impl Args {
     /// The program, ready to start. A keeper is running for it, and stays as long as this process.
-    fn program(&self) -> Result<Command> {
+    fn program(&self, ignored_signal: Option<i32>) -> Result<Command> {
         let mut program = Command::new(&self.command[0]);
         program.args(&self.command[1..]);
         // Last, so that the calls of other preloads pass through ours on their way to the driver.
@@ -73,11 +88,13 @@ impl Args {
                 Err(failure) => output::note(failure.and("the job will copy for itself")),
             }
         }
-        // SAFETY: signal is async-signal-safe, and an inherited disposition is either the default or ignoring.
+        let for_criu = self.snapshots || self.plan.to.is_some();
+        // SAFETY: these calls are async-signal-safe, and an inherited disposition is either the default or ignoring.
         unsafe {
-            program.pre_exec(|| {
+            program.pre_exec(move || {
                 libc::signal(libc::SIGPIPE, INHERITED_SIGPIPE.load(Ordering::Relaxed));
-                Ok(())
+                ignored_signal.into_iter().for_each(|signal| _ = libc::signal(signal, libc::SIG_IGN));
+                if for_criu { gpunap_criu::forbid_io_uring() } else { Ok(()) }
             })
         };
         Ok(program)

@@ -40,30 +40,37 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let options = SuspendOptions { full: args.full, check: args.check };
-    args.format.show(suspend(args.pid, options, args.to.as_deref(), args.timeout))
+    let started = Instant::now();
+    let suspend = || {
+        let folder = args.to.as_deref().map(open_folder).transpose()?;
+        leave(paused(args.pid, args.timeout)?, options, folder, started)
+    };
+    args.format.show(suspend())
 }
 
-/// Suspends the job at `pid`, or leaves it running.
-pub fn suspend(pid: u32, options: SuspendOptions, folder: Option<&Path>, timeout: Duration) -> Result<Account> {
-    let started = Instant::now();
+/// The job at `pid`, brought to a standstill.
+pub fn paused(pid: u32, timeout: Duration) -> Result<Job> {
     let mut job = Job::find(pid)?;
     job.select(&[State::Running, State::Paused], State::Suspended, &format!("`gpunap resume {pid}` brings it back"))?;
-    let folder = folder.map(open_folder).transpose()?;
-    job.pause(timeout)?;
+    job.pause(timeout).map(|()| job)
+}
+
+/// Suspends a paused job, or lets it run on.
+pub fn leave(job: Job, options: SuspendOptions, folder: Option<File>, started: Instant) -> Result<Account> {
     let phases = vec![phase("drain", started)];
-    let leave = |member: &Member| {
+    let suspend = |member: &Member| {
         member.channel()?.send_with(&Request::Suspend(options), folder.as_ref().map(File::as_fd).as_slice())?;
         member.channel()?.receive()?
     };
     let undo = Request::Resume(ResumeOptions { force: true, ..ResumeOptions::default() });
-    let reports = job.showing_progress("suspending", || job.all_or_nothing(leave, &undo)).map_err(|failure| {
+    let reports = job.showing_progress("suspending", || job.all_or_nothing(suspend, &undo)).map_err(|failure| {
         let _ = job.proceed();
         let advice = (failure.kind == Kind::NoHostMemory).then_some("`--to DIR` keeps it on disk instead");
         job.aftermath(advice.into_iter().fold(failure, |failure, advice| failure.and(advice)))
     })?;
     Ok(Account {
         done: "suspended",
-        pid,
+        pid: job.root,
         simulated: job.is_simulated(),
         seconds: started.elapsed().as_secs_f64(),
         phases,

@@ -54,6 +54,11 @@ impl Member {
             .ok_or_else(|| Kind::Busy.because("a snapshot is being taken; try again when that is done"))
     }
 
+    /// Closes its connection, which leaves the process to other commands.
+    pub fn hang_up(&mut self) {
+        self.channel = None;
+    }
+
     /// Sends a request, and waits for its answer.
     pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
         self.channel()?.ask(request)
@@ -73,7 +78,7 @@ impl Member {
 }
 
 /// Names the process that a failure is about.
-fn about(pid: u32, failure: Failure) -> Failure {
+pub fn about(pid: u32, failure: Failure) -> Failure {
     match Life::of(pid) {
         Some(_) => failure.during(format_args!("process {pid}")),
         None => Kind::NoJob.because(format_args!("process {pid} has ended")),

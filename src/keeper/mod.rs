@@ -139,11 +139,10 @@ impl Keeper {
                     channel,
                 );
             }
-            Request::Guard { pid, doorbell, descriptors } => {
+            Request::Guard { pid, doorbell, generation, descriptors } => {
                 let (life, descriptors) = (life(Some(pid))?, channel.receive_descriptors(descriptors)?);
                 let _ = channel.send(&Ok::<(), Failure>(()));
-                let _ = channel.receive::<()>();
-                return give_back(life, doorbell, &descriptors);
+                return channel.receive::<()>().or_else(|_| give_back(life, doorbell, generation, &descriptors));
             }
             Request::Attach => lock(&self.attached).push(life(None)?),
             Request::Prepare { gpu, bytes } => self.tenant(life(None)?, &gpu)?.expect(bytes),
@@ -205,12 +204,15 @@ impl Keeper {
     }
 }
 
-/// Sees to it that a process whose snapshot is over, for whatever reason, has its buffers and runs.
-fn give_back(life: Life, doorbell: i32, descriptors: &[OwnedFd]) -> Result<()> {
+/// Sees to it that a process whose snapshot's taker has died has its buffers and runs.
+fn give_back(life: Life, doorbell: i32, generation: u64, descriptors: &[OwnedFd]) -> Result<()> {
     loop {
         let member = park::wake(life, doorbell)?;
         match member.status.state {
-            State::Snapshotting => _ = member.unpark(Unpark::default(), descriptors),
+            State::Snapshotting => match member.unpark(Unpark { generation, ..Unpark::default() }, descriptors) {
+                Err(failure) if failure.kind == Kind::WrongState => return Ok(()),
+                _ => {}
+            },
             // It may yet park, on a request that is still on its way.
             State::Paused => _ = member.ask::<()>(&job::Request::Proceed),
             _ => return Ok(()),

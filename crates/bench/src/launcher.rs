@@ -45,11 +45,19 @@ pub struct Spec {
     pub args: Vec<String>,
     /// The GPU memory that it will take, about.
     pub bytes: u64,
+    /// Whether it has to be fit for snapshots.
+    pub snapshots: bool,
 }
 
 impl Spec {
     pub fn random(role: Role, bytes: u64, buffers: u64) -> Self {
-        Self { role, script: None, args: vec![format!("--size={bytes}"), format!("--buffers={buffers}")], bytes }
+        Self {
+            role,
+            script: None,
+            args: vec![format!("--size={bytes}"), format!("--buffers={buffers}")],
+            bytes,
+            snapshots: false,
+        }
     }
 
     /// The GPU memory that it needs, and the host memory that a keeper prepares for it.
@@ -153,6 +161,9 @@ impl<'a> Launcher<'a> {
         let rig = self.rig;
         let program = if spec.script.is_some() { self.python } else { rig.executable() };
         let mut command = match spec.role {
+            Role::Keeper if spec.snapshots => {
+                rig.preloaded(&[&self.run_options[..], &["--snapshots".into()]].concat(), program)
+            }
             Role::Keeper => rig.preloaded(&self.run_options, program),
             Role::InProcess => rig.preloaded(&[&self.run_options[..], &["--no-keeper".into()]].concat(), program),
             Role::Plain => rig.bare(program),

@@ -22,6 +22,11 @@ pub struct Forwarding {
 }
 
 impl Forwarding {
+    /// Does for an ordinary child what [`crate::Restored::forward_signals`] does for a restored job.
+    pub fn to_child(child: Pid, except: &[c_int]) -> io::Result<Self> {
+        Self::start(child, false, except)
+    }
+
     /// A `detached` root leads a process group that this process's terminal does not reach.
     pub(crate) fn start(root: Pid, detached: bool, except: &[c_int]) -> io::Result<Self> {
         ROOT.compare_exchange(0, root, SeqCst, SeqCst).map_err(|_| io::Error::other("they go to another job"))?;

@@ -74,6 +74,8 @@ pub struct ResumeOptions {
 pub struct Unpark {
     /// How many descriptors follow.
     pub descriptors: usize,
+    /// The [`Exported::generation`] that they belong to.
+    pub generation: u64,
     /// Whether this is a copy that CRIU has brought back, and not the process that was dumped.
     pub restored: bool,
     /// Pairs of old and new GPU UUIDs.
@@ -224,6 +226,8 @@ pub struct Report {
 pub struct Exported {
     /// What a keeper needs to save the buffers, one order for each GPU.
     pub orders: Vec<Order>,
+    /// The number of this save among the process's.
+    pub generation: u64,
     /// A descriptor in the process. Writing a byte to it has a parked process listen again.
     pub doorbell: i32,
 }

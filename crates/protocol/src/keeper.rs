@@ -58,12 +58,14 @@ pub enum Request {
         check: bool,
     },
     /// Holds a process's descriptors, which follow, during a snapshot, and answers with `()`. If the connection
-    /// closes, the keeper gives them back to the process unless it is running again.
+    /// closes before the caller has sent `()`, the keeper gives them back to the process and lets it run.
     Guard {
         /// The process.
         pid: u32,
         /// Its doorbell.
         doorbell: i32,
+        /// The save that the descriptors were exported for.
+        generation: u64,
         /// How many descriptors follow.
         descriptors: usize,
     },

@@ -62,7 +62,7 @@ impl Machine {
                 memory.own_on(gpu.device).try_for_each(|buffer| buffer.share().map(drop))?;
             }
             drop(limit);
-            Ok(Exported { orders, doorbell })
+            Ok(Exported { orders, generation: machine.generation, doorbell })
         };
         let exported = export(self);
         channel.send(&exported)?;

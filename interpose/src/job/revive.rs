@@ -41,6 +41,9 @@ impl Machine {
         let limit = RaisedLimit::raise();
         let descriptors: Vec<OwnedFd> = channel.receive_descriptors(request.descriptors)?;
         expect(&[State::Snapshotting])?;
+        if request.generation != self.generation {
+            return Err(Kind::WrongState.because("those buffers belong to an earlier snapshot"));
+        }
         let parse = |text: &String| text.parse::<Uuid>().map_err(|reason| Kind::Failed.because(reason));
         let device_map =
             request.device_map.iter().map(|(old, new)| Ok((parse(old)?, parse(new)?))).collect::<Result<Vec<_>>>()?;

@@ -36,7 +36,7 @@ impl Script {
             bytes = bench.args.vllm_share.map_or(bytes, |share| (gpu.total_bytes as f64 * share) as u64);
             args.push(format!("--bytes={bytes}"));
         }
-        Spec { role, script: Some(self.file), args, bytes }
+        Spec { role, script: Some(self.file), args, bytes, snapshots: false }
     }
 }
 

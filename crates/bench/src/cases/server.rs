@@ -53,6 +53,7 @@ impl Kind for Server {
             let sleep = (role == Role::Plain && peers.contains(&Framework)).then(|| "--sleep-mode".into());
             Spec {
                 role,
+                snapshots: false,
                 script: Some(VLLM.file),
                 args: sleep.into_iter().chain([format!("--bytes={bytes}")]).collect(),
                 bytes,

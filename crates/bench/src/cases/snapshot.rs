@@ -22,7 +22,8 @@ const AFTERWARDS: [&str; 2] = ["first", "work"];
 
 /// `specs`, if CRIU works here.
 fn with_criu(specs: Vec<Spec>) -> Result<Vec<Spec>> {
-    Criu::find().and_then(|criu| criu.check()).doing("needs CRIU").map(|()| specs)
+    Criu::find().and_then(|criu| criu.check()).doing("needs CRIU")?;
+    Ok(specs.into_iter().map(|spec| Spec { snapshots: true, ..spec }).collect())
 }
 
 fn reference(plain: &mut Result<Subject>, rounds: &[&str]) -> Result<Reference> {

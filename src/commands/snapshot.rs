@@ -1,0 +1,55 @@
+//! `gpunap snapshot`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gpunap_image::Store;
+use gpunap_protocol::Result;
+
+use crate::job::Job;
+use crate::output::{self, Format};
+use crate::snapshot::take::{Options, Taken, take};
+use crate::snapshot::{find_criu, store_failure};
+use crate::units;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Example:
+  gpunap run --snapshots -- python train.py &
+  gpunap snapshot $! --to ckpt")]
+pub struct Args {
+    /// The job: this process and all below it
+    #[arg(value_parser = super::pid)]
+    pid: u32,
+    /// The store: a new or empty folder, or one with earlier snapshots
+    #[arg(long, value_name = "DIR")]
+    to: PathBuf,
+    /// End the job once the snapshot is durable
+    #[arg(long)]
+    stop: bool,
+    /// Then remove all but this many snapshots
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    keep: Option<u32>,
+    /// How long to wait for the job's GPU work to end
+    #[arg(long, default_value = "60s", value_parser = units::duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    args.format.show(snapshot(&args))
+}
+
+fn snapshot(args: &Args) -> Result<Taken> {
+    // Before the store is made, so that a wrong pid leaves nothing behind.
+    drop(Job::find_any(args.pid)?);
+    let criu = find_criu()?;
+    let writer = Store::open_for_writing(&args.to).map_err(store_failure)?;
+    writer.check_private().map_err(store_failure)?;
+    let taken = take(&criu, &writer, args.pid, Options { stop: args.stop, timeout: args.timeout })?;
+    if let Some(Err(error)) = args.keep.map(|keep| writer.prune(keep as usize)) {
+        output::note(store_failure(error).during("cannot remove old snapshots"));
+    }
+    Ok(taken)
+}

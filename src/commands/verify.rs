@@ -1,0 +1,80 @@
+//! `gpunap verify`.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use gpunap_image::{Damage, Store, StoredChunk, UNKNOWN_TAG};
+use gpunap_kernels::Key;
+use gpunap_protocol::{Kind, Result};
+use serde::Serialize;
+
+use crate::output::Format;
+use crate::snapshot::{Metadata, store_failure};
+
+/// How much damage is listed as text.
+const SHOWN: usize = 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The store
+    dir: PathBuf,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Verdict {
+    ok: bool,
+    /// The snapshots that can be restored.
+    whole: Vec<u64>,
+    damage: Vec<Damage>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let verdict = verify(&args.dir);
+    let ok = verdict.as_ref().is_ok_and(|verdict| verdict.ok);
+    args.format.show(verdict)?;
+    if ok { Ok(()) } else { Err(Kind::Damaged.because(format_args!("{} is damaged", args.dir.display()))) }
+}
+
+/// Checks the store's checksums, and each chunk against the fingerprint that the GPU took of it.
+fn verify(folder: &Path) -> Result<Verdict> {
+    let store = Store::open(folder).map_err(store_failure)?;
+    let listed = store.list().map_err(store_failure)?;
+    let (mut seeds, mut keys) = (HashMap::new(), HashMap::new());
+    for (id, summary) in listed.iter().filter_map(|info| Some((info.id, info.summary.as_ref()?))) {
+        for (process, number) in
+            Metadata::parse(&summary.metadata).into_iter().flat_map(|metadata| metadata.processes).zip(0u32..)
+        {
+            for order in process.orders {
+                keys.entry(order.seed).or_insert_with(|| Key::new(&order.seed));
+                seeds.insert((id, number), order.seed);
+            }
+        }
+    }
+    let fits = |chunk: &StoredChunk| match seeds.get(&(chunk.snapshot.id(), chunk.buffer.process)) {
+        Some(seed) if *chunk.tag != UNKNOWN_TAG => keys[seed].fingerprint(chunk.data).to_bytes() == *chunk.tag,
+        _ => true,
+    };
+    let damage = store.verify(Some(&fits)).map_err(store_failure)?;
+    let whole = listed
+        .iter()
+        .map(|info| info.id)
+        .filter(|&id| damage.iter().all(|damage| damage.snapshot != Some(id)))
+        .collect();
+    Ok(Verdict { ok: damage.is_empty(), whole, damage })
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.damage.iter().take(SHOWN).try_for_each(|damage| writeln!(f, "{damage}"))?;
+        if self.damage.len() > SHOWN {
+            writeln!(f, "and {} more; --json lists all", self.damage.len() - SHOWN)?;
+        }
+        match &self.whole[..] {
+            [] => f.write_str("no snapshot is whole"),
+            whole => write!(f, "whole snapshots: {}", whole.iter().map(u64::to_string).collect::<Vec<_>>().join(", ")),
+        }
+    }
+}

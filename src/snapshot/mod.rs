@@ -1,0 +1,145 @@
+//! Snapshots: a whole job, CPU and GPU, in a store.
+
+pub mod bring_back;
+mod fill;
+mod parked;
+pub mod supervise;
+pub mod take;
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::ExitStatus;
+
+use gpunap_criu::{Criu, Tree};
+use gpunap_image::{BufferKey, Store};
+use gpunap_protocol::job::{Driver, Need};
+use gpunap_protocol::keeper::Order;
+use gpunap_protocol::{Failure, Item, Kind, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::output;
+use crate::process::Life;
+
+/// What a snapshot records besides CRIU's files and the GPU buffers. `docs/format.md` describes it.
+#[derive(Serialize, Deserialize)]
+pub struct Metadata {
+    /// The root process's command line.
+    pub command: Vec<String>,
+    /// `None` if no process had begun to use CUDA.
+    pub driver: Option<Driver>,
+    pub libraries: Vec<Library>,
+    pub processes: Vec<Process>,
+    pub tree: Tree,
+}
+
+/// A `libgpunap.so` that the job has loaded.
+#[derive(Serialize, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Library {
+    pub path: String,
+    /// XXH3-128 of its content.
+    pub hash: String,
+}
+
+/// A CUDA process. Its place in the list is its number in the store.
+#[derive(Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub doorbell: i32,
+    pub generation: u64,
+    pub has_keeper: bool,
+    pub orders: Vec<Order>,
+    pub needs: Vec<Need>,
+}
+
+/// What a store records of its job as a whole.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    /// The command that `gpunap run` was given.
+    pub command: Vec<String>,
+    /// Whether it has ended with status 0.
+    pub finished: bool,
+    /// The root process that last ran it, and the boot in which it did.
+    pub running: Option<(Life, String)>,
+}
+
+impl Metadata {
+    /// Reads it from a snapshot's JSON.
+    pub fn parse(value: &serde_json::Value) -> Result<Self> {
+        Self::deserialize(value)
+            .map_err(|error| Kind::Damaged.because(format_args!("its metadata cannot be read: {error}")))
+    }
+}
+
+impl Library {
+    fn at(path: String) -> Result<Self> {
+        let bytes = std::fs::read(&path).map_err(|error| {
+            Kind::Unsupported.because(format_args!("cannot read the job's library {path}: {error}"))
+        })?;
+        Ok(Self { path, hash: format!("{:032x}", xxhash_rust::xxh3::xxh3_128(&bytes)) })
+    }
+}
+
+impl Record {
+    /// The record of a store, if it has one.
+    pub fn of(store: &Store) -> Result<Option<Self>> {
+        let parse = |value| {
+            serde_json::from_value(value)
+                .map_err(|error| Kind::Damaged.because(format_args!("the job record cannot be read: {error}")))
+        };
+        store.job_record().map_err(store_failure)?.map(parse).transpose()
+    }
+}
+
+fn key(process: usize, item: &Item) -> BufferKey {
+    BufferKey { process: process as u32, id: item.id }
+}
+
+/// A store's error as a failure.
+pub fn store_failure(error: gpunap_image::Error) -> Failure {
+    use gpunap_image::Error;
+    match error {
+        Error::Damaged(_) => Kind::Damaged,
+        Error::Locked(_) | Error::Busy(_) => Kind::Busy,
+        Error::NewerVersion { .. } | Error::NotPrivate { .. } => Kind::Unsupported,
+        _ => Kind::Failed,
+    }
+    .because(error)
+}
+
+fn criu_failure(error: gpunap_criu::Error) -> Failure {
+    use gpunap_criu::Error;
+    match error {
+        Error::Unavailable(_) | Error::Unsupported(_) => Kind::Unsupported,
+        Error::Transient(_) | Error::Occupied(_) => Kind::Busy,
+        Error::Damaged(_) => Kind::Damaged,
+        _ => Kind::Failed,
+    }
+    .because(error)
+}
+
+/// A CRIU that can work here.
+pub fn find_criu() -> Result<Criu> {
+    let criu = Criu::find().and_then(|criu| criu.check().map(|()| criu)).map_err(criu_failure)?;
+    criu.warning().into_iter().for_each(output::note);
+    Ok(criu)
+}
+
+/// Opens a store to restore from or add to. Restoring runs its code, so nobody else may have been able to write it.
+pub fn open_private(folder: &Path) -> Result<Store> {
+    Store::open(folder).and_then(|store| store.check_private().map(|()| store)).map_err(store_failure)
+}
+
+/// Runs CRIU's part with a folder for its log, which is kept if the failure names it.
+fn with_work_folder<T>(work: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+    let mut folder = tempfile::Builder::new().prefix("gpunap-criu-").tempdir()?;
+    let outcome = work(folder.path());
+    let is_named = outcome.as_ref().is_err_and(|failure| failure.message.contains(&*folder.path().to_string_lossy()));
+    folder.disable_cleanup(is_named);
+    outcome
+}
+
+/// A job's exit status as a shell reports it.
+pub fn exit_code(status: ExitStatus) -> i32 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
+}

@@ -1,0 +1,278 @@
+//! `gpunap run --to DIR`: periodic snapshots, and restores after a crash.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use gpunap_criu::{Criu, Forwarding, Pid, Restored};
+use gpunap_image::{Store, Writer};
+use gpunap_protocol::{Kind, Result};
+use serde_json::json;
+
+use super::take::{self, Taken, kill_tree};
+use super::{Metadata, Record, bring_back, criu_failure, exit_code, open_private, store_failure};
+use crate::process::{self, Life};
+use crate::{output, units};
+
+/// The exit status after a snapshot and stop on a signal: `EX_TEMPFAIL`, to be run again.
+const STOPPED: i32 = 75;
+const TICK: Duration = Duration::from_millis(20);
+/// Ways to end that somebody has asked for, and that are no crash.
+const REQUESTS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+
+static WARNED: AtomicBool = AtomicBool::new(false);
+
+/// The options of `gpunap run` that make it supervise.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Snapshots")]
+pub struct Plan {
+    /// Keep snapshots in this folder, and continue from the newest if there is one
+    #[arg(long, value_name = "DIR")]
+    pub to: Option<PathBuf>,
+    /// Take a snapshot this long after the start or the last one, such as 5m
+    #[arg(long, value_name = "DURATION", requires = "to", value_parser = interval)]
+    every: Option<Duration>,
+    /// How many snapshots to keep
+    #[arg(long, value_name = "N", requires = "to", default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..))]
+    keep: u32,
+    /// Restore the job after a crash, up to this many times
+    #[arg(long, value_name = "N", requires = "to", default_value_t = 0)]
+    restart: u32,
+    /// On this signal, such as USR1, take a snapshot, stop the job and exit with status 75
+    #[arg(long, value_name = "SIG", requires = "to", value_parser = signal)]
+    on_signal: Option<i32>,
+    /// How long a snapshot waits for the job's GPU work to end
+    #[arg(long, requires = "to", default_value = "60s", value_parser = units::duration)]
+    timeout: Duration,
+}
+
+fn interval(text: &str) -> std::result::Result<Duration, String> {
+    Some(units::duration(text)?)
+        .filter(|every| !every.is_zero())
+        .ok_or_else(|| "the job would never run; give a time above zero".into())
+}
+
+fn signal(text: &str) -> std::result::Result<i32, String> {
+    const NAMES: [(&str, i32); 9] = [
+        ("HUP", libc::SIGHUP),
+        ("INT", libc::SIGINT),
+        ("QUIT", libc::SIGQUIT),
+        ("USR1", libc::SIGUSR1),
+        ("USR2", libc::SIGUSR2),
+        ("ALRM", libc::SIGALRM),
+        ("TERM", libc::SIGTERM),
+        ("URG", libc::SIGURG),
+        ("XCPU", libc::SIGXCPU),
+    ];
+    let upper = text.trim().to_uppercase();
+    let found =
+        NAMES.iter().find(|(name, number)| *name == upper.trim_start_matches("SIG") || upper.parse() == Ok(*number));
+    found.map(|&(_, number)| number).ok_or_else(|| format!("use one of {}", NAMES.map(|(name, _)| name).join(", ")))
+}
+
+/// The job's root process, a child of this one.
+enum Root {
+    Started(u32),
+    Restored(Restored),
+}
+
+impl Root {
+    fn pid(&self) -> u32 {
+        match self {
+            Self::Started(pid) => *pid,
+            Self::Restored(restored) => restored.root() as u32,
+        }
+    }
+
+    fn forward_signals(&self, except: &[i32]) -> Result<Forwarding> {
+        match self {
+            Self::Started(pid) => Ok(Forwarding::to_child(*pid as Pid, except)?),
+            Self::Restored(restored) => restored.forward_signals(except).map_err(criu_failure),
+        }
+    }
+
+    fn try_wait(&mut self) -> Result<Option<ExitStatus>> {
+        match self {
+            Self::Started(pid) => Ok(reap(*pid)),
+            Self::Restored(restored) => restored.try_wait().map_err(criu_failure),
+        }
+    }
+
+    /// Ends what a crashed root has left behind, which would hold its successor's GPU memory, ports and pids.
+    fn clear_up(self) {
+        if let Self::Restored(mut restored) = self {
+            let _ = restored.kill();
+        }
+        kill_tree(std::process::id());
+        process::tree(std::process::id()).into_iter().for_each(|pid| _ = reap(pid));
+    }
+}
+
+fn reap(pid: u32) -> Option<ExitStatus> {
+    let mut status = 0;
+    // SAFETY: `status` is a valid place.
+    (unsafe { libc::waitpid(pid as i32, &mut status, libc::WNOHANG) } > 0).then(|| ExitStatus::from_raw(status))
+}
+
+struct Supervisor<'a> {
+    criu: &'a Criu,
+    folder: &'a Path,
+    plan: &'a Plan,
+    command: Vec<String>,
+}
+
+/// Runs the job to its end, and returns the status to exit with. `start` starts it afresh, with a signal to ignore.
+pub fn supervise(
+    criu: &Criu,
+    folder: &Path,
+    plan: &Plan,
+    command: &[OsString],
+    keeper_budget: Option<u64>,
+    start: impl Fn(Option<i32>) -> Result<u32>,
+) -> Result<i32> {
+    let supervisor =
+        Supervisor { criu, folder, plan, command: command.iter().map(|word| word.to_string_lossy().into()).collect() };
+    let _sole = supervisor.claim()?;
+    listen(plan.on_signal);
+    let mut restarts = 0;
+    loop {
+        let store = open_private(folder)?;
+        let mut root = if store.ids().map_err(store_failure)?.is_empty() {
+            // A scheduler may warn every process of the job, and most would die of it.
+            Root::Started(start(plan.on_signal.filter(|signal| !REQUESTS.contains(signal)))?)
+        } else {
+            output::note(format_args!("continuing from {}", folder.display()));
+            let options = bring_back::Options { keeper_budget, ..bring_back::Options::default() };
+            // SAFETY: this is the only thread of ours, and the driver's do not use the environment.
+            Root::Restored(unsafe { bring_back::restore(criu, &store, &options) }?)
+        };
+        let forwarding = root.forward_signals(plan.on_signal.as_slice())?;
+        supervisor.record(false, Life::of(root.pid()));
+        let Some(status) = supervisor.watch(&mut root)? else { return Ok(STOPPED) };
+        drop(forwarding);
+        let code = exit_code(status);
+        if code == 0 {
+            supervisor.record(true, None);
+        }
+        if code == 0 || REQUESTS.contains(&(code - 128)) || restarts == plan.restart {
+            return Ok(code);
+        }
+        restarts += 1;
+        output::note(format_args!("the job ended with {status}; restart {restarts} of {}", plan.restart));
+        root.clear_up();
+    }
+}
+
+/// Notes the warning signal, and has orphans of the job come to this process.
+fn listen(warning: Option<i32>) {
+    extern "C" fn note(_: i32) {
+        WARNED.store(true, Ordering::Relaxed);
+    }
+    // SAFETY: the handler only stores to an atomic, and prctl takes no pointer here.
+    unsafe {
+        warning.into_iter().for_each(|signal| _ = libc::signal(signal, note as *const () as usize));
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1);
+    }
+}
+
+fn boot() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+}
+
+impl Supervisor<'_> {
+    /// Makes sure that the folder is new or this job's, and locks other supervisors out until the result is dropped.
+    fn claim(&self) -> Result<File> {
+        let folder = self.folder.display();
+        let refuse = |reason: String| Err(Kind::WrongState.because(reason));
+        drop(self.writer()?);
+        let (store, lock) = (open_private(self.folder)?, File::open(self.folder)?);
+        if let Err(std::fs::TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(Kind::Busy.because(format_args!("another `gpunap run` is using {folder}")));
+        }
+        let newest = store.list().map_err(store_failure)?.into_iter().rev().find_map(|info| info.summary);
+        let taken_by_hand = || newest.as_ref().and_then(|summary| Metadata::parse(&summary.metadata).ok());
+        let record = Record::of(&store)?
+            .or_else(|| taken_by_hand().map(|it| Record { command: it.command, ..Record::default() }));
+        match record {
+            Some(Record { running: Some((life, booted)), .. }) if booted == boot() && life.goes_on() => {
+                refuse(format!("the job of {folder} still runs as process {}", life.pid))
+            }
+            Some(Record { command, .. }) if command != self.command && newest.is_some() => refuse(format!(
+                "{folder} holds snapshots of another command ({}); use another folder, or `gpunap restore {folder}`",
+                command.join(" ")
+            )),
+            Some(Record { command, finished: true, .. }) if command == self.command => {
+                refuse(format!("the job of {folder} has finished; to run it again, remove that folder or use another"))
+            }
+            _ => Ok(lock),
+        }
+    }
+
+    /// The store's writer. It is held only while needed, so that `gpunap snapshot` can add to the same store.
+    fn writer(&self) -> Result<Writer> {
+        let deadline = Instant::now() + self.plan.timeout;
+        loop {
+            match Store::open_for_writing(self.folder).map_err(store_failure) {
+                Err(failure) if failure.kind == Kind::Busy && Instant::now() < deadline => std::thread::sleep(TICK),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn record(&self, finished: bool, root: Option<Life>) {
+        let record = Record { command: self.command.clone(), finished, running: root.map(|life| (life, boot())) };
+        if let Err(failure) =
+            self.writer().and_then(|writer| writer.set_job_record(&json!(record)).map_err(store_failure))
+        {
+            output::note(failure.during("cannot record the job's state"));
+        }
+    }
+
+    /// Takes snapshots until the job ends. `None` if it was stopped on the warning signal.
+    fn watch(&self, root: &mut Root) -> Result<Option<ExitStatus>> {
+        let (mut last, mut swept) = (Instant::now(), Instant::now());
+        loop {
+            if let Some(status) = root.try_wait()? {
+                return Ok(Some(status));
+            }
+            let stop = WARNED.swap(false, Ordering::Relaxed);
+            if stop || self.plan.every.is_some_and(|every| last.elapsed() >= every) {
+                match self.snapshot(root.pid(), stop) {
+                    Ok(taken) => output::note(taken.headline()),
+                    Err(_) if Life::of(root.pid()).is_none() => continue,
+                    Err(failure) => output::note(failure.during("no snapshot")),
+                }
+                if stop && Life::of(root.pid()).is_none() {
+                    return Ok(None);
+                }
+                last = Instant::now();
+            }
+            if swept.elapsed() > Duration::from_secs(5) && matches!(root, Root::Started(_)) {
+                process::tree(std::process::id())
+                    .into_iter()
+                    .filter(|&pid| pid != root.pid())
+                    .for_each(|pid| _ = reap(pid));
+                swept = Instant::now();
+            }
+            std::thread::sleep(TICK);
+        }
+    }
+
+    fn snapshot(&self, pid: u32, stop: bool) -> Result<Taken> {
+        let writer = self.writer()?;
+        let take = || take::take(self.criu, &writer, pid, take::Options { stop, timeout: self.plan.timeout });
+        // A warning comes once, so a passing obstacle must not cost its snapshot.
+        let taken = (0..4).fold(take(), |outcome, _| {
+            outcome.or_else(|failure| if stop && failure.kind == Kind::Busy { take() } else { Err(failure) })
+        })?;
+        if let Err(error) = writer.prune(self.plan.keep as usize) {
+            output::note(store_failure(error).during("cannot remove old snapshots"));
+        }
+        Ok(taken)
+    }
+}
