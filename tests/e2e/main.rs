@@ -9,8 +9,15 @@ mod support;
 
 mod bad_input;
 mod built_in;
+mod control;
 mod cycle;
 mod exactness;
+mod faults;
+mod frameworks;
 mod incremental;
+mod jobs;
 mod launch;
 mod routing;
+mod shortage;
+mod soak;
+mod transparency;

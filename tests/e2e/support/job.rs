@@ -74,7 +74,12 @@ impl Job {
     /// Its next line.
     #[track_caller]
     pub fn line(&self) -> String {
-        let line = self.lines.recv_timeout(PATIENCE).unwrap_or_else(|error| {
+        self.line_within(PATIENCE)
+    }
+
+    #[track_caller]
+    fn line_within(&self, limit: Duration) -> String {
+        let line = self.lines.recv_timeout(limit).unwrap_or_else(|error| {
             // Lets its last words reach the diary.
             std::thread::sleep(Duration::from_millis(100));
             panic!("process {} does not answer: {error} ({})", self.pid, threads(self.pid))
@@ -85,9 +90,9 @@ impl Job {
         line
     }
 
-    /// Its lines up to the line `ready`.
+    /// Its lines up to the line `ready`. A framework may take long to start.
     pub fn lines_until_ready(&self) -> Vec<String> {
-        std::iter::repeat_with(|| self.line()).take_while(|line| line != "ready").collect()
+        std::iter::repeat_with(|| self.line_within(2 * PATIENCE)).take_while(|line| line != "ready").collect()
     }
 
     #[track_caller]

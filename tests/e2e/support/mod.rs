@@ -24,6 +24,10 @@ pub mod exit {
     pub const USAGE: i32 = 2;
     pub const NO_JOB: i32 = 3;
     pub const WRONG_STATE: i32 = 4;
+    pub const BUSY: i32 = 5;
+    pub const TIMEOUT: i32 = 6;
+    pub const NO_GPU_MEMORY: i32 = 7;
+    pub const NO_HOST_MEMORY: i32 = 8;
     pub const UNSUPPORTED: i32 = 9;
     pub const DAMAGED: i32 = 10;
 }

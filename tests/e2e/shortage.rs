@@ -1,0 +1,102 @@
+//! Too little GPU memory, host memory or time.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::support::{MIB, PATIENCE, World, exit, poll, programs};
+
+cases! {
+    resume_on_a_filled_gpu_fails_cleanly_or_waits: sim_both, alone_both;
+    a_cgroup_limit_is_a_refusal: cgroup;
+    a_cgroup_limit_is_a_refusal_without_a_keeper: cgroup;
+    work_that_does_not_end_meets_the_timeout: sim_both, gpu;
+    a_capture_that_does_not_end_meets_the_timeout: sim;
+}
+
+fn resume_on_a_filled_gpu_fails_cleanly_or_waits(world: World) {
+    let world = world.with("GPUNAP_SIM_MEMORY", (96 * MIB).to_string());
+    let squatter = world.start(&mut world.plain(programs::puppet()));
+    let job = world.puppet("alloc 0 16M");
+    job.suspend("");
+    // What it frees again is too little for the buffer.
+    let squatter = squatter.ready("alloc 0 10M; hog; free 0");
+    for words in ["resume", "resume --wait=300ms"] {
+        job.gpunap(words).refused(exit::NO_GPU_MEMORY, "stays suspended");
+        assert_eq!((job.state(), job.is_on_gpu()), ("suspended".into(), false));
+    }
+    let mut waiting = world.begin(&mut world.command(&format!("resume --wait {}", job.pid)));
+    std::thread::sleep(Duration::from_millis(300));
+    assert!(!waiting.has_ended(), "{}", waiting.finish());
+    squatter.obey("unhog");
+    waiting.finish().ok();
+    job.verify();
+}
+
+/// A new memory cgroup below this process's own.
+struct Cgroup {
+    folder: PathBuf,
+    limit_file: &'static str,
+}
+
+impl Cgroup {
+    fn new(name: &str) -> Self {
+        let own = std::fs::read_to_string("/proc/self/cgroup").unwrap();
+        let path_after = |mark| own.lines().find_map(|line| Some(line.split_once(mark)?.1));
+        let (parent, limit_file) = match path_after(":memory:") {
+            Some(path) => (format!("/sys/fs/cgroup/memory{path}"), "memory.limit_in_bytes"),
+            None => (format!("/sys/fs/cgroup{}", path_after("0::").unwrap()), "memory.max"),
+        };
+        let folder = PathBuf::from(format!("{parent}/gpunap-e2e-{}-{name}", std::process::id()));
+        std::fs::create_dir(&folder).expect("a cgroup of our own");
+        Self { folder, limit_file }
+    }
+
+    fn limit(&self, bytes: u64) {
+        std::fs::write(self.folder.join(self.limit_file), bytes.to_string()).expect("a memory controller");
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        // The keeper lingers in it.
+        poll(PATIENCE, || std::fs::remove_dir(&self.folder).ok());
+    }
+}
+
+fn a_cgroup_limit_is_a_refusal(world: World) {
+    let cgroup = Cgroup::new(if world.has_keeper { "keeper" } else { "alone" });
+    // The simulated device's memory and the puppet's mirror count too, so a third copy does not fit.
+    cgroup.limit(250 * MIB);
+    let (inner, mut shell) = (world.under(programs::puppet()), world.bare("sh"));
+    shell.args(["-c", r#"echo $$ >"$0/cgroup.procs" && exec "$@""#]).arg(&cgroup.folder);
+    let job = world.start(shell.arg(inner.get_program()).args(inner.get_args())).ready("");
+    (0..6).for_each(|buffer| _ = job.obey(format!("alloc {buffer} 16M")));
+    job.gpunap("suspend").refused(exit::NO_HOST_MEMORY, "--to DIR");
+    job.verify();
+    cgroup.limit(4096 * MIB);
+    job.cycle();
+    job.verify();
+}
+
+fn a_cgroup_limit_is_a_refusal_without_a_keeper(world: World) {
+    a_cgroup_limit_is_a_refusal(world.without_keeper());
+}
+
+fn work_that_does_not_end_meets_the_timeout(world: World) {
+    time_out(&world, "block", "work on the GPU has not ended", "unblock");
+}
+
+fn a_capture_that_does_not_end_meets_the_timeout(world: World) {
+    time_out(&world, "capture", "capture has not ended", "end-capture");
+}
+
+fn time_out(world: &World, begin: &str, cause: &str, end: &str) {
+    let job = world.puppet(&format!("alloc 0 4M; launch 0; verify; {begin}"));
+    for _ in 0..2 {
+        job.gpunap("suspend --timeout 200ms").refused(exit::TIMEOUT, cause);
+        job.obey("launch 0");
+    }
+    job.obey(end);
+    job.cycle();
+    job.verify();
+}
