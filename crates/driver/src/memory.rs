@@ -1,5 +1,7 @@
 //! Plain device allocations and pinned host ranges. Make and drop them with their context current.
 
+use std::sync::{Mutex, PoisonError};
+
 use crate::sys::{self, out};
 use crate::{Error, Result, code};
 
@@ -55,6 +57,18 @@ impl Drop for DeviceBuffer {
     }
 }
 
+const ALREADY_REGISTERED: i32 = 712;
+const NOT_REGISTERED: i32 = 713;
+
+/// Ranges that the driver has failed to unregister. They are in the way when their addresses are used again.
+static STUCK: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+
+/// Returns whether the range at `host`, which a dropped [`Pinned`] had, is no longer registered.
+fn unregister(host: usize) -> bool {
+    // SAFETY: nothing uses the range any more.
+    unsafe { sys::cuMemHostUnregister(host as *mut _) }.err().is_none_or(|error| error.code == NOT_REGISTERED)
+}
+
 /// Host memory registered for DMA, which kernels reach at its host address.
 pub struct Pinned(usize);
 
@@ -66,7 +80,14 @@ impl Pinned {
     pub unsafe fn new(host: *mut u8, len: usize) -> Result<Self> {
         const PORTABLE_AND_MAPPED: u32 = 3;
         // SAFETY: the caller vouches for the range.
-        unsafe { sys::cuMemHostRegister_v2(host.cast(), len as u64, PORTABLE_AND_MAPPED) }?;
+        let register = || unsafe { sys::cuMemHostRegister_v2(host.cast(), len as u64, PORTABLE_AND_MAPPED) };
+        match register() {
+            Err(error) if error.code == ALREADY_REGISTERED => {
+                STUCK.lock().unwrap_or_else(PoisonError::into_inner).retain(|&stuck| !unregister(stuck));
+                register()?;
+            }
+            outcome => outcome?,
+        }
         let pinned = Self(host as usize);
         // SAFETY: `out` gives a valid place, and the range is registered.
         let seen_at = out(|address| unsafe { sys::cuMemHostGetDevicePointer_v2(address, host.cast(), 0) })?;
@@ -79,7 +100,8 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        // SAFETY: `new` registered this address.
-        let _ = unsafe { sys::cuMemHostUnregister(self.0 as *mut _) };
+        if !unregister(self.0) {
+            STUCK.lock().unwrap_or_else(PoisonError::into_inner).push(self.0);
+        }
     }
 }
