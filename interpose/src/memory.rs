@@ -103,6 +103,8 @@ pub struct Untracked {
     /// The context whose end frees it.
     pub context: Option<Context>,
     pub managed: bool,
+    /// Whether the driver's CUDA IPC has given out a handle to it.
+    pub shared: bool,
 }
 
 impl Buffer {
@@ -263,6 +265,9 @@ impl Memory {
         let managed: u64 = self.untracked.values().filter(|other| other.managed).map(|other| other.size).sum();
         if managed > 0 {
             reasons.insert(format!("it has {} of managed memory, which the driver cannot checkpoint", Bytes(managed)));
+        }
+        if self.untracked.values().any(|other| other.shared) {
+            reasons.insert("it shares an allocation of at most 1 MiB by CUDA IPC; make that allocation larger".into());
         }
         if !self.imports.is_empty() {
             reasons.insert("it has imported GPU memory with cuMemImportFromShareableHandle".into());

@@ -55,7 +55,9 @@ unsafe fn leave_to_driver(call: &Call, size: u64, in_context: bool, managed: boo
     if result == code::SUCCESS {
         let context = in_context.then(Context::current).flatten().map(|(context, _)| context);
         // SAFETY: the call has succeeded.
-        memory().untracked.insert(unsafe { written(call.args::<1>()[0]) }, Untracked { size, context, managed });
+        memory()
+            .untracked
+            .insert(unsafe { written(call.args::<1>()[0]) }, Untracked { size, context, managed, shared: false });
     }
     result
 }
@@ -66,6 +68,9 @@ fn allocate(place: u64, size: u64) -> Option<u64> {
         return None;
     }
     let (context, device) = Context::current()?;
+    // VMM needs no context, and so would not notice one that a kernel's fault has ruined. This asks for a limit.
+    // SAFETY: a valid place.
+    unsafe { sys::cuCtxGetLimit(&mut 0, 0) }.ok()?;
     let properties = Properties::ordinary(device);
     let padded = size.checked_next_multiple_of(properties.granularity().ok()?)?;
     let buffer = Buffer::new(device, padded, properties, Physical::create(padded, &properties).ok()?);
@@ -113,7 +118,7 @@ pub unsafe fn free(call: &Call) -> i32 {
 pub unsafe fn free_async(call: &Call) -> i32 {
     let stream = capture::stream_of(call, call.args::<2>()[1]);
     // SAFETY: the application's stream.
-    free_after(call, |_, _| unsafe { sys::cuStreamSynchronize(stream) }.map(|()| true))
+    free_after(call, |_, _| capture::relaxed(|| unsafe { sys::cuStreamSynchronize(stream) }).map(|()| true))
 }
 
 /// Frees a tracked allocation if `wait`, given its address and context, says that the GPU is done with it.
@@ -124,6 +129,9 @@ fn free_after(call: &Call, wait: impl FnOnce(u64, Context) -> Result<bool>) -> i
         Some((start, allocation)) if start == address && allocation.opened == 0 => {
             let owner = allocation.context;
             drop(ledger);
+            if let Some(refusal) = refusal_to_free(call, address, owner) {
+                return refusal;
+            }
             code_of(wait(address, owner).and_then(|done| if done { discard(&mut memory(), address) } else { Ok(()) }))
         }
         Some(_) => code::INVALID_VALUE,
@@ -138,6 +146,27 @@ fn free_after(call: &Call, wait: impl FnOnce(u64, Context) -> Result<bool>) -> i
             }
             result
         }
+    }
+}
+
+/// Why the driver would not free the allocation at `address` now. Its rules for captures, and for threads without a
+/// context, are best known to itself: so in those cases it is given an allocation of its own to free.
+fn refusal_to_free(call: &Call, address: u64, owner: Context) -> Option<i32> {
+    if !capture::is_active() && Context::current().is_some() {
+        return None;
+    }
+    if capture::is_postponed(address) {
+        return Some(code::INVALID_VALUE);
+    }
+    let in_owner =
+        |work: &mut dyn FnMut() -> Result<()>| capture::relaxed(|| owner.enter().and_then(|_current| work()));
+    let mut stand_in = 0;
+    // SAFETY: a valid place, and an allocation that nothing else knows of.
+    unsafe {
+        in_owner(&mut || sys::cuMemAlloc_v2(&mut stand_in, 1)).ok()?;
+        let refusal = Some(call.forward_with(0, stand_in)).filter(|&result| result != code::SUCCESS)?;
+        let _ = in_owner(&mut || sys::cuMemFree_v2(stand_in));
+        Some(refusal)
     }
 }
 

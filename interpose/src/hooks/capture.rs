@@ -54,6 +54,24 @@ pub fn may_forbid_allocation() -> bool {
     }
 }
 
+/// Runs calls that a capture's mode might forbid, as a thread that is exempt from that.
+pub(super) fn relaxed<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    if !is_active() {
+        return work();
+    }
+    let mut mode = RELAXED;
+    // SAFETY: `mode` is a valid place.
+    let mut exchange = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+    exchange()?;
+    let outcome = work();
+    exchange().and(outcome)
+}
+
+/// Whether the application has freed the allocation at `address` during a capture that is still active.
+pub(super) fn is_postponed(address: u64) -> bool {
+    lock(&POSTPONED).contains(&address)
+}
+
 /// Runs `synchronize` and returns true, unless a capture is active: then the allocation at `address` is freed later.
 pub(super) fn outside(address: u64, synchronize: impl FnOnce() -> Result<()>) -> Result<bool> {
     let _no_new_capture = BEGINNING.read().unwrap_or_else(PoisonError::into_inner);

@@ -18,12 +18,16 @@ const MAGIC: u64 = u64::from_le_bytes(*b"gpunap\0\x01");
 /// `cuIpcGetMemHandle(handle, address)`.
 pub unsafe fn get_handle(call: &Call) -> i32 {
     let [place, address] = call.args();
-    let memory = memory();
+    let mut memory = memory();
     let Some((mapping, allocation)) =
         memory.mapping_at(address).and_then(|(_, it)| Some((it, it.allocation.as_ref()?)))
     else {
-        drop(memory);
-        return call.forward();
+        // The driver's checkpoint would turn such memory into a private copy, unnoticed by those who have opened it.
+        let result = call.forward();
+        if let Some((start, entry)) = memory.untracked.range_mut(..=address).next_back() {
+            entry.shared |= result == code::SUCCESS && address - start < entry.size;
+        }
+        return result;
     };
     match memory
         .buffers

@@ -4,7 +4,7 @@
 use gpunap_driver::code;
 
 use super::give;
-use crate::memory::{Allocation, memory};
+use crate::memory::{Buffer, Mapping, Memory, memory};
 use crate::route::Call;
 
 const CONTEXT: i32 = 1;
@@ -13,6 +13,7 @@ const LEGACY_IPC_CAPABLE: i32 = 10;
 const RANGE_START: i32 = 11;
 const RANGE_SIZE: i32 = 12;
 const ALLOWED_HANDLE_TYPES: i32 = 14;
+const RDMA_CAPABLE: i32 = 15;
 
 /// An address that no allocation has. Questions about padding are asked about this, to get the driver's own refusal.
 const NOWHERE: u64 = 1;
@@ -22,9 +23,11 @@ pub unsafe fn address_range(call: &Call) -> i32 {
     let [base, size, address] = call.args();
     // SAFETY: the places are the application's, and any address may be asked about.
     unsafe {
-        answer(call, 2, address, |start, allocation| {
-            give(base, start);
-            give(size, allocation.size);
+        answer(call, 2, address, |start, mapping, _| {
+            if let Some(allocation) = &mapping.allocation {
+                give(base, start);
+                give(size, allocation.size);
+            }
         })
     }
 }
@@ -33,7 +36,9 @@ pub unsafe fn address_range(call: &Call) -> i32 {
 pub unsafe fn attribute(call: &Call) -> i32 {
     let [data, attribute, address] = call.args();
     // SAFETY: the driver has just written this attribute there.
-    unsafe { answer(call, 2, address, |start, allocation| correct(attribute as i32, data, start, allocation)) }
+    unsafe {
+        answer(call, 2, address, |start, mapping, buffer| correct(attribute as i32, data, start, mapping, buffer))
+    }
 }
 
 /// `cuPointerGetAttributes(count, attributes, data, address)`.
@@ -41,9 +46,10 @@ pub unsafe fn attributes(call: &Call) -> i32 {
     let [count, attributes, data, address] = call.args();
     // SAFETY: the driver has just read both lists, and written each attribute to its place.
     unsafe {
-        answer(call, 3, address, |start, allocation| {
+        answer(call, 3, address, |start, mapping, buffer| {
             for index in 0..count as u32 as usize {
-                correct(*(attributes as *const i32).add(index), *(data as *const u64).add(index), start, allocation);
+                let (attribute, place) = (*(attributes as *const i32).add(index), *(data as *const u64).add(index));
+                correct(attribute, place, start, mapping, buffer);
             }
         })
     }
@@ -53,6 +59,10 @@ pub unsafe fn attributes(call: &Call) -> i32 {
 pub unsafe fn set_attribute(call: &Call) -> i32 {
     let [value, attribute, address] = call.args();
     let mut memory = memory();
+    if is_padding(&memory, address) {
+        // SAFETY: any address may be named.
+        return unsafe { call.forward_with(2, NOWHERE) };
+    }
     let start =
         memory.allocation_at(address).map(|(start, _)| start).filter(|_| attribute as i32 == SYNC_MEMOPS && value != 0);
     let Some(allocation) = start.and_then(|start| memory.mappings.get_mut(&start)?.allocation.as_mut()) else {
@@ -64,36 +74,43 @@ pub unsafe fn set_attribute(call: &Call) -> i32 {
     code::SUCCESS
 }
 
-/// Has the driver answer, and then corrects the answer if it is about a tracked allocation.
+fn is_padding(memory: &Memory, address: u64) -> bool {
+    memory.allocation_at(address).is_some_and(|(start, allocation)| address - start >= allocation.size)
+}
+
+/// Has the driver answer, and then corrects the answer if it is about tracked memory, given the mapping's start.
 ///
 /// # Safety
 /// Argument `index` of the call must be `address`.
-unsafe fn answer(call: &Call, index: usize, address: u64, correct: impl FnOnce(u64, &Allocation)) -> i32 {
-    let in_padding =
-        memory().allocation_at(address).is_some_and(|(start, allocation)| address - start >= allocation.size);
+unsafe fn answer(call: &Call, index: usize, address: u64, correct: impl FnOnce(u64, &Mapping, &Buffer)) -> i32 {
+    let in_padding = is_padding(&memory(), address);
     // SAFETY: any address may be asked about.
     let result = unsafe { call.forward_with(index, if in_padding { NOWHERE } else { address }) };
-    if let Some((start, allocation)) =
-        memory().allocation_at(address).filter(|_| result == code::SUCCESS && !in_padding)
+    let memory = memory();
+    if let Some((start, mapping)) = memory.mapping_at(address).filter(|_| result == code::SUCCESS && !in_padding)
+        && let Some(buffer) = memory.buffers.get(&mapping.buffer)
     {
-        correct(start, allocation);
+        correct(start, mapping, buffer);
     }
     result
 }
 
 /// # Safety
 /// `place` must be where the driver has written `attribute`.
-unsafe fn correct(attribute: i32, place: u64, start: u64, allocation: &Allocation) {
+unsafe fn correct(attribute: i32, place: u64, start: u64, mapping: &Mapping, buffer: &Buffer) {
     // SAFETY: no write is wider than the driver's. Flags get one byte: that is the whole of a bool, and the low end
-    // of an int that holds 0 or 1.
+    // of an int that holds a small number.
     unsafe {
-        match attribute {
-            CONTEXT => give(place, allocation.context.raw()),
-            RANGE_START => give(place, start),
-            RANGE_SIZE => give(place, allocation.size),
-            SYNC_MEMOPS => give(place, u8::from(allocation.sync_memops)),
-            LEGACY_IPC_CAPABLE => give(place, u8::from(allocation.opened == 0)),
-            ALLOWED_HANDLE_TYPES => give(place, 0u8),
+        match (attribute, &mapping.allocation) {
+            (CONTEXT, Some(allocation)) => give(place, allocation.context.raw()),
+            (RANGE_START, Some(_)) => give(place, start),
+            (RANGE_SIZE, Some(allocation)) => give(place, allocation.size),
+            (SYNC_MEMOPS, Some(allocation)) => give(place, u8::from(allocation.sync_memops)),
+            (LEGACY_IPC_CAPABLE, Some(allocation)) => give(place, u8::from(allocation.opened == 0)),
+            (ALLOWED_HANDLE_TYPES, Some(_)) => give(place, 0u8),
+            // The application's own VMM memory may have been made with more abilities than it asked for.
+            (ALLOWED_HANDLE_TYPES, None) => give(place, buffer.asked.handle_types as u8),
+            (RDMA_CAPABLE, None) if buffer.asked.rdma == 0 => give(place, 0u8),
             _ => code::SUCCESS,
         };
     }
