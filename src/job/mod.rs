@@ -2,6 +2,7 @@
 
 pub mod park;
 mod progress;
+mod rendezvous;
 pub mod room;
 
 use std::collections::BTreeSet;
@@ -169,7 +170,7 @@ impl Job {
     /// Brings every member to a standstill, or none.
     ///
     /// A process may be waiting for GPU work that a paused one has yet to launch. So attempts are short at first, and
-    /// all run on between them.
+    /// all run on between them. Every other attempt lets the paused ones [catch up](rendezvous).
     pub fn pause(&self, timeout: Duration) -> Result<()> {
         let deadline = Instant::now() + timeout;
         let mut round = 0;
@@ -177,8 +178,11 @@ impl Job {
             let patience = Duration::from_millis(250 << (round / 3).min(8))
                 .min(deadline.saturating_duration_since(Instant::now()));
             let request = Request::Pause { timeout_ms: (patience.as_millis() as u64).max(50) };
-            let (paused, failures): (Vec<_>, Vec<_>) =
-                self.each(|member| member.ask::<Sharing>(&request)).into_iter().partition(Result::is_ok);
+            let outcomes = match round % 2 {
+                0 => self.each(|member| member.ask::<Sharing>(&request)),
+                _ => rendezvous::pause(self, &request, patience),
+            };
+            let (paused, failures): (Vec<_>, Vec<_>) = outcomes.into_iter().partition(Result::is_ok);
             let worst =
                 failures.into_iter().filter_map(Result::err).min_by_key(|failure| failure.kind == Kind::Timeout);
             let Some(failure) = worst.or_else(|| outsider(paused.into_iter().flatten().collect())) else {
