@@ -107,7 +107,7 @@ fn shared_memory_outlives_its_lender(world: World) {
 fn shared_memory_that_the_driver_owns_is_refused(world: World) {
     let (launcher, ranks) = world.launcher::<2>();
     share(&ranks[0], &ranks[1], 0, 4096);
-    launcher.gpunap("suspend").refused(exit::UNSUPPORTED, "");
+    launcher.gpunap("suspend").refused(exit::UNSUPPORTED, "CUDA IPC");
     // They must still share it.
     ranks[0].obey("verify; fill 0 0 4096 2");
     ranks[1].obey("assume 0 0 4096 2; verify");

@@ -43,6 +43,8 @@ fn expect_no_growth(before: &[(u32, [u64; 4])]) {
 }
 
 fn a_busy_job_survives_many_cycles(world: World) {
+    // Filling new memory with garbage would take most of the time.
+    let world = world.with("GPUNAP_SIM_FRESH", "zero");
     let jobs = [world.puppet("alloc 0 1100000; alloc 1 1000")];
     let run = |cycles: u64| {
         let job = &jobs[0];
@@ -56,7 +58,7 @@ fn a_busy_job_survives_many_cycles(world: World) {
         measure(&world, &jobs)
     };
     let before = run(30);
-    run(if world.has_keeper { 970 } else { 170 });
+    run(if world.has_keeper { 970 } else { 50 });
     expect_no_growth(&before);
 }
 

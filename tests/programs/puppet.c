@@ -186,8 +186,8 @@ static void *churn(void *number) {
     uint32_t round = 0;
     enter(0);
     Handle stream = new_stream();
-    MUST(cuMemAlloc_v2(&counter, 2 * MIB));
-    MUST(cuMemsetD32Async(counter, 0, 2 * MIB / 4, stream));
+    MUST(cuMemAlloc_v2(&counter, state < 2 ? 4096 : 2 * MIB));
+    MUST(cuMemsetD32Async(counter, 0, WORDS, stream));
     for (; !calm; rounds[(uintptr_t)number] = ++round) {
         if (round) {
             MUST(cuStreamSynchronize(stream));
@@ -199,7 +199,7 @@ static void *churn(void *number) {
         MUST(cuMemsetD32Async(held, round, WORDS, stream));
         MUST(increment(devices[0].kernel, held, stream));
         MUST(increment(devices[0].kernel, counter, stream));
-        usleep(next_random(&state) % 4000);
+        usleep(next_random(&state) % 12000);
     }
     if (held) MUST(cuMemFree_v2(held));
     MUST(cuMemFree_v2(counter));
