@@ -4,6 +4,7 @@
 //! - It never aborts the application, prints nothing and uses no signals. No panic leaves a hook or a thread.
 //! - It starts no thread, opens no socket and loads no library before the application has initialised CUDA.
 //! - Whatever it cannot do goes to the driver unchanged, so that the application gets the driver's own answer.
+//! - A checkpoint never takes the dynamic loader's lock: a constructor that holds it may be waiting at the gate.
 //! - In a forked child every call passes through.
 
 mod api;

@@ -35,7 +35,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let options = ResumeOptions { check: args.check, drop_cache: args.drop_cache, force: args.force };
+    let options =
+        ResumeOptions { check: args.check, drop_cache: args.drop_cache, force: args.force, room_checked: false };
     args.format.show(find(args.pid).and_then(|(job, started)| {
         // SAFETY: this is the only thread.
         unsafe { room::adopt_environment(&job.members[0].status.driver) };
@@ -56,7 +57,11 @@ pub fn resume(pid: u32, options: ResumeOptions, started: Instant, wait: Duration
     let mut first = true;
     loop {
         let (job, _) = find(pid)?;
-        match attempt(&job, options, started, std::mem::take(&mut first)) {
+        // For a single process, its keeper makes sure of the room by taking it, which is quicker than asking.
+        let is_kept = matches!(&job.members[..], [only] if only.status.needs.iter().all(|need| need.kept));
+        let room_checked = !(std::mem::take(&mut first) && is_kept);
+        match attempt(&job, ResumeOptions { room_checked, ..options }, started) {
+            Err(failure) if failure.kind == Kind::NoGpuMemory && !room_checked => continue,
             Err(failure) if failure.kind == Kind::NoGpuMemory && started.elapsed() < wait => {}
             Err(failure) if failure.kind == Kind::NoGpuMemory => {
                 return Err(failure.and("the job stays suspended: free some memory, or use `gpunap resume --wait`"));
@@ -68,13 +73,9 @@ pub fn resume(pid: u32, options: ResumeOptions, started: Instant, wait: Duration
     }
 }
 
-fn attempt(job: &Job, options: ResumeOptions, started: Instant, first: bool) -> Result<Account> {
-    let needs = || job.members.iter().flat_map(|member| &member.status.needs);
-    // For a single process, its keeper makes sure of the room by taking it.
-    let secured =
-        matches!(&job.members[..], [only] if first && needs().all(|need| need.kept) && only.keeper_status().is_some());
-    if !secured && !options.force {
-        room::check(needs(), job.is_simulated())?;
+fn attempt(job: &Job, options: ResumeOptions, started: Instant) -> Result<Account> {
+    if options.room_checked && !options.force {
+        room::check(job.members.iter().flat_map(|member| &member.status.needs), job.is_simulated())?;
     }
     let phases = vec![phase("find room", started)];
     let (request, undo) = (Request::Resume(options), Request::Suspend(SuspendOptions::default()));

@@ -62,7 +62,7 @@ pub fn leave(job: Job, options: SuspendOptions, folder: Option<File>, started: I
         member.channel()?.send_with(&Request::Suspend(options), folder.as_ref().map(File::as_fd).as_slice())?;
         member.channel()?.receive()?
     };
-    let undo = Request::Resume(ResumeOptions { force: true, ..ResumeOptions::default() });
+    let undo = Request::Resume(ResumeOptions { room_checked: true, ..ResumeOptions::default() });
     let reports = job.showing_progress("suspending", || job.all_or_nothing(suspend, &undo)).map_err(|failure| {
         let _ = job.proceed();
         let advice = (failure.kind == Kind::NoHostMemory).then_some("`--to DIR` keeps it on disk instead");

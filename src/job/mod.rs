@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use gpunap_engine::host;
-use gpunap_protocol::job::{Request, Sharing, State, Status};
+use gpunap_protocol::job::{Driver, Request, Sharing, State, Status};
 use gpunap_protocol::{Channel, Failure, Kind, Result, keeper, socket};
 use serde::de::DeserializeOwned;
 
@@ -40,6 +40,12 @@ impl Member {
             channel.set_timeout(None).map(|()| status)
         };
         Some(match ask() {
+            // We would load the simulator with that user's settings, and it writes where they say.
+            Ok(Status { driver: Driver { simulated: true, .. }, .. }) if process::user(pid) != Some(socket::user()) => {
+                Err(Kind::NoJob.because(format_args!(
+                    "process {pid} runs on another user's simulated driver; run this as that user"
+                )))
+            }
             Ok(status) => Ok(Self { pid, status, channel: Some(channel) }),
             Err(failure) if failure.kind == Kind::Timeout => Err(Kind::Timeout.because(format_args!(
                 "process {pid} does not answer; if it is stopped, continue it with `kill -CONT {pid}`"

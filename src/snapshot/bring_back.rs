@@ -215,7 +215,7 @@ fn hand_over(
                 restored: true,
                 device_map: device_map.to_vec(),
                 keeper,
-                descriptors: 0,
+                ..Unpark::default()
             };
             member.unpark(request, descriptors).map_err(|failure| about(life.pid, failure)).map(|_| member)
         },

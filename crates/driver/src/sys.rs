@@ -9,35 +9,46 @@ use crate::{Access, Error, Properties, Result, code, library};
 /// An opaque driver object: a context, stream, module, function and so on.
 pub type Handle = usize;
 
-fn find(cache: &AtomicPtr<c_void>, name_with_nul: &str) -> *mut c_void {
-    let mut address = cache.load(Ordering::Relaxed);
+/// Looks up an entry point, once.
+fn address(number: usize) -> *mut c_void {
+    static FOUND: [AtomicPtr<c_void>; NAMES.len()] = [const { AtomicPtr::new(std::ptr::null_mut()) }; NAMES.len()];
+    let mut address = FOUND[number].load(Ordering::Relaxed);
     if address.is_null()
-        && let Ok(name) = CStr::from_bytes_with_nul(name_with_nul.as_bytes())
+        && let Ok(name) = CStr::from_bytes_with_nul(NAMES[number].as_bytes())
     {
         address = library::resolve(name);
-        cache.store(address, Ordering::Relaxed);
+        FOUND[number].store(address, Ordering::Relaxed);
     }
     address
 }
 
+/// Looks up every entry point now, so that no later call needs the dynamic loader's lock.
+pub fn resolve_all() {
+    (0..NAMES.len()).for_each(|number| _ = address(number));
+}
+
 macro_rules! calls {
-    ($($name:ident($($arg:ident: $type:ty),*);)*) => {$(
-        /// See the CUDA driver API.
-        ///
-        /// # Safety
-        /// The arguments must be what the driver API demands.
-        pub unsafe fn $name($($arg: $type),*) -> Result<()> {
-            static ADDRESS: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
-            let address = find(&ADDRESS, concat!(stringify!($name), "\0"));
-            let code = if address.is_null() {
-                code::NOT_FOUND
-            } else {
-                // SAFETY: the driver exports this name with this signature; the caller vouches for the arguments.
-                unsafe { std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($type),*) -> i32>(address)($($arg),*) }
-            };
-            if code == code::SUCCESS { Ok(()) } else { Err(Error { call: stringify!($name), code }) }
-        }
-    )*};
+    ($($name:ident($($arg:ident: $type:ty),*);)*) => {
+        #[allow(non_camel_case_types, clippy::enum_variant_names)]
+        enum Number { $($name,)* }
+        const NAMES: &[&str] = &[$(concat!(stringify!($name), "\0"),)*];
+        $(
+            /// See the CUDA driver API.
+            ///
+            /// # Safety
+            /// The arguments must be what the driver API demands.
+            pub unsafe fn $name($($arg: $type),*) -> Result<()> {
+                type Function = unsafe extern "C" fn($($type),*) -> i32;
+                // SAFETY: the driver exports this name with this signature, and null is `None`.
+                let function = unsafe { std::mem::transmute::<*mut c_void, Option<Function>>(address(Number::$name as usize)) };
+                // SAFETY: the caller vouches for the arguments.
+                match function.map_or(code::NOT_FOUND, |function| unsafe { function($($arg),*) }) {
+                    code::SUCCESS => Ok(()),
+                    code => Err(Error { call: stringify!($name), code }),
+                }
+            }
+        )*
+    };
 }
 
 calls! {

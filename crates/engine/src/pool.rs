@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use gpunap_driver::{Context, Pinned};
 use gpunap_protocol::{Bytes, Kind, Result};
@@ -51,12 +53,31 @@ pub struct Pool {
     pinned_in: Option<Context>,
     /// How much more memory the pool may take.
     allowance: u64,
+    /// What it has to leave free, and whether it has slabs that are not filled with pages yet.
+    watch: Arc<Watch>,
+}
+
+/// Others take host memory while a save runs, so the allowance alone does not keep the OOM killer away.
+#[derive(Default)]
+struct Watch {
+    reserve: u64,
+    has_grown: AtomicBool,
+    written: AtomicU64,
 }
 
 impl Pool {
     /// An empty pool that prefers NUMA node `node`.
     pub fn new(backing: Backing, node: Option<u32>) -> Self {
-        Self { backing, node, slabs: Vec::new(), free: Vec::new(), free_slots: 0, pinned_in: None, allowance: 0 }
+        Self {
+            backing,
+            node,
+            slabs: Vec::new(),
+            free: Vec::new(),
+            free_slots: 0,
+            pinned_in: None,
+            allowance: 0,
+            watch: Arc::default(),
+        }
     }
 
     /// Maps another process's shared pool. Every slot counts as taken.
@@ -81,6 +102,7 @@ impl Pool {
     /// Lets it grow into the memory that is available now, less `reserve`.
     pub fn allow(&mut self, reserve: u64) {
         self.allowance = host::available().saturating_sub(reserve);
+        self.watch = Arc::new(Watch { reserve, ..Watch::default() });
     }
 
     /// Pins all present and future slabs, so that the GPU reaches them directly.
@@ -104,6 +126,8 @@ impl Pool {
     /// Adds `count` slabs.
     pub fn grow(&mut self, count: usize) -> Result<()> {
         if !matches!(self.backing, Backing::Disk(_)) {
+            self.allowance = self.allowance.min(host::available().saturating_sub(self.watch.reserve));
+            self.watch.has_grown.store(true, Relaxed);
             self.allowance = self.allowance.checked_sub(count as u64 * SLAB).ok_or_else(|| {
                 let room = Bytes(self.bytes() + self.allowance);
                 Kind::NoHostMemory.because(format_args!("the data does not fit into {room} of host memory"))
@@ -194,7 +218,7 @@ impl Pool {
     pub(crate) fn endpoint(&self) -> Result<Box<dyn Endpoint>> {
         Ok(match &self.backing {
             Backing::Disk(file) => Box::new(InFile(file.try_clone()?)),
-            _ => Box::new(InMemory),
+            _ => Box::new(InMemory(self.watch.clone())),
         })
     }
 
@@ -253,10 +277,15 @@ fn each_run(
 }
 
 /// Places that are host addresses. Only a pool makes one, for moves of its own slots while it is borrowed.
-struct InMemory;
+struct InMemory(Arc<Watch>);
 
 impl Endpoint for InMemory {
     fn put(&self, moves: &[Move], data: &[u8]) -> Result<()> {
+        let (watch, len) = (&self.0, data.len() as u64);
+        let is_due = watch.written.fetch_add(len, Relaxed) % SLAB < len && watch.has_grown.load(Relaxed);
+        if is_due && host::available() < watch.reserve / 2 {
+            return Err(Kind::NoHostMemory.because("the host has run out of memory for the data"));
+        }
         Ok(each_run(moves, |place, range| {
             // SAFETY: the places are mapped slots of the pool, and a save writes each from one thread.
             unsafe { (place as *mut u8).copy_from_nonoverlapping(data[range.clone()].as_ptr(), range.len()) };

@@ -66,6 +66,8 @@ pub struct ResumeOptions {
     pub drop_cache: bool,
     /// Do not insist on room for the driver's own state.
     pub force: bool,
+    /// The caller has seen that the GPUs have room. Otherwise a keeper has to secure it.
+    pub room_checked: bool,
 }
 
 /// The contents of [`Request::Unpark`].
@@ -78,6 +80,8 @@ pub struct Unpark {
     pub generation: u64,
     /// Whether this is a copy that CRIU has brought back, and not the process that was dumped.
     pub restored: bool,
+    /// The caller has seen room for the driver's state. Otherwise the process takes its buffers and stays suspended.
+    pub room_checked: bool,
     /// Pairs of old and new GPU UUIDs.
     pub device_map: Vec<(String, String)>,
     /// The keeper to use from now on.
@@ -149,7 +153,7 @@ pub struct Need {
     pub gpu: String,
     /// The GPU's model.
     pub model: String,
-    /// For its buffers.
+    /// For those of its buffers that are not on the GPU.
     pub tracked_bytes: u64,
     /// For the driver's state, by estimate.
     pub driver_bytes: u64,

@@ -5,7 +5,7 @@
 //! take it first.
 
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
@@ -57,9 +57,22 @@ pub fn is_trusted(stream: &UnixStream) -> bool {
     peer(stream).is_ok_and(|peer| peer.uid == 0 || peer.uid == user())
 }
 
-/// Connects to `name`, whoever listens there.
+/// Connects to `name`, whoever listens there. A listener that has stopped accepting gives an error, and no wait.
 pub fn connect(name: &str) -> io::Result<UnixStream> {
-    UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)
+    let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as u16, sun_path: [0; 108] };
+    let path = address.sun_path.get_mut(1..=name.len()).ok_or(io::ErrorKind::InvalidInput)?;
+    path.iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte as libc::c_char);
+    let len = (size_of_val(&address.sun_family) + 1 + name.len()) as libc::socklen_t;
+    // SAFETY: the new descriptor is ours, and `address` is readable for `len` bytes.
+    unsafe {
+        let descriptor = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK, 0);
+        let stream =
+            (descriptor >= 0).then(|| UnixStream::from_raw_fd(descriptor)).ok_or_else(io::Error::last_os_error)?;
+        if libc::connect(descriptor, (&raw const address).cast(), len) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        stream.set_nonblocking(false).map(|()| stream)
+    }
 }
 
 /// The control sockets in this network namespace, each with the pid that its process knows itself by.

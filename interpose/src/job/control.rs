@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpunap_driver::{Context, Device, Process, ProcessState, Uuid, attribute};
+use gpunap_driver::{Context, Device, Process, ProcessState, Uuid, attribute, code};
 use gpunap_protocol::{Kind, Result};
 
 use super::staging;
@@ -55,10 +55,13 @@ impl Control {
         shrink().unwrap_or(0)
     }
 
-    /// Undoes [`Self::shrink_stacks`].
-    pub fn restore_stacks(&mut self) -> Result<()> {
+    /// Undoes [`Self::shrink_stacks`]. With `force`, a context that has no room for its stacks goes without.
+    pub fn restore_stacks(&mut self, force: bool) -> Result<()> {
         while let Some(&(context, limit)) = self.limits.last() {
-            context.enter()?.set_stack_limit(limit)?;
+            let tolerate = |error: gpunap_driver::Error| {
+                if force && error.code == code::OUT_OF_MEMORY { Ok(()) } else { Err(error) }
+            };
+            context.enter()?.set_stack_limit(limit).or_else(tolerate)?;
             self.limits.pop();
         }
         Ok(())

@@ -6,7 +6,7 @@ use gpunap_engine::{Backing, host};
 use gpunap_protocol::descriptors::{Guarded, RaisedLimit};
 use gpunap_protocol::job::{Exported, Need, Parked, Report, ResumeOptions, State, SuspendOptions};
 use gpunap_protocol::keeper::{self, Order};
-use gpunap_protocol::{Channel, Failure, Kind, Method, Result, socket};
+use gpunap_protocol::{Bytes, Channel, Failure, Kind, Method, Result, socket};
 
 use super::{Machine, beside_keepers, expect, residence, status, timed};
 use crate::memory::{Memory, memory};
@@ -19,7 +19,8 @@ const SLACK: u64 = 32 << 20;
 impl Machine {
     /// Saves the buffers, in `folder` if there is one, and leaves the GPU. After a failure it is paused as before.
     pub fn suspend(&mut self, options: SuspendOptions, folder: Option<BorrowedFd>) -> Result<Report> {
-        let _limit = self.prepare()?;
+        let _limit = RaisedLimit::raise();
+        self.prepare()?;
         let memory = &mut *memory();
         let method = match (options.full, options.check) {
             (false, _) => Method::Scan,
@@ -51,8 +52,10 @@ impl Machine {
 
     /// Sends the buffers to the caller, which is about to take a snapshot.
     pub fn export(&mut self, channel: &Channel, doorbell: i32) -> Result<()> {
+        // The limit also counts descriptors that are on their way.
+        let _limit = RaisedLimit::raise();
         let export = |machine: &mut Self| {
-            let limit = machine.prepare()?;
+            machine.prepare()?;
             let memory = &mut *memory();
             if !memory.own().all(|(_, buffer)| buffer.is_shareable()) {
                 return Err(Kind::Unsupported.because("some of its GPU memory cannot be shared by descriptor"));
@@ -61,7 +64,6 @@ impl Machine {
             for gpu in &machine.gpus {
                 memory.own_on(gpu.device).try_for_each(|buffer| buffer.share().map(drop))?;
             }
-            drop(limit);
             Ok(Exported { orders, generation: machine.generation, doorbell })
         };
         let exported = export(self);
@@ -78,14 +80,23 @@ impl Machine {
                 .map(|()| false);
         }
         let mut report = Report::default();
+        // A restored copy starts with no buffer on the GPU.
+        let whole = |(need, gpu): (Need, &super::Gpu), tracked: &std::collections::BTreeMap<_, u64>| Need {
+            tracked_bytes: tracked.get(&gpu.device).copied().unwrap_or(0),
+            ..need
+        };
+        let tracked = memory.tracked();
         let left = host::catch(|| {
             timed(&mut report, "shrink stacks", || self.shrink_stacks());
             self.vacate_and_leave(memory, &mut report)
         });
         // If the caller is gone, it may never have had the descriptors.
-        if let Err(failure) =
-            left.and_then(|()| channel.send(&Ok::<_, Failure>(Parked { report, needs: self.needs(memory) })))
-        {
+        if let Err(failure) = left.and_then(|()| {
+            channel.send(&Ok::<_, Failure>(Parked {
+                report,
+                needs: self.needs(memory).into_iter().zip(&self.gpus).map(|pair| whole(pair, &tracked)).collect(),
+            }))
+        }) {
             return channel.send(&Err::<(), _>(self.roll_back(memory, failure))).map(|()| false);
         }
         residence::let_go(memory, |_| true);
@@ -96,9 +107,8 @@ impl Machine {
         Ok(true)
     }
 
-    fn prepare(&mut self) -> Result<RaisedLimit> {
+    fn prepare(&mut self) -> Result<()> {
         expect(&[State::Paused])?;
-        let limit = RaisedLimit::raise();
         residence::adopt_orphans();
         let memory = &mut *memory();
         if let Some(newcomer) = memory.sharers().difference(&self.sharers).next() {
@@ -108,8 +118,7 @@ impl Machine {
         }
         status::note(memory);
         memory.reserves.clear();
-        residence::bury_dead(memory, &self.contexts)?;
-        Ok(limit)
+        residence::bury_dead(memory, &self.contexts)
     }
 
     /// The orders of the next save, each with the index of its GPU.
@@ -212,6 +221,12 @@ impl Machine {
     }
 
     fn vacate_and_leave(&mut self, memory: &mut Memory, report: &mut Report) -> Result<()> {
+        let (staged, available) = (status::board().driver_bytes, host::available());
+        if staged > available.saturating_sub(staged.min(MARGIN)) {
+            let (staged, available) = (Bytes(staged), Bytes(available));
+            return Err(Kind::NoHostMemory
+                .because(format_args!("the driver has {staged} to save, and the host has {available} free")));
+        }
         timed(report, "unmap", || residence::vacate(memory, self.shelved()))?;
         timed(report, "driver checkpoint", || self.control.leave())?;
         report.driver_staging_bytes = self.control.staging_bytes;
@@ -220,7 +235,7 @@ impl Machine {
 
     /// Undoes a failed attempt to leave, and says in the failure if that did not work either.
     fn roll_back(&mut self, memory: &mut Memory, failure: Failure) -> Failure {
-        let mut attempt = || self.come_back(memory, ResumeOptions { force: true, ..ResumeOptions::default() });
+        let mut attempt = || self.come_back(memory, ResumeOptions { room_checked: true, ..ResumeOptions::default() });
         match attempt().or_else(|_| attempt()) {
             Ok(_) => failure,
             Err(second) => {
@@ -237,11 +252,11 @@ impl Machine {
     }
 
     pub(super) fn needs(&self, memory: &Memory) -> Vec<Need> {
-        let tracked = memory.tracked();
+        let absent = || memory.own().map(|(_, it)| it).filter(|it| it.physical.is_none() && it.descriptor.is_none());
         let need = |gpu: &super::Gpu| Need {
             gpu: gpu.uuid.to_string(),
             model: gpu.model.clone(),
-            tracked_bytes: tracked.get(&gpu.device).copied().unwrap_or(0),
+            tracked_bytes: absent().filter(|buffer| buffer.device == gpu.device).map(|buffer| buffer.size).sum(),
             driver_bytes: (self.control.staging_bytes / self.gpus.len() as u64
                 + gpu.stack_bytes
                 + gpu.free_bytes.min(MARGIN))

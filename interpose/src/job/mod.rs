@@ -14,7 +14,7 @@ mod gpu;
 mod leave;
 mod residence;
 mod revive;
-mod staging;
+pub mod staging;
 pub mod status;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -62,7 +62,7 @@ impl Machine {
         board.keeper = request.keeper.or(board.keeper.take());
         drop((board, ledger, limit));
         status::set_state(State::Suspended);
-        self.resume(ResumeOptions::default())
+        self.resume(ResumeOptions { room_checked: request.room_checked, ..ResumeOptions::default() })
     }
 
     /// Does whatever is still needed to have the process on the GPU, and leaves it paused.
@@ -82,6 +82,9 @@ impl Machine {
     fn load_and_enter(&mut self, memory: &mut Memory, options: ResumeOptions) -> Result<Report> {
         let mut report = Report::default();
         let channels = self.secure(memory, options, &mut report)?;
+        if channels.len() < self.gpus.len() && !(options.room_checked || options.force || self.control.is_running()) {
+            return Err(Kind::NoGpuMemory.because("no room on the GPU has been made sure of"));
+        }
         let (entered, finished) = beside_keepers(&channels, &mut report, |report| {
             timed(report, "driver restore", || self.control.come_back())?;
             timed(report, "map", || residence::occupy(memory, self.shelved()))
@@ -101,10 +104,8 @@ impl Machine {
         }
         report.keeper = !loaded.is_empty();
         self.load_here(memory, &loaded, options.check, &mut report)?;
-        match timed(&mut report, "restore stacks", || self.control.restore_stacks()) {
-            Err(failure) if !(options.force && failure.kind == Kind::NoGpuMemory) => Err(failure),
-            _ => Ok(report),
-        }
+        timed(&mut report, "restore stacks", || self.control.restore_stacks(options.force))?;
+        Ok(report)
     }
 
     /// Has the keeper allocate and start loading. A restore that the driver lacks memory for fails for good, so this

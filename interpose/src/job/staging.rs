@@ -4,7 +4,6 @@
 //! import of `mmap` is redirected, and only while a checkpoint runs does the replacement do anything different.
 
 use std::ffi::{CStr, c_char, c_void};
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use gpunap_engine::host;
@@ -14,11 +13,14 @@ use crate::route::real;
 static ACTIVE: AtomicBool = AtomicBool::new(false);
 static MAPPED: AtomicU64 = AtomicU64::new(0);
 
+/// Redirects the driver's `mmap`.
+pub fn prepare() {
+    // SAFETY: the handle is that of a library which stays loaded.
+    real::library().and_then(|(_, handle)| unsafe { redirect(handle) });
+}
+
 /// Runs the driver's checkpoint step, and also returns how much host memory it took.
 pub fn with_huge_pages<T>(step: impl FnOnce() -> T) -> (T, u64) {
-    static REDIRECTED: Once = Once::new();
-    // SAFETY: the handle is that of a library which stays loaded.
-    REDIRECTED.call_once(|| _ = real::library().and_then(|(_, handle)| unsafe { redirect(handle) }));
     let resident = host::resident();
     ACTIVE.store(true, Ordering::Release);
     let outcome = step();

@@ -57,12 +57,26 @@ pub fn note(memory: &Memory) -> Vec<Failure> {
     if memory.tracked().into_keys().any(|device: Device| device.has(attribute::MPS)) {
         blockers.push(Kind::Unsupported.because("it runs under MPS, which the driver cannot checkpoint"));
     }
+    if may_use_peer_memory() {
+        let reason =
+            "it uses InfiniBand while nvidia-peermem is loaded, so a network card may be holding its GPU memory";
+        blockers.push(Kind::Unsupported.because(reason));
+    }
     let mut board = board();
     board.tracked_bytes = memory.own().map(|(_, buffer)| buffer.size).sum();
     board.buffers = memory.own().count() as u64;
     board.driver_bytes = memory.untracked.values().map(|entry| entry.size).sum();
     board.blockers.clone_from(&blockers);
     blockers
+}
+
+/// Registering GPU memory for RDMA through that module takes no CUDA call, so no hook sees it.
+fn may_use_peer_memory() -> bool {
+    let open = || {
+        std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().flat_map(|entry| entry.path().read_link())
+    };
+    ["/sys/module/nvidia_peermem", "/sys/module/nv_peer_mem"].iter().any(|module| std::path::Path::new(module).exists())
+        && open().any(|target| target.to_string_lossy().starts_with("/dev/infiniband/uverbs"))
 }
 
 /// The status now.

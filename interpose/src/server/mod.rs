@@ -34,6 +34,10 @@ pub fn start() {
         std::panic::set_hook(Box::new(|_| {}));
         // SAFETY: called once, here.
         unsafe { fork::watch() };
+        // A library's constructor may come to wait at the gate while it holds the dynamic loader's lock. So whatever a
+        // checkpoint needs from the loader is fetched now.
+        gpunap_driver::sys::resolve_all();
+        crate::job::staging::prepare();
         drop(status::board());
         let _ = Server::new().and_then(|server| without_signals(|| host::worker().spawn(move || server.run())));
     });
