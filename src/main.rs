@@ -1,6 +1,7 @@
 //! The `gpunap` command.
 
 mod commands;
+mod dropin;
 mod job;
 mod keeper;
 mod libraries;
@@ -88,6 +89,9 @@ impl Command {
 }
 
 fn main() -> ExitCode {
+    if dropin::is_wanted() {
+        return dropin::main();
+    }
     match Cli::parse().command.run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {

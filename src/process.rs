@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 
-use gpunap_protocol::socket::PARKED_THREAD;
+use gpunap_protocol::socket::{LOCKED_THREAD, PARKED_THREAD};
 
 /// A process that is told apart from a later one with the same pid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
@@ -71,12 +71,44 @@ pub fn name(pid: u32) -> String {
     read(pid, "comm").unwrap_or_default().trim_end().to_owned()
 }
 
+/// The process that has this thread, which may be its main one.
+pub fn of_thread(id: u32) -> Option<u32> {
+    read(id, "status")?.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
+}
+
+/// The name and the state letter of each of its threads.
+fn threads(pid: u32) -> impl Iterator<Item = (String, char)> {
+    fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten().filter_map(move |thread| {
+        let text = read(pid, &format!("task/{}/stat", thread.file_name().display()))?;
+        let (name, rest) = text.split_once('(')?.1.rsplit_once(") ")?;
+        Some((name.to_owned(), rest.chars().next()?))
+    })
+}
+
 /// Whether it has closed its control socket for CRIU.
 pub fn is_parked(pid: u32) -> bool {
-    let mut threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    threads.any(|thread| {
-        fs::read(thread.path().join("comm")).is_ok_and(|name| name.trim_ascii_end() == PARKED_THREAD.as_bytes())
-    })
+    threads(pid).any(|(name, _)| name == PARKED_THREAD)
+}
+
+/// Whether `cuda-checkpoint`'s lock has taken its buffers, and they are not back yet.
+pub fn is_locked(pid: u32) -> bool {
+    threads(pid).any(|(name, _)| name == LOCKED_THREAD)
+}
+
+/// Whether a signal or a tracer has stopped gpunap's threads in it.
+pub fn is_frozen(pid: u32) -> bool {
+    let states: Vec<char> = threads(pid).filter(|(name, _)| name.starts_with("gpunap-")).map(|it| it.1).collect();
+    !states.is_empty() && states.iter().all(|state| matches!(state, 't' | 'T'))
+}
+
+/// Its memory map, if that may be read.
+pub fn maps(pid: u32) -> Option<String> {
+    read(pid, "maps")
+}
+
+/// Whether it has called the simulated driver.
+pub fn is_simulated(pid: u32) -> bool {
+    maps(pid).is_some_and(|maps| maps.contains("/memfd:gpunap-sim-control"))
 }
 
 /// Its command line.

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use gpunap_engine::host::THREAD_NAME;
+use gpunap_protocol::socket::LOCKED_THREAD;
 
 use crate::lock;
 
@@ -47,7 +48,7 @@ fn wait() -> bool {
     let mut name = [0u8; 16];
     // SAFETY: a thread's name is at most 16 bytes.
     unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
-    if name.split(|&byte| byte == 0).next() == Some(THREAD_NAME.as_bytes()) {
+    if [THREAD_NAME, LOCKED_THREAD].iter().any(|ours| name.split(|&byte| byte == 0).next() == Some(ours.as_bytes())) {
         return false;
     }
     let closed = |(): &mut ()| STATE.load(Ordering::Acquire) & CLOSED != 0;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use gpunap_protocol::job::Status;
+use gpunap_protocol::job::{State, Status};
 use gpunap_protocol::{Bytes, Result, keeper, socket};
 use serde::Serialize;
 
@@ -88,6 +88,15 @@ impl fmt::Display for Overview {
             write!(f, "\n{pid:>8}  {name:15}  {state:15}  {tracked:>10}  {driver:>14}  {host:>16}")?;
         }
         for Row { pid, status, .. } in &self.processes {
+            if status.state == State::Locked {
+                write!(
+                    f,
+                    "\nProcess {pid} is held by cuda-checkpoint, whose actions restore and unlock bring it back."
+                )?;
+            }
+            if let Some(cause) = &status.stalled {
+                write!(f, "\nProcess {pid} keeps trying to load its buffers: {cause}.")?;
+            }
             status
                 .blockers
                 .iter()

@@ -30,6 +30,10 @@ pub struct Member {
 impl Member {
     /// Connects to a process. `None` if it does not run CUDA under the preload.
     pub fn find(pid: u32, names: &[(u32, String)]) -> Option<Result<Self>> {
+        if process::is_locked(pid) && process::is_frozen(pid) {
+            let status = Status { state: State::Locked, ..Status::default() };
+            return Some(Ok(Self { pid, status, channel: None }));
+        }
         let Some(channel) = socket::connect_among(pid, names) else {
             let status = Status { state: State::Snapshotting, ..Status::default() };
             return process::is_parked(pid).then_some(Ok(Self { pid, status, channel: None }));
@@ -156,6 +160,9 @@ impl Job {
                 (pid, State::Failed) => {
                     Kind::Failed.because(format_args!("the driver has lost the GPU state of process {pid}; restart it"))
                 }
+                (pid, State::Locked) => Kind::WrongState.because(format_args!(
+                    "cuda-checkpoint has locked process {pid}; its actions restore and unlock bring it back"
+                )),
                 (pid, state) => {
                     Kind::Busy.because(format_args!("process {pid} is {state}; try again when that is done"))
                 }

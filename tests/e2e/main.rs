@@ -11,6 +11,7 @@ mod bad_input;
 mod built_in;
 mod control;
 mod cycle;
+mod dropin;
 mod exactness;
 mod faults;
 mod frameworks;

@@ -34,6 +34,12 @@ pub enum Request {
     Park,
     /// Brings a parked process back, paused. The descriptors follow in the order of `Export`. Answers with a [`Report`].
     Unpark(Unpark),
+    /// For `cuda-checkpoint`: pauses, saves the buffers in the process itself, releases them and has the driver lock
+    /// it. It loads them again by itself once the driver has been told to unlock. Answers with `()`.
+    Lock {
+        /// How long to try to pause.
+        timeout_ms: u64,
+    },
     /// For CUDA IPC: lends a buffer to the caller. Answers with `()` and its descriptor.
     Borrow {
         /// The buffer.
@@ -105,6 +111,8 @@ pub enum State {
     Resuming,
     /// It is off the GPU for a snapshot, whose taker holds its GPU memory.
     Snapshotting,
+    /// `cuda-checkpoint` has locked it, and may have checkpointed it. It holds its data itself.
+    Locked,
     /// The driver has lost its state.
     Failed,
 }
@@ -137,6 +145,8 @@ pub struct Status {
     pub restores: u64,
     /// What would make a checkpoint fail.
     pub blockers: Vec<Failure>,
+    /// Why it has not got its buffers back since `cuda-checkpoint` unlocked it. It keeps trying.
+    pub stalled: Option<Failure>,
     /// While it is off the GPU, what it needs to come back.
     pub needs: Vec<Need>,
     /// The name of its keeper, if it was given one.

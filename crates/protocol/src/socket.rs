@@ -16,6 +16,9 @@ const JOB_PREFIX: &str = "gpunap/job/";
 /// The name of a process's control thread while the process has no socket because CRIU is at work on it.
 pub const PARKED_THREAD: &str = "gpunap-parked";
 
+/// The name of a thread that a process has from `cuda-checkpoint`'s lock until its buffers are back.
+pub const LOCKED_THREAD: &str = "gpunap-locked";
+
 /// Fills `bytes` from the kernel's random source.
 pub fn random(bytes: &mut [u8]) -> io::Result<()> {
     // SAFETY: `bytes` is writable for its length.

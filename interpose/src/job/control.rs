@@ -19,11 +19,19 @@ pub struct Control {
     pub staging_bytes: u64,
     /// GPUs to move between at the next restore.
     pub device_map: Vec<(Uuid, Uuid)>,
+    /// Whether leaving ends with the lock, because the later steps are taken from outside.
+    pub stop_at_lock: bool,
 }
 
 impl Default for Control {
     fn default() -> Self {
-        Self { state: ProcessState::Running, limits: Vec::new(), staging_bytes: 0, device_map: Vec::new() }
+        Self {
+            state: ProcessState::Running,
+            limits: Vec::new(),
+            staging_bytes: 0,
+            device_map: Vec::new(),
+            stop_at_lock: false,
+        }
     }
 }
 
@@ -72,12 +80,17 @@ impl Control {
         if self.state == ProcessState::Running {
             self.step(Process::this().lock(LOCK_TIMEOUT), ProcessState::Locked)?;
         }
-        if self.state == ProcessState::Locked {
+        if self.state == ProcessState::Locked && !self.stop_at_lock {
             let outcome;
             (outcome, self.staging_bytes) = staging::with_huge_pages(|| Process::this().checkpoint());
             self.step(outcome, ProcessState::Checkpointed)?;
         }
         Ok(())
+    }
+
+    /// Notes that the process has been unlocked from outside.
+    pub fn note_unlock(&mut self) {
+        self.state = ProcessState::Running;
     }
 
     /// Brings the process back.

@@ -107,7 +107,7 @@ impl Machine {
         Ok(true)
     }
 
-    fn prepare(&mut self) -> Result<()> {
+    pub(super) fn prepare(&mut self) -> Result<()> {
         expect(&[State::Paused])?;
         residence::adopt_orphans();
         let memory = &mut *memory();
@@ -137,7 +137,7 @@ impl Machine {
         Ok(self.gpus.iter().map(order).enumerate().filter(|(_, order)| !order.items.is_empty()).collect())
     }
 
-    fn save_and_leave(
+    pub(super) fn save_and_leave(
         &mut self,
         memory: &mut Memory,
         method: Method,
@@ -234,7 +234,7 @@ impl Machine {
     }
 
     /// Undoes a failed attempt to leave, and says in the failure if that did not work either.
-    fn roll_back(&mut self, memory: &mut Memory, failure: Failure) -> Failure {
+    pub(super) fn roll_back(&mut self, memory: &mut Memory, failure: Failure) -> Failure {
         let mut attempt = || self.come_back(memory, ResumeOptions { room_checked: true, ..ResumeOptions::default() });
         match attempt().or_else(|_| attempt()) {
             Ok(_) => failure,

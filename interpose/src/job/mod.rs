@@ -3,6 +3,7 @@
 //! ```text
 //! running ⇄ paused → suspending → suspended → resuming → paused
 //!                  → snapshotting ───────────↗
+//!                  → suspending → locked ↗
 //! ```
 //!
 //! At every moment a buffer's contents are in its physical memory, behind a descriptor, or in a complete host copy.
@@ -10,6 +11,7 @@
 
 mod control;
 mod drain;
+mod external;
 mod gpu;
 mod leave;
 mod residence;

@@ -70,6 +70,7 @@ impl Session<'_> {
             Request::Export => self.machine()?.export(channel, doorbell),
             Request::Park => return Ok(if self.machine()?.park(channel)? { Next::Park } else { Next::Listen }),
             Request::Unpark(request) => channel.send(&self.machine()?.unpark(request, channel)),
+            Request::Lock { timeout_ms } => channel.send(&self.machine()?.lock(Duration::from_millis(timeout_ms))),
             Request::Borrow { id } => match ipc::lend(id, caller()?) {
                 Ok(descriptor) => channel.send_with(&Ok::<(), Failure>(()), &[descriptor.as_fd()]),
                 Err(failure) => channel.send(&Err::<(), _>(failure)),
