@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpunap_protocol::descriptors;
 
+use crate::sharing::marks;
+
 const DEVICES: &str = "/dev/nvidia";
 
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
@@ -41,7 +43,9 @@ fn shed_devices() -> std::io::Result<()> {
     let null = File::options().read(true).write(true).open("/dev/null")?;
     for entry in fs::read_dir("/proc/self/fd")?.flatten() {
         let is_device = fs::read_link(entry.path()).is_ok_and(|target| target.to_string_lossy().starts_with(DEVICES));
-        if let Some(number) = entry.file_name().to_str().and_then(|name| name.parse().ok()).filter(|_| is_device) {
+        let number = entry.file_name().to_str().and_then(|name| name.parse().ok());
+        // What the application has exported may be meant for a program that this child is about to start.
+        if let Some(number) = number.filter(|&number| is_device && marks::exporter(number).is_none()) {
             // SAFETY: the descriptor is the driver's, which does not work in a child. Its number stays taken.
             unsafe { libc::dup3(null.as_raw_fd(), number, libc::O_CLOEXEC) };
         }

@@ -15,6 +15,7 @@ mod job;
 mod memory;
 mod route;
 mod server;
+mod sharing;
 mod table;
 
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};

@@ -9,15 +9,23 @@ use gpunap_driver::{Access, Context, Device, Physical, Properties, Reservation, 
 use gpunap_protocol::descriptors::Guarded;
 use gpunap_protocol::{Bytes, Failure, Item, Kind};
 
+use crate::sharing::{Foreign, Origin, marks};
+
 /// GPU memory that is set aside on each device, so that a checkpoint has room to work when the GPU is full.
 const RESERVE: u64 = 8 << 20;
+
+/// Other importers may have the same memory, and nobody knows which.
+pub const ORPHANED: &str = "it has imported GPU memory that its exporter has freed or left behind";
+const UNIDENTIFIED: &str = "it shares memory that gpunap cannot trace: from a process without gpunap, or not plain \
+    device memory; for NCCL, set NCCL_NVLS_ENABLE=0 and NCCL_CUMEM_HOST_ENABLE=0";
 
 /// The ledger. Hooks hold it only for calls that do not wait for the GPU; a checkpoint holds it throughout.
 pub static MEMORY: Mutex<Memory> = Mutex::new(Memory {
     buffers: BTreeMap::new(),
     mappings: BTreeMap::new(),
     untracked: BTreeMap::new(),
-    imports: BTreeSet::new(),
+    foreign: Foreign::NONE,
+    unused: Vec::new(),
     contexts: BTreeMap::new(),
     peers: BTreeMap::new(),
     dead: Vec::new(),
@@ -38,8 +46,10 @@ pub struct Memory {
     pub mappings: BTreeMap<u64, Mapping>,
     /// Allocations that are left to the driver, by address.
     pub untracked: BTreeMap<u64, Untracked>,
-    /// Handles of memory that the application has imported itself.
-    pub imports: BTreeSet<u64>,
+    /// Shared memory that gpunap cannot account for.
+    pub foreign: Foreign,
+    /// Imported buffers that have gone, and whose exporters have not been told yet.
+    pub unused: Vec<Origin>,
     /// Contexts other than the primary ones.
     pub contexts: BTreeMap<Context, Device>,
     /// For each pair of an owning and an accessing context with peer access, the latter's device.
@@ -68,10 +78,16 @@ pub struct Buffer {
     mappings: u32,
     /// Why it cannot be replaced by a copy.
     pub blocker: Option<&'static str>,
-    /// The process that it was opened from by CUDA IPC, and its id there. That process saves it.
-    pub lender: Option<(u32, u64)>,
-    /// The processes that have opened it by CUDA IPC.
+    /// The process that it was opened or imported from, and its id there. That process saves it.
+    pub lender: Option<Origin>,
+    /// The processes that have opened or imported it.
     pub borrowers: BTreeSet<u32>,
+    /// Whether the application has imported it from a descriptor.
+    pub imported: bool,
+    /// Whether the application has exported it as a descriptor.
+    pub exported: bool,
+    /// How many of those exports no importer has answered for.
+    pub unclaimed: u32,
 }
 
 /// A buffer, or a part of one, at an address.
@@ -122,6 +138,9 @@ impl Buffer {
             blocker: None,
             lender: None,
             borrowers: BTreeSet::new(),
+            imported: false,
+            exported: false,
+            unclaimed: 0,
         }
     }
 
@@ -142,7 +161,17 @@ impl Buffer {
             None => Guarded::high(self.physical()?.export()?),
         };
         let descriptor: &Guarded<OwnedFd> = self.descriptor.insert(descriptor);
+        if self.exported {
+            marks::sign(descriptor.as_fd());
+        }
         Ok(descriptor.as_fd())
+    }
+
+    /// Closes its descriptor, because other memory is going to take that memory's place.
+    pub fn retire_descriptor(&mut self) {
+        if let Some(descriptor) = self.descriptor.take().filter(|_| self.exported) {
+            marks::retire(descriptor.as_fd());
+        }
     }
 }
 
@@ -166,7 +195,9 @@ impl Mapping {
 impl Memory {
     /// Enters a buffer, and returns its id.
     pub fn add_buffer(&mut self, buffer: Buffer) -> u64 {
-        self.set_aside(buffer.device);
+        if !buffer.imported {
+            self.set_aside(buffer.device);
+        }
         self.last_id += 1;
         self.buffers.insert(self.last_id, buffer);
         self.last_id
@@ -194,8 +225,9 @@ impl Memory {
 
     /// Frees a buffer if nothing refers to it any more.
     pub fn collect(&mut self, id: u64) {
-        if let Some(&Buffer { handles: 0, mappings: 0, device, .. }) = self.buffers.get(&id) {
+        if let Some(&Buffer { handles: 0, mappings: 0, device, lender, imported, .. }) = self.buffers.get(&id) {
             self.buffers.remove(&id);
+            self.unused.extend(lender.filter(|_| imported));
             if self.buffers.values().all(|buffer| buffer.device != device) {
                 self.reserves.remove(&device);
             }
@@ -248,13 +280,11 @@ impl Memory {
         sums
     }
 
-    /// The live processes that share memory with this one by CUDA IPC.
+    /// The live processes that share memory with this one.
     pub fn sharers(&self) -> BTreeSet<u32> {
         let of = |buffer: &Buffer| {
             buffer.borrowers.iter().copied().chain(buffer.lender.map(|(pid, _)| pid)).collect::<Vec<_>>()
         };
-        // A process that has exited has no program any more, even before it is reaped.
-        let is_alive = |pid: &u32| std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty());
         self.buffers.values().flat_map(of).collect::<BTreeSet<_>>().into_iter().filter(is_alive).collect()
     }
 
@@ -269,9 +299,21 @@ impl Memory {
         if self.untracked.values().any(|other| other.shared) {
             reasons.insert("it shares an allocation of at most 1 MiB by CUDA IPC; make that allocation larger".into());
         }
-        if !self.imports.is_empty() {
-            reasons.insert("it has imported GPU memory with cuMemImportFromShareableHandle".into());
+        if self.foreign.is_in_use() {
+            reasons.insert(UNIDENTIFIED.into());
+        }
+        if self.buffers.values().any(|buffer| buffer.unclaimed > 0) {
+            reasons.insert("it has exported GPU memory that no process under gpunap has imported".into());
+        }
+        let exporters = self.buffers.values().filter(|buffer| buffer.imported).filter_map(|it| Some(it.lender?.0));
+        if !exporters.collect::<BTreeSet<_>>().iter().all(is_alive) {
+            reasons.insert(ORPHANED.into());
         }
         reasons.into_iter().map(|reason| Kind::Unsupported.because(reason)).collect()
     }
+}
+
+/// A process that has exited has no program any more, even before it is reaped.
+fn is_alive(pid: &u32) -> bool {
+    std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty())
 }

@@ -20,6 +20,11 @@ fn guarded() -> MutexGuard<'static, BTreeSet<RawFd>> {
     GUARDED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Whether a descriptor is in a [`Guarded`].
+pub fn is_guarded(descriptor: RawFd) -> bool {
+    guarded().contains(&descriptor)
+}
+
 /// A descriptor that forked children close, once [`close_in_children`] has been called.
 #[derive(Debug)]
 pub struct Guarded<T: AsRawFd>(ManuallyDrop<T>);

@@ -45,6 +45,11 @@ pub enum Request {
         /// The buffer.
         id: u64,
     },
+    /// Asks which buffer the descriptor that comes along was exported from. Answers with its id.
+    Identify {
+        /// Whether the caller imports it, and so becomes a borrower.
+        claim: bool,
+    },
     /// For CUDA IPC: the caller no longer maps a buffer. Answers with `()`.
     Return {
         /// The buffer.
@@ -145,6 +150,8 @@ pub struct Status {
     pub restores: u64,
     /// What would make a checkpoint fail.
     pub blockers: Vec<Failure>,
+    /// The processes that it shares GPU memory with.
+    pub sharing: Sharing,
     /// Why it has not got its buffers back since `cuda-checkpoint` unlocked it. It keeps trying.
     pub stalled: Option<Failure>,
     /// While it is off the GPU, what it needs to come back.

@@ -63,13 +63,7 @@ pub unsafe fn open(call: &Call) -> i32 {
         return code::INVALID_VALUE;
     }
     let opened = reopen(lender, context).ok_or(()).or_else(|()| {
-        let descriptor = loop {
-            match borrow(lender) {
-                // The lender is suspended: wait for it, as at a gate.
-                Err(failure) if failure.kind == Kind::WrongState => std::thread::sleep(Duration::from_millis(20)),
-                outcome => break outcome.map_err(|_| code::INVALID_HANDLE)?,
-            }
-        };
+        let descriptor = borrow_when_back(lender).map_err(|_| code::INVALID_HANDLE)?;
         let uuid = Uuid((u128::from(uuid_high) << 64 | u128::from(uuid_low)).to_le_bytes());
         let import = || {
             let device = Device::find(uuid)?.unwrap_or(user);
@@ -122,20 +116,33 @@ pub unsafe fn close(call: &Call) -> i32 {
 
 /// Fetches a buffer's descriptor from its lender. The ledger must not be held: the lender may be asking us too.
 pub fn borrow((pid, id): (u32, u64)) -> Result<OwnedFd> {
+    if pid == std::process::id() {
+        return Ok(lend(id, pid)?.try_clone()?);
+    }
     let channel = socket::connect_to_job(pid)?;
     channel.send(&Request::Borrow { id })?;
     let (answer, mut descriptors) = channel.receive_with::<Result<()>>()?;
     answer.and_then(|()| descriptors.pop().ok_or_else(|| Kind::Failed.because("the lender sent no descriptor")))
 }
 
+/// As [`borrow`], but waits for a lender that is suspended, as at a gate.
+pub fn borrow_when_back(lender: (u32, u64)) -> Result<OwnedFd> {
+    loop {
+        match borrow(lender) {
+            Err(failure) if failure.kind == Kind::WrongState => std::thread::sleep(Duration::from_millis(20)),
+            outcome => return outcome,
+        }
+    }
+}
+
 /// The lender's side of [`borrow`].
-pub fn lend(id: u64, borrower: u32) -> Result<OwnedFd> {
+pub fn lend(id: u64, borrower: u32) -> Result<Guarded<OwnedFd>> {
     let mut memory = memory();
     let buffer = memory.buffers.get_mut(&id).ok_or_else(|| Kind::NoJob.because("the buffer has been freed"))?;
     if buffer.physical.is_none() {
         return Err(Kind::WrongState.because("the buffer is off the GPU"));
     }
-    let descriptor = buffer.share()?.try_clone_to_owned()?;
-    buffer.borrowers.insert(borrower);
+    let descriptor = Guarded::new(buffer.share()?.try_clone_to_owned()?);
+    buffer.borrowers.extend((borrower != std::process::id()).then_some(borrower));
     Ok(descriptor)
 }

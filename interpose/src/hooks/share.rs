@@ -1,14 +1,17 @@
-//! Calls that tie a buffer's physical memory to something outside the process. Replacing such memory would cut the
-//! tie unnoticed, so they rule a checkpoint out for as long as the buffer lives.
+//! Calls that tie a buffer's physical memory to something outside the process. Descriptors within a job are followed
+//! by [`crate::sharing`]. Replacing the memory would cut any other tie unnoticed, so those rule a checkpoint out for
+//! as long as the buffer lives.
 
-use std::os::fd::IntoRawFd;
+use std::os::fd::{BorrowedFd, IntoRawFd};
 
 use gpunap_driver::{Properties, code};
+use gpunap_protocol::descriptors::Guarded;
 
-use super::vmm::{forward_handle, id_of};
+use super::vmm::{forward_handle, handle_of, id_of};
 use super::{give, written};
 use crate::memory::memory;
 use crate::route::Call;
+use crate::sharing;
 
 const MULTICAST: &str = "it has bound GPU memory to a multicast object; for NCCL, set NCCL_NVLS_ENABLE=0";
 
@@ -16,35 +19,56 @@ const MULTICAST: &str = "it has bound GPU memory to a multicast object; for NCCL
 pub unsafe fn export(call: &Call) -> i32 {
     let [place, handle, kind, flags] = call.args();
     let mut memory = memory();
-    let Some(id) = id_of(handle) else { return call.forward() };
+    let Some(id) = id_of(handle) else {
+        let result = call.forward();
+        if result == code::SUCCESS {
+            memory.foreign.export(handle);
+        }
+        return result;
+    };
     let allowed = |asked: u32| asked & kind as u32 != 0 && place != 0 && flags == 0;
-    let Some(buffer) = memory.buffers.get_mut(&id).filter(|buffer| allowed(buffer.asked.handle_types)) else {
+    let Some(buffer) = memory.buffers.get(&id).filter(|buffer| buffer.imported || allowed(buffer.asked.handle_types))
+    else {
         return code::INVALID_VALUE;
     };
+    let followed = kind as u32 == Properties::DESCRIPTOR && !buffer.imported;
     // SAFETY: the second argument is the handle, and a descriptor goes into an int.
     let result = unsafe {
-        match buffer.descriptor.as_ref().filter(|_| kind as u32 == Properties::DESCRIPTOR) {
+        match buffer.descriptor.as_ref().filter(|_| followed) {
             Some(descriptor) => {
                 descriptor.try_clone().map_or(code::OPERATING_SYSTEM, |copy| give(place, copy.into_raw_fd()))
             }
             None => forward_handle(call, &memory, 1),
         }
     };
-    if result == code::SUCCESS {
-        memory
-            .buffers
-            .entry(id)
-            .and_modify(|buffer| buffer.blocker = Some("it has exported GPU memory with cuMemExportToShareableHandle"));
+    let Some(buffer) = memory.buffers.get_mut(&id).filter(|_| result == code::SUCCESS) else { return result };
+    if followed && buffer.descriptor.is_none() {
+        // SAFETY: the driver has just written an open descriptor there, which the application has not seen yet.
+        let given = unsafe { BorrowedFd::borrow_raw((place as *const i32).read_unaligned()) };
+        buffer.descriptor = given.try_clone_to_owned().ok().map(Guarded::high);
+    }
+    if followed && buffer.descriptor.is_some() {
+        (buffer.exported, buffer.unclaimed) = (true, buffer.unclaimed.saturating_add(1));
+        let _signed = buffer.share();
+    } else {
+        buffer.blocker = Some("it has exported GPU memory in a way that gpunap cannot follow, such as a fabric handle");
     }
     result
 }
 
 /// `cuMemImportFromShareableHandle(handle, shared, type)`.
 pub unsafe fn import(call: &Call) -> i32 {
+    let [place, shared, kind] = call.args();
+    let followed = kind as u32 == Properties::DESCRIPTOR && place != 0;
+    if let Some(outcome) = followed.then(|| sharing::import(shared as i32)).flatten() {
+        sharing::give_back();
+        // SAFETY: the application's place for the handle.
+        return outcome.map_or_else(|result| result, |id| unsafe { give(place, handle_of(id)) });
+    }
     let result = call.forward();
     if result == code::SUCCESS {
         // SAFETY: the call has succeeded.
-        memory().imports.insert(unsafe { written(call.args::<1>()[0]) });
+        memory().foreign.import(unsafe { written(place) });
     }
     result
 }

@@ -3,9 +3,10 @@
 
 use gpunap_driver::{Access, Device, Location, Physical, Properties, code};
 
-use super::give;
+use super::{give, written};
 use crate::memory::{Buffer, Mapping, Memory, memory};
 use crate::route::Call;
+use crate::sharing;
 
 /// Marks our handles. The driver's are addresses or small numbers, which never have these bits.
 const TAG: u64 = 0x6770 << 48;
@@ -13,6 +14,11 @@ const TAG: u64 = 0x6770 << 48;
 /// The buffer id in one of our handles.
 pub(super) fn id_of(handle: u64) -> Option<u64> {
     (handle >> 48 == TAG >> 48).then_some(handle ^ TAG)
+}
+
+/// Our handle for a buffer.
+pub(super) fn handle_of(id: u64) -> u64 {
+    TAG | id
 }
 
 /// Makes a call whose argument `index` is a handle, with the driver's in place of ours.
@@ -35,7 +41,7 @@ pub unsafe fn create(call: &Call) -> i32 {
     let asked = unsafe { (asked as *const Properties).as_ref() }.filter(|_| place != 0 && flags == 0);
     let Some(buffer) = asked.and_then(|asked| plain_memory(size, asked)) else { return call.forward() };
     // SAFETY: the application's place for the handle.
-    unsafe { give(place, TAG | memory().add_buffer(buffer)) }
+    unsafe { give(place, handle_of(memory().add_buffer(buffer))) }
 }
 
 /// Creates plain device memory. Host memory, compressed memory and tile pools are left to the driver.
@@ -58,7 +64,7 @@ pub unsafe fn release(call: &Call) -> i32 {
     let [handle] = call.args();
     let mut memory = memory();
     let Some(id) = id_of(handle) else {
-        memory.imports.remove(&handle);
+        memory.foreign.release(handle);
         return call.forward();
     };
     let Some(buffer) = memory.buffers.get_mut(&id).filter(|buffer| buffer.handles > 0) else {
@@ -66,6 +72,8 @@ pub unsafe fn release(call: &Call) -> i32 {
     };
     buffer.handles -= 1;
     memory.collect(id);
+    drop(memory);
+    sharing::give_back();
     code::SUCCESS
 }
 
@@ -75,16 +83,24 @@ pub unsafe fn map(call: &Call) -> i32 {
     let mut memory = memory();
     // SAFETY: the fourth argument is the handle.
     let result = unsafe { forward_handle(call, &memory, 3) };
-    if let Some(buffer) = id_of(handle).filter(|_| result == code::SUCCESS) {
-        memory
-            .add_mapping(address, Mapping { buffer, offset, size, access: Vec::new(), mapped: true, allocation: None });
+    match id_of(handle) {
+        _ if result != code::SUCCESS => {}
+        Some(buffer) => memory
+            .add_mapping(address, Mapping { buffer, offset, size, access: Vec::new(), mapped: true, allocation: None }),
+        None => memory.foreign.map(address, handle),
     }
     result
 }
 
 /// `cuMemUnmap(address, size)`.
 pub unsafe fn unmap(call: &Call) -> i32 {
-    on_mappings(call, Memory::remove_mapping)
+    let [address, size] = call.args();
+    let result = on_mappings(call, Memory::remove_mapping);
+    if result == code::SUCCESS {
+        memory().foreign.unmap(address, size);
+        sharing::give_back();
+    }
+    result
 }
 
 /// `cuMemSetAccess(address, size, descriptions, count)`.
@@ -117,11 +133,18 @@ pub unsafe fn retain(call: &Call) -> i32 {
     let [place, address] = call.args();
     let mut memory = memory();
     match memory.mapping_at(address) {
-        None => call.forward(),
+        None => {
+            let result = call.forward();
+            if result == code::SUCCESS {
+                // SAFETY: the call has succeeded.
+                memory.foreign.retain(unsafe { written(place) });
+            }
+            result
+        }
         Some((_, &Mapping { buffer, allocation: None, .. })) if place != 0 => {
             memory.buffers.entry(buffer).and_modify(|buffer| buffer.handles += 1);
             // SAFETY: the application's place for the handle.
-            unsafe { give(place, TAG | buffer) }
+            unsafe { give(place, handle_of(buffer)) }
         }
         Some(_) => code::INVALID_VALUE,
     }
@@ -131,7 +154,10 @@ pub unsafe fn retain(call: &Call) -> i32 {
 pub unsafe fn properties(call: &Call) -> i32 {
     let [place, handle] = call.args();
     let Some(id) = id_of(handle) else { return call.forward() };
-    match memory().buffers.get(&id).filter(|_| place != 0) {
+    let memory = memory();
+    match memory.buffers.get(&id).filter(|_| place != 0) {
+        // SAFETY: the second argument is the handle.
+        Some(buffer) if buffer.imported => unsafe { forward_handle(call, &memory, 1) },
         // SAFETY: the application's place for the properties.
         Some(buffer) => unsafe { give(place, buffer.asked) },
         None => code::INVALID_VALUE,

@@ -116,7 +116,7 @@ impl Machine {
                 Kind::Busy.because(format_args!("process {newcomer} has just opened its GPU memory; try again"))
             );
         }
-        status::note(memory);
+        status::note(memory).into_iter().next().map_or(Ok(()), Err)?;
         memory.reserves.clear();
         residence::bury_dead(memory, &self.contexts)
     }

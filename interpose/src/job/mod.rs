@@ -28,8 +28,8 @@ use gpunap_engine::{Shelf, host};
 use gpunap_protocol::job::{Phase, Report, Sharing, State};
 use gpunap_protocol::{Channel, Kind, Result, Transfer, keeper};
 
-use crate::gate;
 use crate::memory::memory;
+use crate::{gate, sharing};
 use control::Control;
 use drain::Drain;
 use gpu::Gpu;
@@ -79,12 +79,15 @@ impl Machine {
         status::note(&memory).into_iter().next().map_or(Ok(()), Err)?;
         self.sharers = memory.sharers();
         let with_context = self.contexts.iter().map(|&(_, device)| device);
-        for device in with_context.chain(memory.buffers.values().map(|buffer| buffer.device)).collect::<BTreeSet<_>>() {
+        let buffers = memory.buffers.values().filter(|buffer| !buffer.imported);
+        for device in with_context.chain(buffers.map(|buffer| buffer.device)).collect::<BTreeSet<_>>() {
             let context = self.contexts.iter().find(|(_, on)| *on == device).map(|&(context, _)| context);
             let gpu = Gpu::new(device, context)?;
             self.contexts.extend(context.is_none().then_some((gpu.context, device)));
             self.gpus.push(gpu);
         }
+        drop(memory);
+        self.sharers.extend(sharing::set_aside()?);
         Ok(())
     }
 
@@ -98,6 +101,7 @@ impl Machine {
     }
 
     fn open(&mut self) {
+        sharing::put_back();
         self.gpus.clear();
         self.contexts.clear();
         status::set_state(State::Running);

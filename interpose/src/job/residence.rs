@@ -9,7 +9,7 @@ use gpunap_protocol::descriptors::Guarded;
 use gpunap_protocol::{Kind, Result};
 
 use crate::hooks::ipc;
-use crate::memory::{Buffer, Memory, memory};
+use crate::memory::{Buffer, Memory, ORPHANED, memory};
 
 /// Unmaps and releases the buffers whose contents are safe elsewhere: in a host copy, in a descriptor or with a lender.
 pub fn vacate(memory: &mut Memory, is_shelved: impl Fn(Device) -> bool) -> Result<()> {
@@ -33,9 +33,7 @@ pub fn vacate(memory: &mut Memory, is_shelved: impl Fn(Device) -> bool) -> Resul
 /// Closes the descriptors that are all that keeps memory on the GPU whose contents are safe elsewhere.
 pub fn let_go(memory: &mut Memory, is_shelved: impl Fn(Device) -> bool) {
     let vacated = memory.buffers.values_mut().filter(|buffer| buffer.physical.is_none());
-    vacated
-        .filter(|buffer| is_shelved(buffer.device) || buffer.lender.is_some())
-        .for_each(|buffer| buffer.descriptor = None);
+    vacated.filter(|buffer| is_shelved(buffer.device) || buffer.lender.is_some()).for_each(Buffer::retire_descriptor);
 }
 
 /// Gives every buffer of this process's own its memory and mappings back. One without a descriptor gets new memory,
@@ -76,17 +74,22 @@ pub fn borrow_again() -> Result<()> {
             .map_err(|failure| failure.during(format_args!("memory shared by process {}", lender.0)))?;
         let physical = Physical::import(descriptor.as_fd())?;
         if let Some(buffer) = memory().buffers.get_mut(&id) {
-            (buffer.physical, buffer.descriptor) = (Some(physical), Some(Guarded::high(descriptor)));
+            (buffer.physical, buffer.descriptor) =
+                (Some(physical), (!buffer.imported).then(|| Guarded::high(descriptor)));
         }
     }
     map(&mut memory(), |buffer| buffer.lender.is_some())
 }
 
 /// Takes over the borrowed buffers that their lenders have freed or left behind, since nobody else would save them.
+/// Imported ones rule the checkpoint out instead.
 pub fn adopt_orphans() {
     for (id, lender) in borrowed(|_| true) {
         if ipc::borrow(lender).is_err_and(|failure| failure.kind == Kind::NoJob) {
-            memory().buffers.entry(id).and_modify(|buffer| buffer.lender = None);
+            memory().buffers.entry(id).and_modify(|buffer| match buffer.imported {
+                true => buffer.blocker = Some(ORPHANED),
+                false => buffer.lender = None,
+            });
         }
     }
 }

@@ -11,8 +11,8 @@ use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
 use super::Shared;
 use crate::hooks::ipc;
 use crate::job::{MACHINE, Machine, status};
-use crate::lock_within;
 use crate::memory::memory;
+use crate::{lock_within, sharing};
 
 /// How long a connection that holds nothing may stay silent.
 const IDLE: Duration = Duration::from_secs(60);
@@ -75,6 +75,7 @@ impl Session<'_> {
                 Ok(descriptor) => channel.send_with(&Ok::<(), Failure>(()), &[descriptor.as_fd()]),
                 Err(failure) => channel.send(&Err::<(), _>(failure)),
             },
+            Request::Identify { claim } => channel.send(&sharing::identify(descriptors, claim.then_some(caller()?))),
             Request::Return { id } => {
                 let borrower = caller()?;
                 memory().buffers.entry(id).and_modify(|buffer| _ = buffer.borrowers.remove(&borrower));

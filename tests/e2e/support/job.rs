@@ -42,13 +42,18 @@ impl World {
 
     /// A shell under gpunap, and the puppets that it has started.
     pub fn launcher<const N: usize>(&self) -> (Job, [Job; N]) {
+        self.launcher_of(programs::puppet())
+    }
+
+    /// The same with another program that greets as a puppet does.
+    pub fn launcher_of<const N: usize>(&self, program: std::path::PathBuf) -> (Job, [Job; N]) {
         let pipes = [(); N].map(|()| (std::io::pipe().unwrap(), std::io::pipe().unwrap()));
         let mut script = String::new();
         for ((reader, _), (_, writer)) in &pipes {
             let (own, from, to) = (std::process::id(), reader.as_raw_fd(), writer.as_raw_fd());
             script += &format!("\"$0\" </proc/{own}/fd/{from} >/proc/{own}/fd/{to} & ");
         }
-        let shell = self.start(self.under("sh").args(["-c", &(script + "wait")]).arg(programs::puppet()));
+        let shell = self.start(self.under("sh").args(["-c", &(script + "wait")]).arg(program));
         let ranks = pipes.map(|((_reader, input), (output, _writer))| Job::new(self, 0, input, output, None).ready(""));
         (shell, ranks)
     }
