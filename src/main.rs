@@ -2,6 +2,7 @@
 
 mod commands;
 mod dropin;
+mod health;
 mod job;
 mod keeper;
 mod libraries;
@@ -53,6 +54,8 @@ enum Command {
     Verify(verify::Args),
     /// Show a job's state and memory, or every job's
     Status(status::Args),
+    /// Check this machine, and what would block a job's suspend
+    Doctor(commands::doctor::Args),
     /// Print the path of the library to preload
     LibPath(lib_path::Args),
     /// Control the helper process that copies for jobs
@@ -79,6 +82,7 @@ impl Command {
             Self::Inspect(args) => inspect::run(args),
             Self::Verify(args) => verify::run(args),
             Self::Status(args) => status::run(args),
+            Self::Doctor(args) => commands::doctor::run(args),
             Self::LibPath(args) => lib_path::run(args),
             Self::Keeper(command) => commands::keeper::run(command),
             Self::Demo(args) => gpunap_bench::demo(args).map_err(failed),

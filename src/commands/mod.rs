@@ -1,5 +1,6 @@
 //! One module for each subcommand.
 
+pub mod doctor;
 pub mod inspect;
 pub mod keeper;
 pub mod lib_path;

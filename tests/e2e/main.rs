@@ -12,6 +12,8 @@ mod built_in;
 mod control;
 mod cycle;
 mod dropin;
+mod dropin_doctor;
+mod dropin_sharing;
 mod exactness;
 mod faults;
 mod frameworks;

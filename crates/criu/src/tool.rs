@@ -73,12 +73,15 @@ impl Criu {
         &self.version
     }
 
+    /// Checks that this process has the privileges that dumps and restores need.
+    pub fn check_privileges() -> Result<()> {
+        missing_privileges(&procfs::text("/proc/self/status"))
+            .map_or(Ok(()), |problem| Err(Error::Unavailable(problem)))
+    }
+
     /// Checks that this process has the privileges, and the kernel the features, that dumps and restores need.
     pub fn check(&self) -> Result<()> {
-        let status = procfs::text("/proc/self/status");
-        if let Some(problem) = missing_privileges(&status) {
-            return Err(Error::Unavailable(problem));
-        }
+        Self::check_privileges()?;
         let (status, text) = output(&self.program, &["--no-default-config", "check"])
             .cannot(|| format!("run {}", self.program.display()))?;
         if status.success() {

@@ -66,6 +66,11 @@ impl Device {
         self.text(sys::cuDeviceGetName)
     }
 
+    /// Whether it is a MIG instance. Only its name tells, as in `NVIDIA A100-SXM4-40GB MIG 1g.5gb`.
+    pub fn is_mig(self) -> bool {
+        self.name().is_ok_and(|name| name.split(' ').any(|word| word == "MIG"))
+    }
+
     /// The identity that all processes agree on.
     pub fn uuid(self) -> Result<Uuid> {
         // SAFETY: `out` gives a valid place.

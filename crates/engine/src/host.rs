@@ -149,8 +149,13 @@ pub fn worker() -> std::thread::Builder {
 
 /// The bytes that this process can still take without meeting the OOM killer, on the machine and in its cgroups.
 pub fn available() -> u64 {
+    available_to("self")
+}
+
+/// The same for the process that has this name in `/proc`.
+pub fn available_to(process: impl std::fmt::Display) -> u64 {
     let machine = field(Path::new("/proc/meminfo"), "MemAvailable:").map_or(u64::MAX, |kib| kib << 10);
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let groups = fs::read_to_string(format!("/proc/{process}/cgroup")).unwrap_or_default();
     let in_groups = groups.lines().filter_map(|line| {
         let (root, names, path) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
             [_, "", path] => ("/sys/fs/cgroup", ["memory.max", "memory.current", ""], path),

@@ -21,6 +21,7 @@ pub use load::{load, stream_in};
 pub use moves::{Endpoint, Move, Progress};
 pub use pool::{Backing, Pool, SLAB};
 pub use save::save;
+pub use shared::has_huge_tmpfs;
 pub use shelf::Shelf;
 pub use window::Window;
 

@@ -10,11 +10,20 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::OnceLock;
 
+fn mount() -> Option<&'static OwnedFd> {
+    static MOUNT: OnceLock<Option<OwnedFd>> = OnceLock::new();
+    MOUNT.get_or_init(|| owned(huge_tmpfs()).or_else(in_user_namespace)).as_ref()
+}
+
+/// Whether this process may make a tmpfs with huge pages for a shared pool.
+pub fn has_huge_tmpfs() -> bool {
+    mount().is_some()
+}
+
 /// An empty file in memory, with huge pages where they can be had.
 pub(crate) fn file() -> io::Result<File> {
-    static MOUNT: OnceLock<Option<OwnedFd>> = OnceLock::new();
     let flags = libc::O_TMPFILE | libc::O_RDWR | libc::O_CLOEXEC;
-    let huge = MOUNT.get_or_init(|| owned(huge_tmpfs()).or_else(in_user_namespace)).as_ref();
+    let huge = mount();
     // SAFETY: the mount's descriptor is open, and the names are C strings.
     let file = unsafe {
         huge.and_then(|mount| owned(libc::openat(mount.as_raw_fd(), c".".as_ptr(), flags, 0o600)))

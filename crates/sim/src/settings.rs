@@ -16,6 +16,8 @@ pub struct Settings {
     pub version: i32,
     pub exclusive: bool,
     pub fresh_is_zero: bool,
+    pub mps: bool,
+    pub mig: bool,
 }
 
 /// The settings, or `INVALID_VALUE` if one is malformed.
@@ -45,6 +47,8 @@ fn read() -> Result<Settings> {
     let exclusive = parse("GPUNAP_SIM_EXCLUSIVE", 0u8)?;
     let fresh = parse("GPUNAP_SIM_FRESH", String::from("garbage"))?;
     valid(devices <= MAX_DEVICES && exclusive <= 1 && ["garbage", "zero"].contains(&fresh.as_str()))?;
+    let partition = parse("GPUNAP_SIM_PARTITION", String::from("none"))?;
+    valid(["none", "mps", "mig"].contains(&partition.as_str()))?;
     Ok(Settings {
         dir,
         devices,
@@ -52,6 +56,8 @@ fn read() -> Result<Settings> {
         version: parse("GPUNAP_SIM_DRIVER_VERSION", 13000)?,
         exclusive: exclusive == 1,
         fresh_is_zero: fresh == "zero",
+        mps: partition == "mps",
+        mig: partition == "mig",
     })
 }
 

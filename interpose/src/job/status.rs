@@ -5,7 +5,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard};
 use std::time::Duration;
 
 use gpunap_driver::{Device, MIN_DRIVER, attribute};
-use gpunap_protocol::job::{Driver, State, Status};
+use gpunap_protocol::job::{Driver, Sharing, State, Status};
 use gpunap_protocol::{Failure, Kind, keeper};
 
 use crate::memory::{MEMORY, Memory};
@@ -54,7 +54,9 @@ pub fn note(memory: &Memory) -> Vec<Failure> {
         let reason = format!("its driver (CUDA {major}.{minor}) cannot checkpoint; install NVIDIA driver 570 or later");
         blockers.insert(0, Kind::Unsupported.because(reason));
     }
-    if memory.tracked().into_keys().any(|device: Device| device.has(attribute::MPS)) {
+    let devices: Vec<Device> = memory.tracked().into_keys().collect();
+    let devices = if devices.is_empty() { Device::all().unwrap_or_default() } else { devices };
+    if devices.iter().any(|device| device.has(attribute::MPS)) {
         blockers.push(Kind::Unsupported.because("it runs under MPS, which the driver cannot checkpoint"));
     }
     if may_use_peer_memory() {
@@ -62,10 +64,15 @@ pub fn note(memory: &Memory) -> Vec<Failure> {
             "it uses InfiniBand while nvidia-peermem is loaded, so a network card may be holding its GPU memory";
         blockers.push(Kind::Unsupported.because(reason));
     }
+    if devices.iter().any(|device| device.is_mig()) {
+        blockers.push(Kind::Unsupported.because("it runs on a MIG instance, which the driver cannot checkpoint"));
+    }
+    let sharing = Sharing { own_pid: std::process::id(), peers: memory.sharers().into_iter().collect() };
     let mut board = board();
     board.tracked_bytes = memory.own().map(|(_, buffer)| buffer.size).sum();
     board.buffers = memory.own().count() as u64;
     board.driver_bytes = memory.untracked.values().map(|entry| entry.size).sum();
+    board.sharing = sharing;
     board.blockers.clone_from(&blockers);
     blockers
 }

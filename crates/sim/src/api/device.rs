@@ -32,6 +32,7 @@ fn attribute(attribute: i32, device: usize) -> Result<i32> {
         75 => 9,         // compute capability, major
         81 => 228 << 10, // shared memory per multiprocessor
         97 => 227 << 10, // shared memory per block, opted in
+        133 => settings()?.mps.into(),
         131 | 134 => -1, // NUMA nodes
         // Overlap, host mapping, concurrent kernels, unified addressing, priorities, managed memory, host pointers,
         // host registration, VMM, descriptors, read-only registration, pools, 64-bit and NOR stream waits.
@@ -54,7 +55,7 @@ entry_points! {
 
     fn cuDeviceGetName @ 2000: (name: Out<u8>, capacity: i32, ordinal: i32) {
         device(ordinal)?;
-        name.set_text("gpunap simulated GPU", capacity)
+        name.set_text(if settings()?.mig { "gpunap simulated GPU MIG 1g.4gb" } else { "gpunap simulated GPU" }, capacity)
     }
 
     fn cuDeviceGetUuid @ 9020 | cuDeviceGetUuid_v2 @ 11040: (out: Out<[u8; 16]>, ordinal: i32) {
