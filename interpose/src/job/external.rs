@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use gpunap_driver::{Context, Process, ProcessState, Reservation, Stream};
 use gpunap_engine::host;
+use gpunap_protocol::descriptors::RaisedLimit;
 use gpunap_protocol::job::{ResumeOptions, State};
 use gpunap_protocol::{Bytes, Kind, Method, Result, socket};
 
@@ -42,7 +43,8 @@ impl Machine {
     }
 
     fn save_and_lock(&mut self) -> Result<()> {
-        let _limit = self.prepare()?;
+        let _limit = RaisedLimit::raise();
+        self.prepare()?;
         let memory = &mut *memory();
         status::set_state(State::Suspending);
         self.control.stop_at_lock = true;
@@ -59,7 +61,7 @@ impl Machine {
     /// Loads the buffers and opens the gate. After a failure it holds none of them.
     fn load_and_proceed(&mut self) -> Result<()> {
         if status::state() == State::Resuming {
-            let _limit = gpunap_protocol::descriptors::RaisedLimit::raise();
+            let _limit = RaisedLimit::raise();
             let memory = &mut *memory();
             self.control.note_unlock();
             self.check_room(memory).and_then(|()| self.come_back(memory, ResumeOptions::default())).inspect_err(
