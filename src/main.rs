@@ -56,6 +56,8 @@ enum Command {
     Status(status::Args),
     /// Check this machine, and what would block a job's suspend
     Doctor(commands::doctor::Args),
+    /// Show which kernels of a job dirty how much, or what one launch from a file writes
+    Explain(commands::explain::Args),
     /// Print the path of the library to preload
     LibPath(lib_path::Args),
     /// Control the helper process that copies for jobs
@@ -83,6 +85,7 @@ impl Command {
             Self::Verify(args) => verify::run(args),
             Self::Status(args) => status::run(args),
             Self::Doctor(args) => commands::doctor::run(args),
+            Self::Explain(args) => commands::explain::run(args),
             Self::LibPath(args) => lib_path::run(args),
             Self::Keeper(command) => commands::keeper::run(command),
             Self::Demo(args) => gpunap_bench::demo(args).map_err(failed),

@@ -8,6 +8,7 @@
 //! - In a forked child every call passes through.
 
 mod api;
+mod dirty;
 mod fork;
 mod gate;
 mod hooks;

@@ -9,6 +9,7 @@ use gpunap_driver::{Access, Context, Device, Physical, Properties, Reservation, 
 use gpunap_protocol::descriptors::Guarded;
 use gpunap_protocol::{Bytes, Failure, Item, Kind};
 
+use crate::dirty;
 use crate::sharing::{Foreign, Origin, marks};
 
 /// GPU memory that is set aside on each device, so that a checkpoint has room to work when the GPU is full.
@@ -88,6 +89,10 @@ pub struct Buffer {
     pub exported: bool,
     /// How many of those exports no importer has answered for.
     pub unclaimed: u32,
+    /// Whether it has ever been shared by CUDA IPC, so that another process may write it.
+    pub lent: bool,
+    /// The last interval of dirty tracking in which it was mapped or unmapped.
+    pub remapped: u64,
 }
 
 /// A buffer, or a part of one, at an address.
@@ -141,6 +146,8 @@ impl Buffer {
             imported: false,
             exported: false,
             unclaimed: 0,
+            lent: false,
+            remapped: u64::MAX,
         }
     }
 
@@ -210,7 +217,11 @@ impl Memory {
 
     /// Enters a mapping that exists.
     pub fn add_mapping(&mut self, address: u64, mapping: Mapping) {
-        self.buffers.entry(mapping.buffer).and_modify(|buffer| buffer.mappings += 1);
+        let interval = dirty::remapped(address, Some(&mapping));
+        if let Some(buffer) = self.buffers.get_mut(&mapping.buffer) {
+            (buffer.mappings, buffer.remapped) = (buffer.mappings + 1, interval);
+            buffer.lent |= buffer.lender.is_some();
+        }
         self.mappings.insert(address, mapping);
     }
 
@@ -218,7 +229,10 @@ impl Memory {
     pub fn remove_mapping(&mut self, address: u64) {
         if let Some(mapping) = self.mappings.remove(&address) {
             self.revive(address..address + mapping.size);
-            self.buffers.entry(mapping.buffer).and_modify(|buffer| buffer.mappings -= 1);
+            let interval = dirty::remapped(address, None);
+            if let Some(buffer) = self.buffers.get_mut(&mapping.buffer) {
+                (buffer.mappings, buffer.remapped) = (buffer.mappings - 1, interval);
+            }
             self.collect(mapping.buffer);
         }
     }

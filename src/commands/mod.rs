@@ -1,6 +1,7 @@
 //! One module for each subcommand.
 
 pub mod doctor;
+pub mod explain;
 pub mod inspect;
 pub mod keeper;
 pub mod lib_path;

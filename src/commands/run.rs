@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use gpunap_protocol::job::Driver;
-use gpunap_protocol::{Result, keeper};
+use gpunap_protocol::{Result, dirty, keeper};
 
 use crate::libraries::{PRELOAD, SIM};
 use crate::snapshot::supervise::{Plan, supervise};
@@ -34,6 +34,10 @@ pub struct Args {
     snapshots: bool,
     #[command(flatten)]
     plan: Plan,
+    /// How to find changed memory: verified (fingerprints, skipped where memory is proved clean), shadow
+    /// (predictions alone while all are proved) or scan (fingerprints alone, no launch tracking)
+    #[arg(long, value_name = "MODE", env = dirty::VARIABLE, default_value_t)]
+    dirty: dirty::Mode,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -80,6 +84,7 @@ impl Args {
             let folder = SIM.path()?.parent().map(OsString::from);
             program.env("LD_LIBRARY_PATH", joined([folder, std::env::var_os("LD_LIBRARY_PATH")]));
         }
+        program.env(dirty::VARIABLE, self.dirty.to_string());
         program.env_remove(keeper::VARIABLE);
         if !self.no_keeper {
             let driver = Driver { simulated: self.sim, environment: Driver::own_environment(), ..Driver::default() };

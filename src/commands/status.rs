@@ -76,8 +76,8 @@ impl fmt::Display for Overview {
         }
         write!(
             f,
-            "{:>8}  {:15}  {:15}  {:>10}  {:>14}  {:>16}",
-            "PID", "NAME", "STATE", "TRACKED", "LEFT TO DRIVER", "HOST MEMORY HELD"
+            "{:>8}  {:15}  {:15}  {:>10}  {:>15}  {:>14}  {:>16}",
+            "PID", "NAME", "STATE", "TRACKED", "PREDICTED DIRTY", "LEFT TO DRIVER", "HOST MEMORY HELD"
         )?;
         for Row { pid, name, status } in &self.processes {
             let state = match status.progress_bytes {
@@ -85,7 +85,8 @@ impl fmt::Display for Overview {
                 done => format!("{} {}%", status.state, (done * 100 / status.tracked_bytes.max(1)).min(100)),
             };
             let [tracked, driver, host] = [status.tracked_bytes, status.driver_bytes, status.host_bytes].map(Bytes);
-            write!(f, "\n{pid:>8}  {name:15}  {state:15}  {tracked:>10}  {driver:>14}  {host:>16}")?;
+            let dirty = status.dirty.predicted_bytes.map_or("-".into(), |bytes| Bytes(bytes).to_string());
+            write!(f, "\n{pid:>8}  {name:15}  {state:15}  {tracked:>10}  {dirty:>15}  {driver:>14}  {host:>16}")?;
         }
         for Row { pid, status, .. } in &self.processes {
             if status.state == State::Locked {
@@ -96,6 +97,10 @@ impl fmt::Display for Overview {
             }
             if let Some(cause) = &status.stalled {
                 write!(f, "\nProcess {pid} keeps trying to load its buffers: {cause}.")?;
+            }
+            if status.dirty.missed_bytes > 0 {
+                let missed = Bytes(status.dirty.missed_bytes);
+                write!(f, "\nIn process {pid}, fingerprints have found {missed} that predictions missed.")?;
             }
             status
                 .blockers

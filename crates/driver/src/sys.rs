@@ -92,6 +92,23 @@ calls! {
         shared: u32, stream: Handle, params: *mut *mut c_void, extra: *mut *mut c_void
     );
 
+    cuModuleGetFunctionCount(count: *mut u32, module: Handle);
+    cuLibraryGetKernelCount(count: *mut u32, library: Handle);
+    cuFuncGetName(name: *mut *const c_char, function: Handle);
+    cuFuncGetModule(module: *mut Handle, function: Handle);
+    cuFuncGetParamInfo(function: Handle, index: usize, offset: *mut usize, size: *mut usize);
+    cuKernelGetName(name: *mut *const c_char, kernel: Handle);
+    cuKernelGetLibrary(library: *mut Handle, kernel: Handle);
+    cuKernelGetParamInfo(kernel: Handle, index: usize, offset: *mut usize, size: *mut usize);
+
+    cuGraphGetNodes(graph: Handle, nodes: *mut Handle, count: *mut usize);
+    cuGraphNodeGetType(node: Handle, kind: *mut u32);
+    cuGraphKernelNodeGetParams_v2(node: Handle, params: *mut c_void);
+    cuGraphKernelNodeGetAttribute(node: Handle, attribute: u32, value: *mut [u64; 8]);
+    cuGraphMemcpyNodeGetParams(node: Handle, params: *mut c_void);
+    cuGraphMemsetNodeGetParams(node: Handle, params: *mut c_void);
+    cuGraphChildGraphNodeGetGraph(node: Handle, graph: *mut Handle);
+
     cuMemGetInfo_v2(free: *mut u64, total: *mut u64);
     cuMemAlloc_v2(address: *mut u64, size: u64);
     cuMemFree_v2(address: u64);

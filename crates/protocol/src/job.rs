@@ -14,6 +14,8 @@ use crate::{Failure, Item, Transfer};
 pub enum Request {
     /// Answers with a [`Status`], at once.
     Status,
+    /// Answers with a [`crate::dirty::Explanation`], without pausing the process.
+    Explain,
     /// Closes the gate and waits for the GPU's work, or fails with the gate open. Answers with [`Sharing`].
     Pause {
         /// How long to try.
@@ -142,6 +144,8 @@ pub struct Status {
     pub driver_bytes: u64,
     /// Host memory that holds its copy of GPU data.
     pub host_bytes: u64,
+    /// What it predicts to have changed since the last checkpoint.
+    pub dirty: crate::dirty::Summary,
     /// How many of the tracked bytes the operation in progress has dealt with.
     pub progress_bytes: u64,
     /// Completed suspends and snapshots.

@@ -5,6 +5,7 @@
 
 mod channel;
 pub mod descriptors;
+pub mod dirty;
 mod failure;
 pub mod job;
 pub mod keeper;

@@ -144,5 +144,6 @@ pub fn lend(id: u64, borrower: u32) -> Result<Guarded<OwnedFd>> {
     }
     let descriptor = Guarded::new(buffer.share()?.try_clone_to_owned()?);
     buffer.borrowers.extend((borrower != std::process::id()).then_some(borrower));
+    buffer.lent = true;
     Ok(descriptor)
 }

@@ -9,6 +9,7 @@ use gpunap_protocol::keeper::{self, Order};
 use gpunap_protocol::{Bytes, Channel, Failure, Kind, Method, Result, socket};
 
 use super::{Machine, beside_keepers, expect, residence, status, timed};
+use crate::dirty::forecast;
 use crate::memory::{Memory, memory};
 
 /// What a resume wants free beyond the estimate of the driver's state, if the GPU had that much to spare before.
@@ -23,7 +24,8 @@ impl Machine {
         self.prepare()?;
         let memory = &mut *memory();
         let method = match (options.full, options.check) {
-            (false, _) => Method::Scan,
+            (false, false) => Method::ScanForecast,
+            (false, true) => Method::Scan,
             (true, false) => Method::CopyAll,
             (true, true) => Method::ScanAndCopyAll,
         };
@@ -42,6 +44,7 @@ impl Machine {
                 }
             }
         };
+        forecast::score(&report.transfer);
         self.check_due = options.check || folder.is_some();
         self.settle(memory, State::Suspended);
         let mut board = status::board();
@@ -121,7 +124,8 @@ impl Machine {
         residence::bury_dead(memory, &self.contexts)
     }
 
-    /// The orders of the next save, each with the index of its GPU.
+    /// The orders of the next save, each with the index of its GPU. [`Method::ScanForecast`] stands for whatever
+    /// dirty tracking allows.
     fn orders(&mut self, memory: &Memory, method: Method) -> Result<Vec<(usize, Order)>> {
         let mut bytes = [[0; 4]; 8];
         socket::random(bytes.as_flattened_mut())?;
@@ -134,7 +138,11 @@ impl Machine {
             method,
             items: memory.items(gpu.device),
         };
-        Ok(self.gpus.iter().map(order).enumerate().filter(|(_, order)| !order.items.is_empty()).collect())
+        let mut orders: Vec<_> =
+            self.gpus.iter().map(order).enumerate().filter(|(_, it)| !it.items.is_empty()).collect();
+        forecast::attach(memory, orders.iter_mut().map(|(_, order)| order));
+        status::board().dirty.predicted_bytes = Some(0);
+        Ok(orders)
     }
 
     pub(super) fn save_and_leave(

@@ -99,6 +99,7 @@ pub fn bury_dead(memory: &mut Memory, contexts: &[(Context, Device)]) -> Result<
     let dead = std::mem::take(&mut memory.dead);
     let mut pieces = Vec::new();
     for range in dead {
+        crate::dirty::zeroed(range.clone());
         let mut at = range.start;
         while at < range.end {
             let tracked = memory.mapping_at(at).and_then(|(start, mapping)| {

@@ -57,6 +57,9 @@ impl Machine {
             gpu.uuid = device_map.iter().find(|(old, _)| *old == gpu.uuid).map_or(gpu.uuid, |&(_, new)| new);
         }
         self.control.device_map = device_map;
+        if request.restored {
+            crate::dirty::forecast::restored();
+        }
         let mut board = status::board();
         board.restores += u64::from(request.restored);
         board.keeper = request.keeper.or(board.keeper.take());

@@ -8,6 +8,7 @@ use gpunap_driver::{Device, MIN_DRIVER, attribute};
 use gpunap_protocol::job::{Driver, Sharing, State, Status};
 use gpunap_protocol::{Failure, Kind, keeper};
 
+use crate::dirty::forecast;
 use crate::memory::{MEMORY, Memory};
 use crate::route::real;
 use crate::{lock, lock_within};
@@ -88,11 +89,16 @@ fn may_use_peer_memory() -> bool {
 
 /// The status now.
 pub fn current() -> Status {
+    forecast::catch_up();
     // In every other state the ledger is as it was noted when the gate closed.
     if let Some(memory) = (state() == State::Running).then(|| lock_within(&MEMORY, Duration::from_millis(50))).flatten()
         && state() == State::Running
     {
         note(&memory);
+        let predicted = forecast::predicted_bytes(&memory);
+        board().dirty.predicted_bytes = Some(predicted);
     }
-    Status { progress_bytes: PROGRESS.load(Ordering::Relaxed), ..board().clone() }
+    let noted = board().clone();
+    let dirty = forecast::summary(noted.dirty.predicted_bytes);
+    Status { progress_bytes: PROGRESS.load(Ordering::Relaxed), dirty, ..noted }
 }

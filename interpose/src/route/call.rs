@@ -30,6 +30,11 @@ impl<'a> Call<'a> {
         Self { arguments, target, name }
     }
 
+    /// The entry point's name. It is empty if the table lacks it.
+    pub fn name(&self) -> &'static str {
+        self.name.to_str().unwrap_or_default()
+    }
+
     /// Whether the null stream means the calling thread's stream in this call.
     pub fn is_per_thread(&self) -> bool {
         let name = self.name.to_bytes();

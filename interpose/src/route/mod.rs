@@ -16,7 +16,7 @@ pub use call::Call;
 use gpunap_driver::code;
 
 use crate::table::ENTRIES;
-use crate::{fork, gate};
+use crate::{dirty, fork, gate};
 
 /// What happens around a call. A hook returns the `CUresult`.
 ///
@@ -28,6 +28,12 @@ pub enum Class {
     Gated,
     /// It waits at the gate, and may write to any device memory.
     Writes,
+    /// It waits at the gate, and if it succeeds, dirty tracking reads from its arguments what it writes.
+    Writing(unsafe fn(&Call)),
+    /// It waits at the gate, and dirty tracking is told before it is made.
+    Before(unsafe fn(&Call)),
+    /// It waits at the gate, and dirty tracking is told if it succeeds.
+    After(unsafe fn(&Call)),
     /// It waits at the gate, and a hook does it.
     Hook(unsafe fn(&Call) -> i32),
     /// A hook does it at once.
@@ -162,7 +168,29 @@ unsafe extern "C" fn dispatch(arguments: &Arguments, number: u32) -> i32 {
         Class::Ungated(hook) => run(hook),
         class => match (gate::enter(), class) {
             (Some(_inside), Class::Hook(hook)) => run(hook),
-            (_inside, _) => call.forward(),
+            // SAFETY: the table pairs each class with its entry points.
+            (_inside, class) => unsafe { forward_observed(&call, class) },
         },
     }
+}
+
+/// Makes a call, and shows it to dirty tracking as its class says. That goes for a call within another one too.
+///
+/// # Safety
+/// `class` must be the call's.
+#[inline]
+unsafe fn forward_observed(call: &Call, class: Class) -> i32 {
+    // SAFETY: the caller vouches for the pair.
+    let observe = |observer| unsafe { dirty::observe(observer, call) };
+    if let Class::Before(observer) = class {
+        observe(observer);
+    }
+    let result = call.forward();
+    match class {
+        Class::Writing(observer) | Class::After(observer) if result == code::SUCCESS => observe(observer),
+        Class::Writing(_) => observe(dirty::failed),
+        Class::Writes => observe(dirty::unmodelled),
+        _ => {}
+    }
+    result
 }

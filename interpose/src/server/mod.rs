@@ -44,7 +44,7 @@ pub fn start() {
 }
 
 /// Runs `spawn` with all signals blocked. Its thread and theirs inherit that, so the application's never land there.
-fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: all zeros is a valid sigset_t, and the old mask is put back.
     unsafe {
         let (mut all, mut old): (libc::sigset_t, libc::sigset_t) = std::mem::zeroed();

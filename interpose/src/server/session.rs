@@ -9,6 +9,7 @@ use gpunap_protocol::job::Request;
 use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
 
 use super::Shared;
+use crate::dirty::forecast;
 use crate::hooks::ipc;
 use crate::job::{MACHINE, Machine, status};
 use crate::memory::memory;
@@ -61,6 +62,7 @@ impl Session<'_> {
         let doorbell = self.shared.doorbell.as_raw_fd();
         match request {
             Request::Status => channel.send(&Ok::<_, Failure>(status::current())),
+            Request::Explain => channel.send(&Ok::<_, Failure>(forecast::explain(|| status::current().dirty))),
             Request::Pause { timeout_ms } => channel.send(&self.machine()?.pause(Duration::from_millis(timeout_ms))),
             Request::Suspend(options) => {
                 channel.send(&self.machine()?.suspend(options, descriptors.first().map(AsFd::as_fd)))

@@ -113,6 +113,11 @@ impl Module {
         self.sources.iter().filter_map(|source| source.bytes.as_ref()).map(|bytes| bytes.len()).sum()
     }
 
+    /// Whether a device of version `sm` runs code built from this PTX. If not, there is no use in opening it.
+    pub fn is_what_runs(&self, sm: u32) -> bool {
+        self.choose(Some(sm)).is_some_and(|(_, runs)| runs)
+    }
+
     /// Decompresses and indexes the PTX that best describes the code that a device of version `sm` runs.
     /// Without a device, it takes the newest PTX and assumes that this is what runs.
     pub fn open(&self, sm: Option<u32>) -> Result<Ptx, Error> {

@@ -1,0 +1,166 @@
+//! The calls that have not been folded into the marks yet.
+//!
+//! Threads are dealt out over a fixed number of lanes, so a lane's lock is seldom contended and memory does not grow
+//! with their number. A full page goes to the worker. A thread that finds the worker too far behind folds a page
+//! itself, so nothing is ever dropped.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::hash::{BuildHasherDefault, Hasher};
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use gpunap_driver::sys::Handle;
+use gpunap_protocol::dirty::Source;
+use gpunap_shadow::{Tier, Write, limits};
+
+use super::graphs::Graph;
+use super::handles::{self, Kernel};
+use super::launches::Launch;
+use super::tracker::tracker;
+use super::worker;
+use crate::lock;
+
+const LANES: usize = 16;
+const PAGE_EVENTS: usize = 1024;
+const PAGE_BYTES: usize = 128 << 10;
+
+/// Something that may have written.
+#[derive(Clone)]
+pub enum Event {
+    /// A launch. Its packed parameters are a part of the bytes that come with the event.
+    Launch {
+        kernel: Arc<Kernel>,
+        grid: [u32; 3],
+        block: [u32; 3],
+        params: Range<usize>,
+    },
+    Write(Source, Write),
+    Replay(Arc<Graph>),
+    /// Something whose writes cannot be told, by name.
+    Blind(&'static str, Tier),
+}
+
+/// Events, and the parameters of the launches among them.
+pub struct Page {
+    pub events: Vec<Event>,
+    pub bytes: Vec<u8>,
+}
+
+impl Page {
+    pub fn new() -> Self {
+        Self { events: Vec::with_capacity(PAGE_EVENTS), bytes: Vec::with_capacity(PAGE_BYTES) }
+    }
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.events.len() < self.events.capacity() && self.bytes.capacity() - self.bytes.len() >= limits::PARAM_BYTES
+    }
+}
+
+/// Handles are addresses that the driver chose, so one multiplication spreads them well enough.
+#[derive(Default)]
+struct HandleHasher(u64);
+
+impl Hasher for HandleHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_usize(byte.into()));
+    }
+
+    #[inline]
+    fn write_usize(&mut self, word: usize) {
+        self.0 = (self.0 ^ word as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(26);
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+struct Lane {
+    page: Page,
+    /// The kernels that have been launched through it since the last unload.
+    kernels: HashMap<Handle, Arc<Kernel>, BuildHasherDefault<HandleHasher>>,
+}
+
+#[repr(align(128))]
+struct Apart(Mutex<Lane>);
+
+static ALL: [Apart; LANES] = [const {
+    Apart(Mutex::new(Lane {
+        page: Page { events: Vec::new(), bytes: Vec::new() },
+        kernels: HashMap::with_hasher(BuildHasherDefault::new()),
+    }))
+}; LANES];
+
+/// This thread's lane, with room for one event.
+#[inline]
+fn lane() -> MutexGuard<'static, Lane> {
+    static DEALT: AtomicUsize = AtomicUsize::new(0);
+    thread_local! {
+        static OWN: Cell<usize> = const { Cell::new(LANES) };
+    }
+    let index = OWN.with(|own| {
+        if own.get() == LANES {
+            own.set(DEALT.fetch_add(1, Ordering::Relaxed) % LANES);
+        }
+        own.get()
+    });
+    loop {
+        let mut lane = lock(&ALL[index].0);
+        if lane.page.has_room() || worker::exchange(&mut lane.page) {
+            return lane;
+        }
+        drop(lane);
+        worker::fold_one(&mut tracker());
+    }
+}
+
+/// Notes an event that has no parameters.
+pub fn note(event: Event) {
+    lane().page.events.push(event);
+}
+
+/// Notes a launch.
+///
+/// # Safety
+/// The driver must have accepted it, in a call that has not returned to the application yet.
+#[inline]
+pub unsafe fn note_launch(launch: &Launch) {
+    let mut own = lane();
+    loop {
+        let Lane { page, kernels } = &mut *own;
+        if let Some(kernel) = kernels.get(&launch.function) {
+            // SAFETY: the caller vouches for the launch, and this is its kernel.
+            return page.events.push(unsafe { launch.event(kernel, &mut page.bytes) });
+        }
+        drop(own);
+        // SAFETY: the driver has accepted the handle.
+        let kernel = unsafe { handles::kernel(launch.function) };
+        own = lane();
+        own.kernels.insert(launch.function, kernel);
+    }
+}
+
+/// Has every lane look its kernels up again.
+pub fn forget_kernels() {
+    ALL.iter().for_each(|lane| lock(&lane.0).kernels.clear());
+}
+
+/// Folds everything that was noted before this call.
+pub fn flush(tracker: &mut super::tracker::Tracker) {
+    let mut taken = None;
+    for lane in &ALL {
+        let mut lane = lock(&lane.0);
+        if !lane.page.events.is_empty() {
+            let page = taken.get_or_insert_with(Page::new);
+            std::mem::swap(page, &mut lane.page);
+            drop(lane);
+            tracker.fold(page);
+        }
+    }
+    // Last, since a lane may have passed its page on meanwhile.
+    (0..worker::PAGES).take_while(|_| worker::fold_one(tracker)).for_each(drop);
+}
