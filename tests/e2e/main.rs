@@ -11,6 +11,7 @@ mod bad_input;
 mod built_in;
 mod control;
 mod cycle;
+mod dirty;
 mod dropin;
 mod dropin_doctor;
 mod dropin_sharing;

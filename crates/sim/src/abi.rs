@@ -30,6 +30,11 @@ impl<T> Out<T> {
         self.set(create()?)
     }
 
+    /// An element of the array that it points to.
+    pub fn at(&self, index: usize) -> Self {
+        Self(self.0.wrapping_add(index))
+    }
+
     /// The value of an argument that is read as well as written.
     pub fn get(&self) -> Result<T> {
         In(self.0).get()

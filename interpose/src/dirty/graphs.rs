@@ -99,6 +99,10 @@ impl Graph {
                 KERNEL => {
                     let (mut params, mut attribute) = (KernelNode::default(), [0; 8]);
                     sys::cuGraphKernelNodeGetParams_v2(node, (&raw mut params).cast()).ok()?;
+                    // The driver may answer with a function of its own making for a kernel that gpunap knows.
+                    if handles::is_known(params.kernel) {
+                        params.launch.function = 0;
+                    }
                     params.launch.function = [params.launch.function, params.kernel].into_iter().find(|&it| it != 0)?;
                     let asked = sys::cuGraphKernelNodeGetAttribute(node, DEVICE_UPDATABLE, &mut attribute);
                     if asked.is_ok() && attribute[0] as u32 != 0 {

@@ -196,6 +196,11 @@ pub unsafe fn library_kernels(call: &Call) {
     }
 }
 
+/// Whether a function or kernel handle has been seen.
+pub(super) fn is_known(handle: Handle) -> bool {
+    lock(&HANDLES).functions.contains_key(&handle)
+}
+
 /// The kernel behind a function or kernel handle. The driver is asked once, in ways that a capture allows.
 ///
 /// # Safety
@@ -238,13 +243,10 @@ unsafe fn owner_of(handle: Handle, kind: Kind) -> Option<Arc<Image>> {
 unsafe fn describe(handle: Handle, kind: Kind) -> Option<Kernel> {
     let get_name = if kind == Kind::Bound { sys::cuFuncGetName } else { sys::cuKernelGetName };
     let get_param = if kind == Kind::Bound { sys::cuFuncGetParamInfo } else { sys::cuKernelGetParamInfo };
-    let mut name = std::ptr::null();
-    // SAFETY: the caller vouches for the handle, and the place is valid.
-    unsafe { get_name(&mut name, handle) }.ok().filter(|()| !name.is_null())?;
     let mut params: Vec<Range<usize>> = Vec::new();
     loop {
         let (mut offset, mut size) = (0, 0);
-        // SAFETY: as above.
+        // SAFETY: the caller vouches for the handle, and the places are valid.
         match unsafe { get_param(handle, params.len(), &mut offset, &mut size) } {
             Ok(()) if params.len() < limits::PARAM_BYTES => {
                 params.push(offset..offset.checked_add(size).filter(|&end| end <= limits::PARAM_BYTES)?);
@@ -254,6 +256,9 @@ unsafe fn describe(handle: Handle, kind: Kind) -> Option<Kernel> {
             _ => return None,
         }
     }
+    let mut name = std::ptr::null();
+    // SAFETY: as above.
+    unsafe { get_name(&mut name, handle) }.ok().filter(|()| !name.is_null())?;
     // SAFETY: the driver's C string, which lives as long as the kernel.
     Some(Kernel::new(unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned(), params))
 }

@@ -48,6 +48,11 @@ entry_points! {
         version.set(settings()?.version)
     }
 
+    // It has no private tables.
+    fn cuGetExportTable @ 3000: (_table: usize, _id: usize) {
+        Err(INVALID_VALUE)
+    }
+
     fn cuGetErrorName @ 6000: (code: i32, out: Out<*const u8>) {
         set_text(&out, describe(code).map(|(name, _)| name.as_ptr()))
     }

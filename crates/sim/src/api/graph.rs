@@ -1,5 +1,6 @@
 //! Stream capture, and the graphs that it makes.
 
+use super::node::{NODES, Node};
 use crate::abi::{Out, entry_points};
 use crate::capture::{self, Capture};
 use crate::context::Context;
@@ -8,13 +9,20 @@ use crate::stream::Stream;
 use crate::table::{Handle, Table};
 use crate::work::Work;
 
-static GRAPHS: Table<Vec<Work>> = Table::new();
-static EXECUTABLES: Table<Vec<Work>> = Table::new();
+/// Each graph's nodes, in the order in which they run.
+pub(super) static GRAPHS: Table<Vec<Handle>> = Table::new();
+/// Each executable's work, with the node that it was instantiated from.
+pub(super) static EXECUTABLES: Table<Vec<(Handle, Work)>> = Table::new();
+
+pub(super) fn work_of(graph: Handle) -> Result<Vec<(Handle, Work)>> {
+    let nodes = GRAPHS.get(graph).map_err(|_| INVALID_VALUE)?;
+    nodes.iter().map(|&node| Ok((node, NODES.get(node)?.work.clone()))).collect()
+}
 
 fn instantiate(out: &Out<Handle>, graph: Handle) -> Result {
     Context::current()?;
-    let graph = GRAPHS.get(graph).map_err(|_| INVALID_VALUE)?;
-    out.set_with(|| Ok(EXECUTABLES.add(graph.to_vec())))
+    let work = work_of(graph)?;
+    out.set_with(|| Ok(EXECUTABLES.add(work)))
 }
 
 /// Writes a stream's `CUstreamCaptureStatus` and, if it is capturing, the capture's id.
@@ -48,7 +56,8 @@ entry_points! {
 
     fn cuStreamEndCapture @ 10000 | cuStreamEndCapture_ptsz @ 10000: (stream: Handle, out: Out<Handle>) {
         out.set(0)?;
-        out.set(GRAPHS.add(Capture::end(&*Stream::get(stream)?)?))
+        let work = Capture::end(&*Stream::get(stream)?)?;
+        out.set(GRAPHS.add(work.into_iter().map(|work| NODES.add(Node::new(work))).collect()))
     }
 
     fn cuStreamIsCapturing @ 10000 | cuStreamIsCapturing_ptsz @ 10000: (stream: Handle, status: Out<u32>) {
@@ -98,11 +107,11 @@ entry_points! {
     fn cuGraphLaunch @ 10000 | cuGraphLaunch_ptsz @ 10000: (executable: Handle, stream: Handle) {
         let (stream, work) = (Stream::get(stream)?, EXECUTABLES.get(executable).map_err(|_| INVALID_VALUE)?);
         stream.forbid_capture()?;
-        stream.enqueue(work.iter().cloned()).map(drop)
+        stream.enqueue(work.iter().map(|(_, work)| work.clone())).map(drop)
     }
 
     fn cuGraphDestroy @ 10000: (graph: Handle) {
-        GRAPHS.remove(graph).map(drop).map_err(|_| INVALID_VALUE)
+        GRAPHS.remove(graph).map_err(|_| INVALID_VALUE)?.iter().try_for_each(|&node| NODES.remove(node).map(drop))
     }
 
     fn cuGraphExecDestroy @ 10000: (executable: Handle) {

@@ -8,6 +8,7 @@ mod driver;
 mod graph;
 mod memory;
 mod module;
+mod node;
 mod pointer;
 mod pool;
 mod stream;
@@ -24,6 +25,7 @@ const EXPORTS: &[&[crate::abi::Export]] = &[
     graph::EXPORTS,
     memory::EXPORTS,
     module::EXPORTS,
+    node::EXPORTS,
     pointer::EXPORTS,
     pool::EXPORTS,
     stream::EXPORTS,

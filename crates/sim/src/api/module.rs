@@ -43,7 +43,7 @@ struct Configuration {
 }
 
 /// Packs a launch's parameters from an array of pointers to them, or takes the buffer that `extra` names.
-fn pack(function: &Function, pointers: &In<In<u8>>, extra: &In<usize>) -> Result<Vec<u8>> {
+pub(super) fn pack(function: &Function, pointers: &In<In<u8>>, extra: &In<usize>) -> Result<Vec<u8>> {
     const END: usize = 0;
     const BUFFER: usize = 1;
     const BUFFER_SIZE: usize = 2;
