@@ -75,6 +75,10 @@ impl Ptx {
             let reason = "the device runs code built for another architecture than the PTX";
             return Ok(Template::unproved(template.params().to_vec(), Tier::Guessed, reason.into()));
         }
+        if template.tier() == Tier::Proved && self.source(kernel).is_some_and(|it| it.contains(".blocksareclusters")) {
+            let reason = "its launch dimensions count clusters, not blocks";
+            return Ok(Template::unproved(template.params().to_vec(), Tier::Guessed, reason.into()));
+        }
         Ok(template)
     }
 
