@@ -143,8 +143,8 @@ fn reports_are_readable(world: World) {
         "{said}"
     );
     let table = job.gpunap("status").ok();
-    let row = table.lines().nth(1).unwrap().split_whitespace().take(7).collect::<Vec<_>>().join(" ");
-    assert_eq!(row, format!("{} puppet suspended 8.0 MiB 2.0 KiB", job.pid));
+    let row = table.lines().nth(1).unwrap().split_whitespace().take(9).collect::<Vec<_>>().join(" ");
+    assert_eq!(row, format!("{} puppet suspended 8.0 MiB 0 B 2.0 KiB", job.pid));
     assert!(table.contains("HOST MEMORY HELD"), "{table}");
     let phases = job.resume("")["phases"].to_string();
     assert!(phases.contains("driver restore"), "{phases}");

@@ -87,8 +87,8 @@ fn shadow_mode_copies_without_scanning(world: World) {
     let job = scribe(&world, "shadow");
     assert_eq!(round(&job, "stamp 1M 100; fill8 2M 1M"), proved([17, 0, 17]));
     assert_eq!(round(&job, ""), proved([0, 0, 0]));
-    // The chunks that were copied unseen have no fingerprints to compare with.
-    assert_eq!(round(&job, "scatter 5M"), ("guessed".into(), [128, 256, 18]));
+    // The resume has fingerprinted the chunks that were copied unseen.
+    assert_eq!(round(&job, "scatter 5M"), ("guessed".into(), [128, 256, 1]));
     assert_eq!(round(&job, "stamp 1M 100"), proved([1, 0, 1]));
 }
 
