@@ -96,6 +96,11 @@ impl Pinned {
         }
         Ok(pinned)
     }
+
+    /// Unregisters the range, and returns whether the driver has let go of it.
+    pub fn release(self) -> bool {
+        unregister(std::mem::ManuallyDrop::new(self).0)
+    }
 }
 
 impl Drop for Pinned {

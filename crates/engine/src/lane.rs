@@ -10,10 +10,20 @@ use gpunap_protocol::{Result, Transfer};
 use crate::host::Region;
 use crate::{CHUNK, GROUP};
 
-/// Pinned host memory. The pin is declared first so that it is dropped first.
+/// Pinned host memory.
 pub(crate) struct Staging {
-    _pin: Pinned,
-    region: Region,
+    pin: Option<Pinned>,
+    region: ManuallyDrop<Region>,
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        // A driver that fails here may also have failed to wait for copies that still use the memory.
+        if self.pin.take().is_some_and(Pinned::release) {
+            // SAFETY: the region is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.region) };
+        }
+    }
 }
 
 impl Staging {
@@ -69,7 +79,7 @@ impl Lane {
         let region = Region::map(len, 0, None, self.node)?;
         region.populate()?;
         // SAFETY: a Staging drops its pin before its region.
-        Ok(Staging { _pin: unsafe { Pinned::new(region.start(), len) }?, region })
+        Ok(Staging { pin: Some(unsafe { Pinned::new(region.start(), len) }?), region: ManuallyDrop::new(region) })
     }
 }
 
