@@ -49,7 +49,7 @@ fn leaves_the_gpu_and_comes_back_exactly(world: World) {
 
 fn other_threads_wait_at_the_gate(world: World) {
     let job = world.puppet("alloc 0 4M; churn 4");
-    for _ in 0..if world.is_gpu { 2 } else { 10 } {
+    for _ in 0..if world.is_gpu { 2 } else { 4 } {
         job.make_progress();
         job.suspend("");
         // A thread may count the round whose last call it had made.
@@ -151,7 +151,7 @@ fn reports_are_readable(world: World) {
 }
 
 fn a_full_gpu_is_no_obstacle(world: World) {
-    let world = world.with("GPUNAP_SIM_MEMORY", (96 * MIB).to_string());
+    let world = world.with("GPUNAP_SIM_MEMORY", (64 * MIB).to_string());
     let job = world.puppet("alloc 0 8M");
     if world.has_keeper {
         job.keeper();

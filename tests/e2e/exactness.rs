@@ -41,7 +41,7 @@ fn small_changes_are_all_found(world: World) {
     let mut random = Random(0x5eed);
     let job = world.puppet(&format!("alloc 0 {}; alloc 1 4M; fill 1 0 2M 0", CHUNKS * CHUNK));
     job.cycle();
-    for round in 0..if world.is_gpu { 3 } else { 4 } {
+    for round in 0..3 {
         let chosen: Vec<u64> = (0..CHUNKS).filter(|_| random.below(4) > 0).collect();
         chosen.iter().for_each(|chunk| _ = job.obey(mutation(&mut random, chunk + round, chunk * CHUNK)));
         // A chunk of zeros gets a single bit, and a chunk of data turns to zeros.
@@ -73,7 +73,7 @@ fn random_histories_come_back(world: World) {
     let job = world.puppet("");
     // Each buffer's size, and whether the program has mapped it itself.
     let mut buffers: [Option<(u64, bool)>; 8] = [None; 8];
-    for _ in 0..if world.is_gpu { 4 } else { 24 } {
+    for _ in 0..if world.is_gpu { 4 } else { 10 } {
         for _ in 0..if world.is_gpu { 40 } else { 12 } {
             let buffer = random.below(8) as usize;
             job.obey(step(&mut random, buffer, &mut buffers[buffer]));

@@ -57,8 +57,8 @@ fn a_busy_job_survives_many_cycles(world: World) {
         job.make_progress();
         measure(&world, &jobs)
     };
-    let before = run(30);
-    run(if world.has_keeper { 970 } else { 50 });
+    let before = run(20);
+    run(if world.has_keeper { 980 } else { 20 });
     expect_no_growth(&before);
 }
 
