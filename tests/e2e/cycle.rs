@@ -157,7 +157,8 @@ fn a_full_gpu_is_no_obstacle(world: World) {
         job.keeper();
     }
     let free: u64 = job.obey("hog").parse().unwrap();
-    assert!(free < 8 * MIB, "{free} bytes are still free");
+    // A real driver reports some memory as free that it will not give out.
+    assert!(free < if world.is_gpu { 32 * MIB } else { MIB }, "{free} bytes are still free");
     for _ in 0..2 {
         job.suspend("");
         job.resume("--check");
