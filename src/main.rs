@@ -13,10 +13,10 @@ mod units;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use gpunap_protocol::{Kind, Result};
 
-use commands::{inspect, lib_path, restore, resume, run, status, suspend, switch, verify};
+use commands::{completions, inspect, lib_path, restore, resume, run, status, suspend, switch, verify};
 
 /// Checkpoint and restore for unmodified CUDA programs, at PCIe speed.
 #[derive(Parser)]
@@ -64,9 +64,13 @@ enum Command {
     #[command(subcommand)]
     Keeper(commands::keeper::Command),
     /// Suspend, resume and verify a built-in workload
+    #[command(after_help = "Examples:\n  gpunap demo\n  gpunap demo --sim    without a GPU")]
     Demo(gpunap_bench::DemoArgs),
     /// Time gpunap beside cuda-checkpoint and the bare link
+    #[command(after_help = "Examples:\n  gpunap bench --list\n  gpunap bench --size 8G --json results.json")]
     Bench(gpunap_bench::BenchArgs),
+    /// Print a script that has a shell complete gpunap's commands and options
+    Completions(completions::Args),
     #[command(hide = true)]
     Workload(gpunap_bench::WorkloadArgs),
 }
@@ -90,6 +94,7 @@ impl Command {
             Self::Keeper(command) => commands::keeper::run(command),
             Self::Demo(args) => gpunap_bench::demo(args).map_err(failed),
             Self::Bench(args) => gpunap_bench::bench(args).map_err(failed),
+            Self::Completions(args) => completions::run(args, &Cli::command()),
             Self::Workload(args) => gpunap_bench::workload(args).map_err(failed),
         }
     }

@@ -12,6 +12,7 @@ use crate::output::Format;
 use crate::snapshot::{Metadata, Record, store_failure};
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  gpunap inspect ckpt")]
 pub struct Args {
     /// The store
     dir: PathBuf,

@@ -6,9 +6,13 @@ use gpunap_protocol::keeper::Request;
 use crate::job::Job;
 use crate::output;
 
+const EXAMPLE: &str = "Example:\n  gpunap suspend 4242 && gpunap keeper release 4242";
+
 #[derive(clap::Subcommand)]
+#[command(after_help = EXAMPLE)]
 pub enum Command {
     /// Have a job's keeper give up its own GPU memory until it is next needed
+    #[command(after_help = EXAMPLE)]
     Release {
         /// The job
         #[arg(value_parser = super::pid)]

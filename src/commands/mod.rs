@@ -1,10 +1,12 @@
 //! One module for each subcommand.
 
+pub mod completions;
 pub mod doctor;
 pub mod explain;
 pub mod inspect;
 pub mod keeper;
 pub mod lib_path;
+mod prometheus;
 pub mod restore;
 pub mod resume;
 pub mod run;

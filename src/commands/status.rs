@@ -11,10 +11,18 @@ use crate::output::Format;
 use crate::process;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  gpunap status
+  gpunap status 4242 --json
+  gpunap status --prometheus > gpunap.tmp && mv gpunap.tmp gpunap.prom")]
 pub struct Args {
     /// The job: this process and all below it [default: every job that you may see]
     #[arg(value_parser = super::pid)]
     pid: Option<u32>,
+    /// Print metrics in Prometheus's text format
+    #[arg(long, conflicts_with = "json")]
+    prometheus: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -40,6 +48,11 @@ pub fn run(args: Args) -> Result<()> {
         Some(pid) => Job::find(pid).map(|job| job.members),
         None => Ok(everyone()),
     };
+    if args.prometheus {
+        let Overview { processes, keepers, .. } = overview(members?);
+        let processes = processes.iter().map(|row| (row.pid, row.name.as_str(), &row.status));
+        return args.format.show(Ok(super::prometheus::text(processes, &keepers)));
+    }
     args.format.show(members.map(overview))
 }
 

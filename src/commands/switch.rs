@@ -16,7 +16,10 @@ use crate::units;
 #[derive(clap::Args)]
 #[command(after_help = "\
 If the GPU has room for both jobs, one comes in while the other goes out, on the two directions of the link.
-Otherwise IN waits for OUT to leave. If either fails, both end up as they were.")]
+Otherwise IN waits for OUT to leave. If either fails, both end up as they were.
+
+Example:
+  gpunap switch 4242 5151")]
 pub struct Args {
     /// The running job
     #[arg(value_parser = super::pid)]

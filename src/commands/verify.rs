@@ -16,6 +16,7 @@ use crate::snapshot::{Metadata, store_failure};
 const SHOWN: usize = 20;
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  gpunap verify ckpt && gpunap restore ckpt")]
 pub struct Args {
     /// The store
     dir: PathBuf,

@@ -93,6 +93,7 @@ unsafe fn attempt(criu: &Criu, snapshot: &Snapshot, options: &Options, started: 
             scope.spawn(|| fill(snapshot, &metadata, moved).map(|filled| (filled, phase("GPU data", loading))));
         let restored = with_work_folder(|work| criu.restore(&files, work, &metadata.tree).map_err(criu_failure));
         phases.push(phase("CRIU", loading));
+        restored.iter().for_each(|restored| super::mailbox::tell_restored(restored.root() as u32));
         (restored, joined(filled))
     });
     let mut restored = restored?;

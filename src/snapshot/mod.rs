@@ -2,6 +2,7 @@
 
 pub mod bring_back;
 mod fill;
+mod mailbox;
 mod parked;
 pub mod supervise;
 pub mod take;

@@ -13,6 +13,7 @@ use gpunap_image::{Store, Writer};
 use gpunap_protocol::{Kind, Result};
 use serde_json::json;
 
+use super::mailbox::Doorbell;
 use super::take::{self, Taken, kill_tree};
 use super::{Metadata, Record, bring_back, criu_failure, exit_code, open_private, store_failure};
 use crate::process::{self, Life};
@@ -236,13 +237,17 @@ impl Supervisor<'_> {
     /// Takes snapshots until the job ends. `None` if it was stopped on the warning signal.
     fn watch(&self, root: &mut Root) -> Result<Option<ExitStatus>> {
         let (mut last, mut swept) = (Instant::now(), Instant::now());
+        let doorbell = Doorbell::of(root.pid())?;
         loop {
             if let Some(status) = root.try_wait()? {
                 return Ok(Some(status));
             }
             let stop = WARNED.swap(false, Ordering::Relaxed);
-            if stop || self.plan.every.is_some_and(|every| last.elapsed() >= every) {
-                match self.snapshot(root.pid(), stop) {
+            let requests = doorbell.requests();
+            if stop || requests.any() || self.plan.every.is_some_and(|every| last.elapsed() >= every) {
+                let outcome = self.snapshot(root.pid(), stop);
+                requests.answer(&outcome);
+                match outcome {
                     Ok(taken) => output::note(taken.headline()),
                     Err(_) if Life::of(root.pid()).is_none() => continue,
                     Err(failure) => output::note(failure.during("no snapshot")),
