@@ -1,0 +1,79 @@
+"""Asks the supervisor for a snapshot. `src/snapshot/mailbox.rs` is the other side, and describes the exchange."""
+
+import os
+import re
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from . import _library
+from ._errors import Error, Unsupported, parse
+
+POLL_SECONDS = 0.01
+POLLS_PER_RING = 50
+# How often to look in vain for a supervisor, which begins to listen just after the job starts or is restored.
+PATIENCE = 10
+NO_SUPERVISOR = "this job has nobody to save it; start it with `gpunap run --to DIR -- COMMAND`"
+
+# Remembered, so that no file of /proc is open when a snapshot comes: it might not exist where the job is restored.
+_doorbells: list[bytes] = []
+
+
+def lineage() -> list[int]:
+    """This process and its ancestors, as far as they can be seen."""
+    pids = [os.getpid()]
+    try:
+        while parent := int(Path(f"/proc/{pids[-1]}/stat").read_bytes().rpartition(b")")[2].split()[1]):
+            pids.append(parent)
+    except OSError:
+        pass
+    return pids
+
+
+def _find_doorbells() -> list[bytes]:
+    pids = lineage()
+    found = re.findall(rb" @(gpunap/supervisor/(\d+)/[0-9a-f]+)\n", Path("/proc/net/unix").read_bytes())
+    return [b"\0" + name for name, root in found if int(root) in pids]
+
+
+def _ring(doorbell: bytes) -> bool:
+    """Whether anybody listens there."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as finger:
+        try:
+            finger.sendto(b"!", doorbell)
+        except BlockingIOError:
+            pass
+        except OSError:
+            return False
+    return True
+
+
+def _ring_supervisor() -> bool:
+    # The search for a process's supervisor is by a pid, which one in another pid namespace may have too.
+    known = list(_doorbells)
+    if not known or not all([_ring(doorbell) for doorbell in known]):
+        known = _doorbells[:] = [doorbell for doorbell in _find_doorbells() if _ring(doorbell)]
+    return bool(known)
+
+
+def ask() -> dict[str, Any]:
+    """The supervisor's answer, or that of the command that has restored this process."""
+    mailbox = os.memfd_create("gpunap-mailbox", os.MFD_CLOEXEC)
+    try:
+        misses = 0
+        while misses < PATIENCE:
+            misses = 0 if _ring_supervisor() else misses + 1
+            # After a restore, this waits until the GPU memory is back. Only then does the new supervisor listen.
+            if misses and not _library.is_present():
+                break
+            for _ in range(POLLS_PER_RING):
+                content = os.pread(mailbox, os.fstat(mailbox).st_size, 0)
+                if content.endswith(b"\n"):
+                    return parse(content)
+                time.sleep(POLL_SECONDS)
+        if os.fstat(mailbox).st_size:
+            raise Error("`gpunap run` has ended before the snapshot was complete")
+        raise Unsupported(NO_SUPERVISOR)
+    finally:
+        os.close(mailbox)

@@ -1,0 +1,110 @@
+"""Controlling other jobs."""
+
+import math
+import os
+import re
+import subprocess
+from unittest import mock
+
+from support import HERE, MIB, Case, needs_criu
+
+import gpunap
+from gpunap import _command
+
+
+class Control(Case):
+    def test_a_cycle_keeps_the_data_and_is_accounted_for(self):
+        job = self.start()
+        out = gpunap.suspend(job.pid, check=True, timeout=30)
+        self.assertEqual((out.pid, out.moved_bytes, out.simulated, out.gb_per_s), (job.pid, 8 * MIB, True, None))
+        (process,) = gpunap.status(job.pid)
+        self.assertEqual((process.state, process.checkpoints, process.blockers), ("suspended", 1, ()))
+        self.assertIn(job.pid, [process.pid for process in gpunap.status()])
+        self.assertEqual(gpunap.resume(job.pid, check=True, wait=math.inf).checked_bytes, 8 * MIB)
+        self.assertEqual(job("values(data, 8 * MIB)"), "[7]")
+        self.assertEqual(gpunap.suspend(job.pid).unchanged_bytes, 8 * MIB)
+        gpunap.resume(job.pid, drop_cache=True)
+        self.assertEqual(gpunap.suspend(job.pid, full=True, to=self.folder / "spill").moved_bytes, 8 * MIB)
+        gpunap.resume(job.pid)
+
+    def test_a_job_can_suspend_and_resume_itself(self):
+        job = self.start()
+        self.assertEqual(job("gpunap.suspend(os.getpid()).moved_bytes"), str(8 * MIB))
+        self.assertEqual(job("[process.state for process in gpunap.status(os.getpid())]"), "['suspended']")
+        self.assertEqual(job("gpunap.resume(os.getpid()) and values(data, 8 * MIB)"), "[7]")
+
+    def test_failures_are_exceptions(self):
+        job = self.start()
+        self.assertRaisesRegex(gpunap.WrongState, "running already", gpunap.resume, job.pid)
+        self.assertRaisesRegex(gpunap.NoJob, "no process", gpunap.suspend, 2**31 - 1)
+        self.assertRaisesRegex(ValueError, "not a process id", gpunap.suspend, -1)
+        self.assertRaisesRegex(ValueError, "not a process id", gpunap.status, 0)
+        self.assertRaisesRegex(ValueError, "not a duration", gpunap.suspend, job.pid, timeout=-1)
+        self.assertRaisesRegex(gpunap.Unsupported, "snapshot_self", gpunap.snapshot, os.getpid(), self.store)
+        with mock.patch.dict(os.environ, GPUNAP_COMMAND=str(self.folder / "absent")):
+            self.assertRaisesRegex(gpunap.Error, "cannot run", gpunap.status)
+
+    def test_every_kind_of_failure_has_its_exception(self):
+        source = (HERE.parent.parent / "src/output.rs").read_text()
+        kinds = set(re.findall(r"Kind::(\w+) => \d+", source))
+        self.assertEqual({error.__name__ for error in gpunap.Error.__subclasses__()} | {"Failed"}, kinds)
+
+    @needs_criu
+    def test_a_snapshot_restores(self):
+        job = self.start("--snapshots")
+        first = gpunap.snapshot(job.pid, self.store)
+        second = gpunap.snapshot(job.pid, self.store, stop=True, keep=1)
+        self.assertEqual((first.snapshot, first.stopped, second.snapshot, second.stopped), (1, False, 2, True))
+        self.assertEqual(second.reused_bytes, 8 * MIB)
+        job.end()
+        restored = self.command("restore", self.store)
+        self.assertEqual(restored("values(data, 8 * MIB), gpunap.status(os.getpid())[0].restores"), "([7], 1)")
+
+
+class CommandLine(Case):
+    def output(self, *words, **environment):
+        done = subprocess.run([_command.find(), *words], capture_output=True, text=True, env=os.environ | environment)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return done.stdout
+
+    def test_metrics_follow_the_job(self):
+        job = self.start()
+        gpunap.suspend(job.pid)
+        metrics = self.output("status", str(job.pid), "--prometheus")
+        gpunap.resume(job.pid)
+        self.assertRegex(metrics, rf'\ngpunap_state{{pid="{job.pid}",name="\S+",state="suspended"}} 1\n')
+        self.assertRegex(metrics, rf'\ngpunap_tracked_bytes{{pid="{job.pid}",name="\S+"}} {8 * MIB}\n')
+
+    def test_every_command_has_an_example_and_a_place_in_the_reference(self):
+        listing = self.output("--help").partition("Commands:")[2].partition("\n\n")[0]
+        names = set(re.findall(r"^  (\S+)", listing, re.M)) - {"help"}
+        self.assertIn("suspend", names)
+        reference = (HERE.parent.parent / "docs/cli.md").read_text()
+        for name in names:
+            self.assertRegex(self.output(name, "--help"), rf"(?s)\nExamples?:\n.*gpunap {name}")
+            self.assertIn(f"| `{name}", reference)
+
+    def test_bash_completes_visible_commands_and_their_options(self):
+        def offers(*words):
+            script = f"""{self.output("completions", "bash")}
+            COMP_WORDS=("$@") COMP_CWORD=$(($# - 1))
+            _gpunap gpunap "${{@: -1}}" "${{@: -2:1}}"; echo "${{COMPREPLY[@]}}"
+            """
+            done = subprocess.run(["bash", "-s", "gpunap", *words], input=script, capture_output=True, text=True)
+            return done.stdout.split()
+
+        self.assertEqual(offers("su"), ["suspend"])
+        self.assertEqual(offers("resume", "--dr"), ["--drop-cache"])
+        self.assertEqual(offers("w"), [])
+
+    def test_no_color_holds_on_a_terminal(self):
+        def on_a_terminal(**settings):
+            ours, theirs = os.openpty()
+            environment = {"TERM": "xterm", **settings}
+            subprocess.run([_command.find(), "suspend"], stdout=theirs, stderr=theirs, env=environment)
+            shown = os.read(ours, 4096)
+            os.close(ours), os.close(theirs)
+            return shown
+
+        self.assertIn(b"\x1b[", on_a_terminal())
+        self.assertNotIn(b"\x1b", on_a_terminal(NO_COLOR="1"))
