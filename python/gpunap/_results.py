@@ -46,7 +46,7 @@ class Process:
 
     pid: int
     name: str
-    state: Literal["running", "paused", "suspending", "suspended", "resuming", "snapshotting", "failed"]
+    state: Literal["running", "paused", "suspending", "suspended", "resuming", "snapshotting", "locked", "failed"]
     tracked_bytes: int
     driver_bytes: int
     host_bytes: int
