@@ -17,7 +17,7 @@ PATIENCE = 10
 NO_SUPERVISOR = "this job has nobody to save it; start it with `gpunap run --to DIR -- COMMAND`"
 
 # Remembered, so that no file of /proc is open when a snapshot comes: it might not exist where the job is restored.
-_doorbells: list[bytes] = []
+_doorbell = b""
 
 
 def lineage() -> list[int]:
@@ -31,17 +31,17 @@ def lineage() -> list[int]:
     return pids
 
 
-def _find_doorbells() -> list[bytes]:
-    pids = lineage()
-    found = re.findall(rb" @(gpunap/supervisor/(\d+)/[0-9a-f]+)\n", Path("/proc/net/unix").read_bytes())
-    return [b"\0" + name for name, root in found if int(root) in pids]
+def _find_doorbells(prefix: bytes) -> list[bytes]:
+    """Those of the supervisors above this process, nearest first."""
+    pids, sockets = lineage(), Path("/proc/net/unix").read_bytes()
+    return [name for pid in pids for name in re.findall(rb" @(%b%d/[0-9a-f]+)\n" % (prefix, pid), sockets)]
 
 
 def _ring(doorbell: bytes) -> bool:
     """Whether anybody listens there."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as finger:
         try:
-            finger.sendto(b"!", doorbell)
+            finger.sendto(b"!", b"\0" + doorbell)
         except BlockingIOError:
             pass
         except OSError:
@@ -50,11 +50,12 @@ def _ring(doorbell: bytes) -> bool:
 
 
 def _ring_supervisor() -> bool:
-    # The search for a process's supervisor is by a pid, which one in another pid namespace may have too.
-    known = list(_doorbells)
-    if not known or not all([_ring(doorbell) for doorbell in known]):
-        known = _doorbells[:] = [doorbell for doorbell in _find_doorbells() if _ring(doorbell)]
-    return bool(known)
+    global _doorbell
+    # A copy that is restored beside its original has the same pids, in another namespace.
+    prefix = b"gpunap/supervisor/%d/" % os.stat("/proc/self/ns/pid").st_ino
+    if not (_doorbell.startswith(prefix) and _ring(_doorbell)):
+        _doorbell = next(filter(_ring, _find_doorbells(prefix)), b"")
+    return bool(_doorbell)
 
 
 def ask() -> dict[str, Any]:

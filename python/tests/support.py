@@ -16,7 +16,7 @@ from gpunap import _command
 
 HERE = Path(__file__).resolve().parent
 MIB = 1 << 20
-PATIENCE = 120
+PATIENCE = 60
 
 needs_criu = unittest.skipUnless(
     os.geteuid() == 0 and shutil.which(os.environ.get("GPUNAP_CRIU", "criu")), "needs CRIU and root"

@@ -14,7 +14,7 @@
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 
@@ -27,7 +27,7 @@ use crate::process;
 const LINK: &str = "/memfd:gpunap-mailbox (deleted)";
 const TAKEN_UP: &[u8] = b" ";
 
-/// The supervisor's socket. Its name has the pid that the job's root knows itself by, which no restore changes.
+/// The supervisor's socket. Its name has the pid namespace of the job's root, and the root's pid there.
 pub struct Doorbell {
     socket: UnixDatagram,
     root: u32,
@@ -41,7 +41,9 @@ impl Doorbell {
             .find_map(|line| line.strip_prefix("NSpid:")?.split_whitespace().last()?.parse().ok());
         let mut salt = [0; 8];
         socket::random(&mut salt)?;
-        let name = format!("gpunap/supervisor/{}/{:016x}", own_pid.unwrap_or(root), u64::from_ne_bytes(salt));
+        let namespace = fs::metadata(format!("/proc/{root}/ns/pid")).map_or(0, |namespace| namespace.ino());
+        let (own_pid, salt) = (own_pid.unwrap_or(root), u64::from_ne_bytes(salt));
+        let name = format!("gpunap/supervisor/{namespace}/{own_pid}/{salt:016x}");
         let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
         socket.set_nonblocking(true)?;
         Ok(Self { socket, root })
