@@ -126,8 +126,8 @@ impl Code {
             match image_len(first(seen)) {
                 ImageLen::Need(more) if more > seen => seen = more,
                 ImageLen::Known(len) => return Self::of(first(len)),
-                // SAFETY: text ends with a NUL.
                 ImageLen::Text => {
+                    // SAFETY: text ends with a NUL.
                     return Self::of(first(unsafe { libc::strnlen(address as _, limits::PTX_BYTES + 1) }));
                 }
                 _ => return Self::guessed("its module has a form that gpunap does not read"),
