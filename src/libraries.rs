@@ -20,14 +20,14 @@ pub struct Library {
 }
 
 /// `libgpunap.so`.
-pub const PRELOAD: Library = Library {
+pub static PRELOAD: Library = Library {
     names: &["libgpunap.so"],
     hash: env!("GPUNAP_PRELOAD_HASH"),
     bytes: include_bytes!(concat!(env!("OUT_DIR"), "/libgpunap_preload.so")),
 };
 
 /// The simulated driver.
-pub const SIM: Library = Library {
+pub static SIM: Library = Library {
     names: &["libcuda.so.1", "libcuda.so"],
     hash: env!("GPUNAP_SIM_HASH"),
     bytes: include_bytes!(concat!(env!("OUT_DIR"), "/libcuda_sim.so")),

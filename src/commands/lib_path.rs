@@ -14,6 +14,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    output::line(if args.sim { SIM } else { PRELOAD }.path()?.display());
+    output::line(if args.sim { &SIM } else { &PRELOAD }.path()?.display());
     Ok(())
 }

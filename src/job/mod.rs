@@ -215,7 +215,7 @@ impl Job {
 
     /// Lets every paused member run.
     pub fn proceed(&self) -> Result<()> {
-        self.each(|member| member.ask(&Request::Proceed)).into_iter().collect()
+        proceed(self.members.iter().collect())
     }
 
     /// Sends every member a request. If any fails, sends `undo` to the others.
@@ -248,6 +248,15 @@ impl Job {
             _ => failure.and(format_args!("nothing is lost: `gpunap resume {}` tries again", self.root)),
         }
     }
+}
+
+/// Lets paused processes run, once all have their shared memory back.
+pub fn proceed(members: Vec<&Member>) -> Result<()> {
+    if members.len() > 1 {
+        // One that fails here tries again as it proceeds, and says why not.
+        each(members.clone(), |member| member.ask::<()>(&Request::Reshare));
+    }
+    each(members, |member| member.ask(&Request::Proceed)).into_iter().collect()
 }
 
 fn each<T: Send>(members: Vec<&Member>, work: impl Fn(&Member) -> Result<T> + Sync) -> Vec<Result<T>> {

@@ -12,7 +12,7 @@ use gpunap_driver::Device;
 use gpunap_engine::host;
 use gpunap_image::{Snapshot, Store};
 use gpunap_protocol::descriptors::RaisedLimit;
-use gpunap_protocol::job::{Driver, Need, Phase, Request, Unpark};
+use gpunap_protocol::job::{Driver, Need, Phase, Unpark};
 use gpunap_protocol::{Bytes, Kind, Result};
 
 use super::fill::{Filled, fill};
@@ -221,11 +221,7 @@ fn hand_over(
             member.unpark(request, descriptors).map_err(|failure| about(life.pid, failure)).map(|_| member)
         },
     );
-    members
-        .into_iter()
-        .collect::<Result<Vec<Member>>>()?
-        .iter()
-        .try_for_each(|member| member.ask::<()>(&Request::Proceed))?;
+    crate::job::proceed(members.into_iter().collect::<Result<Vec<Member>>>()?.iter().collect())?;
     phases.push(phase("driver restore", started));
     Ok(())
 }

@@ -75,8 +75,8 @@ impl Lodger {
         })
     }
 
-    /// Has the keeper start copying, and the process leave the GPU and close its sockets.
-    pub fn park(&mut self) -> Result<()> {
+    /// Takes the process's buffers, and has the keeper start copying them.
+    pub fn export(&mut self) -> Result<()> {
         let pid = self.member.pid;
         let exported = self.exported.insert(self.member.ask(&job::Request::Export)?);
         self.descriptors = self.member.channel()?.receive_descriptors(exported.items().count())?;
@@ -99,7 +99,11 @@ impl Lodger {
             save.send_descriptors(rest.split_off(..order.items.len()).unwrap_or_default())?;
             self.saves.push(save);
         }
+        Ok(())
+    }
 
+    /// Has the process leave the GPU and close its sockets. All must have exported by now, since exporting asks lenders.
+    pub fn park(&mut self) -> Result<()> {
         self.may_be_parked = true;
         let parked: job::Parked = self.member.ask(&job::Request::Park)?;
         (self.report, self.needs) = (parked.report, parked.needs);

@@ -22,7 +22,7 @@ use serde_json::json;
 
 use super::parked::{Lodger, keeper_for};
 use super::{Library, Metadata, criu_failure, key, store_failure, with_work_folder};
-use crate::job::{Job, about};
+use crate::job::{self, Job, about};
 use crate::output::{self, Account, phase};
 use crate::process::{self, Life};
 
@@ -138,6 +138,7 @@ impl Stall {
 
     /// Takes everything that must be taken at a standstill. With `stay`, the job stays off the GPU afterwards.
     fn capture(&mut self, dump: PreparedDump, stay: bool) -> Result<Captured> {
+        self.step("export", Lodger::export)?;
         self.step("park", Lodger::park)?;
         let dumping = Instant::now();
         let captured = dump.capture().map_err(criu_failure)?;
@@ -151,6 +152,7 @@ impl Stall {
         }
         self.step("wait for keeper", Lodger::collect)?;
         if !stay {
+            job::proceed(self.lodgers.iter().map(|lodger| &lodger.member).collect())?;
             self.step("release", Lodger::release)?;
         }
         Ok(captured)

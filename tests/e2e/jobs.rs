@@ -10,6 +10,7 @@ cases! {
     one_blocker_stops_all: sim;
     ranks_that_wait_on_each_other_are_drained: sim, gpu;
     shared_memory_is_saved_once_and_shared_again: sim_both, gpu;
+    shared_memory_stays_shared_when_only_its_lender_left: sim_both;
     shared_memory_outlives_its_lender: sim_both;
     shared_memory_that_the_driver_owns_is_refused: sim;
 }
@@ -94,6 +95,16 @@ fn shared_memory_is_saved_once_and_shared_again(world: World) {
     borrower.obey("free 0; free 1");
     lender.cycle();
     lender.verify();
+}
+
+fn shared_memory_stays_shared_when_only_its_lender_left(world: World) {
+    let (launcher, [lender, borrower]) = world.launcher();
+    share(&lender, &borrower, 0, 4 * MIB);
+    let fault = Fault::fail(999).call("cuMemUnmap").arm(borrower.pid).unwrap();
+    launcher.gpunap("suspend").refused(exit::FAILED, "the job runs on");
+    drop(fault);
+    lender.obey("verify; fill 0 1M 2M 2");
+    borrower.obey("assume 0 1M 2M 2; verify");
 }
 
 fn shared_memory_outlives_its_lender(world: World) {

@@ -26,6 +26,9 @@ pub enum Request {
     Suspend(SuspendOptions),
     /// Brings a suspended process back, paused. Answers with a [`Report`].
     Resume(ResumeOptions),
+    /// Has a paused process map what it borrows again, while its lenders are still paused and cannot free it. Answers
+    /// with `()`.
+    Reshare,
     /// Lets a paused process run. Answers with `()`.
     Proceed,
     /// Hands a paused process's buffers to the caller. Answers with an [`Exported`], then sends the descriptors of

@@ -112,6 +112,7 @@ impl Machine {
 
     pub(super) fn prepare(&mut self) -> Result<()> {
         expect(&[State::Paused])?;
+        self.reshared = false;
         residence::adopt_orphans();
         let memory = &mut *memory();
         if let Some(newcomer) = memory.sharers().difference(&self.sharers).next() {

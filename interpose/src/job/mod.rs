@@ -52,6 +52,8 @@ pub struct Machine {
     contexts: Vec<(Context, Device)>,
     gpus: Vec<Gpu>,
     sharers: BTreeSet<u32>,
+    /// Whether borrowed memory has been mapped again since the process last began to leave.
+    reshared: bool,
     /// Whether the next resume has to check the data.
     check_due: bool,
 }
@@ -91,10 +93,21 @@ impl Machine {
         Ok(())
     }
 
+    /// Maps what a paused process borrows from others again.
+    pub fn reshare(&mut self) -> Result<()> {
+        if expect(&[State::Paused, State::Running])? == State::Paused {
+            residence::borrow_again()?;
+            self.reshared = true;
+        }
+        Ok(())
+    }
+
     /// Lets a paused process run.
     pub fn proceed(&mut self) -> Result<()> {
         if expect(&[State::Paused, State::Running])? == State::Paused {
-            residence::borrow_again()?;
+            if !std::mem::take(&mut self.reshared) {
+                residence::borrow_again()?;
+            }
             self.open();
         }
         Ok(())

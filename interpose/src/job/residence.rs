@@ -2,6 +2,7 @@
 //!
 //! Both directions skip what is done already, so either can follow a half-finished other.
 
+use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 
 use gpunap_driver::{Context, Device, Physical, Stream, unmap};
@@ -9,23 +10,26 @@ use gpunap_protocol::descriptors::Guarded;
 use gpunap_protocol::{Kind, Result};
 
 use crate::hooks::ipc;
-use crate::memory::{Buffer, Memory, ORPHANED, memory};
+use crate::memory::{Buffer, Mapping, Memory, ORPHANED, memory};
 
 /// Unmaps and releases the buffers whose contents are safe elsewhere: in a host copy, in a descriptor or with a lender.
 pub fn vacate(memory: &mut Memory, is_shelved: impl Fn(Device) -> bool) -> Result<()> {
     let is_safe = |buffer: &Buffer| is_shelved(buffer.device) || buffer.descriptor.is_some() || buffer.lender.is_some();
     memory.reserves.clear();
-    for (&address, mapping) in &mut memory.mappings {
-        if mapping.mapped && memory.buffers.get(&mapping.buffer).is_some_and(is_safe) {
-            unmap(address, mapping.size)?;
-            mapping.mapped = false;
-        }
-    }
+    unmap_all(&mut memory.mappings, |id| memory.buffers.get(&id).is_some_and(is_safe))?;
     for buffer in memory.buffers.values_mut().filter(|buffer| is_safe(buffer)) {
         if let Some(Err((kept, error))) = buffer.physical.take().map(Physical::release) {
             buffer.physical = Some(kept);
             return Err(error.into());
         }
+    }
+    Ok(())
+}
+
+fn unmap_all(mappings: &mut BTreeMap<u64, Mapping>, of_buffer: impl Fn(u64) -> bool) -> Result<()> {
+    for (&address, mapping) in mappings.iter_mut().filter(|(_, it)| it.mapped && of_buffer(it.buffer)) {
+        unmap(address, mapping.size)?;
+        mapping.mapped = false;
     }
     Ok(())
 }
@@ -68,12 +72,19 @@ fn borrowed(wanted: impl Fn(&Buffer) -> bool) -> Vec<(u64, (u32, u64))> {
 }
 
 /// Maps borrowed buffers again. Their lenders must be back on the GPU.
+///
+/// That goes for buffers that never left, too: a lender may have been through a cycle that this process has missed.
 pub fn borrow_again() -> Result<()> {
-    for (id, lender) in borrowed(|buffer| buffer.physical.is_none()) {
-        let descriptor = ipc::borrow(lender)
-            .map_err(|failure| failure.during(format_args!("memory shared by process {}", lender.0)))?;
+    for (id, lender) in borrowed(|_| true) {
+        let is_resident = || memory().buffers.get(&id).is_some_and(|buffer| buffer.physical.is_some());
+        let descriptor = match ipc::borrow(lender) {
+            Err(failure) if failure.kind == Kind::NoJob && is_resident() => continue,
+            lent => lent.map_err(|failure| failure.during(format_args!("memory shared by process {}", lender.0)))?,
+        };
         let physical = Physical::import(descriptor.as_fd())?;
-        if let Some(buffer) = memory().buffers.get_mut(&id) {
+        let memory = &mut *memory();
+        unmap_all(&mut memory.mappings, |buffer| buffer == id)?;
+        if let Some(buffer) = memory.buffers.get_mut(&id) {
             (buffer.physical, buffer.descriptor) =
                 (Some(physical), (!buffer.imported).then(|| Guarded::high(descriptor)));
         }

@@ -68,6 +68,7 @@ impl Session<'_> {
                 channel.send(&self.machine()?.suspend(options, descriptors.first().map(AsFd::as_fd)))
             }
             Request::Resume(options) => channel.send(&self.machine()?.resume(options)),
+            Request::Reshare => channel.send(&self.machine()?.reshare()),
             Request::Proceed => channel.send(&self.machine()?.proceed()),
             Request::Export => self.machine()?.export(channel, doorbell),
             Request::Park => return Ok(if self.machine()?.park(channel)? { Next::Park } else { Next::Listen }),
