@@ -8,6 +8,7 @@ cases! {
     proved_writes_are_all_that_is_scanned: sim_both, gpu;
     shadow_mode_copies_without_scanning: sim_both, gpu;
     every_way_to_load_and_launch_is_proved: sim, gpu;
+    launches_through_the_runtime_are_proved: gpu;
     every_shape_of_copy_and_fill_is_proved: sim, gpu;
     guessed_and_unknown_writes_fall_back_to_a_scan: sim, gpu;
     a_wrong_guess_is_counted_and_loses_nothing: sim, gpu;
@@ -94,10 +95,25 @@ fn shadow_mode_copies_without_scanning(world: World) {
 
 fn every_way_to_load_and_launch_is_proved(world: World) {
     let job = scribe(&world, "verified");
-    for way in ["file", "kernel", "function", "wrapper", "text"] {
+    // On a GPU, the real runtime's wrapper has a case of its own.
+    for way in
+        ["file", "kernel", "function", "wrapper", "text"].into_iter().filter(|&way| !world.is_gpu || way != "wrapper")
+    {
         let script = format!("load {way}; stamp 1M 40; packed 2M 40; configured {} 70", 3 * MIB - 4 * 69);
         assert_eq!(round(&job, &script), proved([4, 4, 4]), "loaded as {way}");
     }
+}
+
+fn launches_through_the_runtime_are_proved(world: World) {
+    let program = programs::build("nvcc", source!("runtime.cu"), &["-arch=native"]);
+    let job = world.start(&mut world.under(program));
+    job.lines_until_ready();
+    let explanation = explain(&job);
+    let kernel = writer(&explanation, "_Z9add_indexPj");
+    assert_eq!(["proved", "predicted_bytes"].map(|key| number(&kernel, key)), [1, 16 * MIB], "{explanation}");
+    assert!(explanation["always_scans"].is_string(), "{explanation}");
+    job.cycle();
+    assert_eq!(job.ask("check"), "0 wrong, errors 0 0");
 }
 
 fn every_shape_of_copy_and_fill_is_proved(world: World) {

@@ -11,7 +11,7 @@ use gpunap_protocol::keeper::Order;
 use gpunap_protocol::{Method, Transfer};
 use gpunap_shadow::Tier;
 
-use super::tracker::{Tracker, tracker};
+use super::tracker::{Tracker, is_damaged, tracker};
 use super::{is_on, journal, mode, trust, worker};
 use crate::memory::{Buffer, Memory};
 
@@ -78,7 +78,7 @@ pub fn attach<'a>(memory: &Memory, orders: impl Iterator<Item = &'a mut Order>) 
     let mut tracker = settled(patience(doubt.as_ref()));
     let mut marked = marked(&tracker, memory);
     let mut checkpoint = Checkpoint { tier: tracker.tier.to_string(), ..Checkpoint::default() };
-    let may_skip = is_on() && tracker.tier == Tier::Proved && doubt.is_none();
+    let may_skip = is_on() && tracker.tier == Tier::Proved && doubt.is_none() && !is_damaged();
     if may_skip {
         open_to_rdma(memory).for_each(|id| _ = marked.remove(&id));
     }

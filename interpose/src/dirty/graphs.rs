@@ -1,6 +1,7 @@
 //! Executable graphs. Their nodes are read from the driver when they are instantiated, and again when they change.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use gpunap_driver::sys::{self, Handle};
@@ -28,11 +29,12 @@ pub struct Graph {
     pub nodes: BTreeMap<Handle, Node>,
     /// The interval in which the nodes were last marked, and what came of each.
     pub marked: Mutex<Option<(u64, Vec<Outcome>)>>,
+    pub replayed: AtomicBool,
 }
 
 impl Clone for Graph {
     fn clone(&self) -> Self {
-        Self { nodes: self.nodes.clone(), marked: Mutex::default() }
+        Self { nodes: self.nodes.clone(), ..Self::default() }
     }
 }
 

@@ -25,6 +25,7 @@ use crate::lock;
 const LANES: usize = 16;
 const PAGE_EVENTS: usize = 1024;
 const PAGE_BYTES: usize = 128 << 10;
+const PAGE_NODES: usize = 1024;
 
 /// Something that may have written.
 #[derive(Clone)]
@@ -46,16 +47,20 @@ pub enum Event {
 pub struct Page {
     pub events: Vec<Event>,
     pub bytes: Vec<u8>,
+    /// The size of the graphs that it replays for the first time. It may be all that keeps them alive.
+    pub nodes: usize,
 }
 
 impl Page {
     pub fn new() -> Self {
-        Self { events: Vec::with_capacity(PAGE_EVENTS), bytes: Vec::with_capacity(PAGE_BYTES) }
+        Self { events: Vec::with_capacity(PAGE_EVENTS), bytes: Vec::with_capacity(PAGE_BYTES), nodes: 0 }
     }
 
     #[inline]
     fn has_room(&self) -> bool {
-        self.events.len() < self.events.capacity() && self.bytes.capacity() - self.bytes.len() >= limits::PARAM_BYTES
+        self.events.len() < self.events.capacity()
+            && self.bytes.capacity() - self.bytes.len() >= limits::PARAM_BYTES
+            && self.nodes < PAGE_NODES
     }
 }
 
@@ -90,7 +95,7 @@ struct Apart(Mutex<Lane>);
 
 static ALL: [Apart; LANES] = [const {
     Apart(Mutex::new(Lane {
-        page: Page { events: Vec::new(), bytes: Vec::new() },
+        page: Page { events: Vec::new(), bytes: Vec::new(), nodes: 0 },
         kernels: HashMap::with_hasher(BuildHasherDefault::new()),
     }))
 }; LANES];
@@ -120,7 +125,13 @@ fn lane() -> MutexGuard<'static, Lane> {
 
 /// Notes an event that has no parameters.
 pub fn note(event: Event) {
-    lane().page.events.push(event);
+    let page = &mut lane().page;
+    if let Event::Replay(graph) = &event
+        && !graph.replayed.swap(true, Ordering::Relaxed)
+    {
+        page.nodes += graph.nodes.len();
+    }
+    page.events.push(event);
 }
 
 /// Notes a launch.

@@ -33,6 +33,11 @@ pub fn tracker() -> MutexGuard<'static, Tracker> {
     lock(&TRACKER)
 }
 
+/// Whether a panic may have lost events on their way in.
+pub fn is_damaged() -> bool {
+    TRACKER.is_poisoned()
+}
+
 /// See the module.
 pub struct Tracker {
     pub chunks: Chunks,
@@ -74,6 +79,7 @@ impl Tracker {
             self.count(outcome);
         }
         page.bytes.clear();
+        page.nodes = 0;
     }
 
     /// Starts the next interval.

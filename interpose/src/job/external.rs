@@ -51,6 +51,7 @@ impl Machine {
         let saved = host::catch(|| self.save_and_leave(memory, Method::Scan, None, None, &mut false));
         self.control.stop_at_lock = false;
         let report = saved.map_err(|failure| self.roll_back(memory, failure))?;
+        crate::dirty::forecast::score(&report.transfer);
         self.settle(memory, State::Locked);
         let mut board = status::board();
         board.host_bytes = report.transfer.host_bytes;
