@@ -18,7 +18,7 @@ cases! {
     a_miss_among_proofs_ends_all_skipping: sim, gpu;
     private_tables_end_skipping: sim;
     scan_mode_tracks_nothing: sim;
-    ten_million_launches_take_no_more_memory: sim;
+    endless_launches_take_bounded_memory: sim;
     a_file_is_explained_without_a_gpu: sim;
 }
 
@@ -217,7 +217,7 @@ fn scan_mode_tracks_nothing(world: World) {
     assert!(misspelt.to_string().contains("the modes are verified, shadow and scan"));
 }
 
-fn ten_million_launches_take_no_more_memory(world: World) {
+fn endless_launches_take_bounded_memory(world: World) {
     let mute = programs::c(source!("mute.c"), &["-shared"]);
     let job = world.start(&mut world.under(programs::linked(source!("scribe.c"), &[mute.to_str().unwrap()])));
     let job = job.ready("stamp 0 1");
@@ -228,9 +228,11 @@ fn ten_million_launches_take_no_more_memory(world: World) {
     };
     explain(&job);
     let before = peak_kib();
-    (0..10).for_each(|_| drop(job.obey("spin 20 50000")));
-    assert_eq!(writer(&explain(&job), "stamp")["proved"], 10_000_001);
-    // One byte for each launch would be more.
+    // Ten million launches take an unoptimised library a minute.
+    let rounds: u64 = if cfg!(debug_assertions) { 2 } else { 50 };
+    (0..rounds).for_each(|_| drop(job.obey("spin 20 10000")));
+    assert_eq!(writer(&explain(&job), "stamp")["proved"], rounds * 200_000 + 1);
+    // Keeping every launch would take over 100 bytes each.
     assert!(peak_kib() - before < 9 << 10, "{before} KiB have become {}", peak_kib());
 }
 
