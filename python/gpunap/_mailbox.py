@@ -1,5 +1,6 @@
 """Asks the supervisor for a snapshot. `src/snapshot/mailbox.rs` is the other side, and describes the exchange."""
 
+import ctypes
 import os
 import re
 import socket
@@ -58,9 +59,18 @@ def _ring_supervisor() -> bool:
     return bool(_doorbell)
 
 
+def _new_mailbox() -> int:
+    # A Python that was built for an old glibc, as conda's is, has no os.memfd_create.
+    memfd_create, close_on_exec = ctypes.c_long(319), ctypes.c_long(1)
+    mailbox = int(ctypes.CDLL(None, use_errno=True).syscall(memfd_create, b"gpunap-mailbox", close_on_exec))
+    if mailbox < 0:
+        raise Error(f"cannot ask for a snapshot: {os.strerror(ctypes.get_errno())}")
+    return mailbox
+
+
 def ask() -> dict[str, Any]:
     """The supervisor's answer, or that of the command that has restored this process."""
-    mailbox = os.memfd_create("gpunap-mailbox", os.MFD_CLOEXEC)
+    mailbox = _new_mailbox()
     try:
         misses = 0
         while misses < PATIENCE:
