@@ -73,6 +73,8 @@ enum Command {
     Completions(completions::Args),
     #[command(hide = true)]
     Workload(gpunap_bench::WorkloadArgs),
+    #[command(hide = true)]
+    Undertake,
 }
 
 impl Command {
@@ -96,6 +98,7 @@ impl Command {
             Self::Bench(args) => gpunap_bench::bench(args).map_err(failed),
             Self::Completions(args) => completions::run(args, &Cli::command()),
             Self::Workload(args) => gpunap_bench::workload(args).map_err(failed),
+            Self::Undertake => snapshot::undertaker::serve(),
         }
     }
 }

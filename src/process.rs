@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use gpunap_protocol::socket::{LOCKED_THREAD, PARKED_THREAD};
 
@@ -25,6 +26,18 @@ impl Life {
     /// Whether it still runs.
     pub fn goes_on(self) -> bool {
         Self::of(self.pid) == Some(self)
+    }
+
+    /// Whether it started before `other`.
+    pub fn is_older_than(self, other: Self) -> bool {
+        self.started < other.started
+    }
+
+    /// How long ago it started.
+    pub fn age(self) -> Option<Duration> {
+        const TICKS_PER_SECOND: f64 = 100.0;
+        let uptime: f64 = fs::read_to_string("/proc/uptime").ok()?.split_whitespace().next()?.parse().ok()?;
+        Some(Duration::from_secs_f64((uptime - self.started as f64 / TICKS_PER_SECOND).max(0.0)))
     }
 }
 
@@ -114,6 +127,11 @@ pub fn is_simulated(pid: u32) -> bool {
 /// Its command line.
 pub fn command(pid: u32) -> Vec<String> {
     read(pid, "cmdline").unwrap_or_default().split_terminator('\0').map(String::from).collect()
+}
+
+/// Whether it is a `gpunap restore` or `gpunap run --to`, which waits for a job and may have loaded the driver for it.
+pub fn is_supervisor(pid: u32) -> bool {
+    name(pid) == name(std::process::id()) && command(pid).get(1).is_some_and(|word| word == "restore" || word == "run")
 }
 
 /// The path of the `libgpunap.so` that it has loaded.

@@ -6,8 +6,9 @@ use gpunap_driver::Uuid;
 use gpunap_protocol::{Kind, Result};
 
 use crate::snapshot::bring_back::{Options, restore};
-use crate::snapshot::{exit_code, find_criu, open_private};
-use crate::units;
+use crate::snapshot::undertaker::Undertaker;
+use crate::snapshot::{Record, exit_code, find_criu, open_private};
+use crate::{output, units};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  gpunap restore ckpt >> train.log")]
@@ -34,9 +35,15 @@ fn pair(text: &str) -> std::result::Result<(String, String), String> {
 pub fn run(args: Args) -> Result<()> {
     let store = open_private(&args.dir)?;
     let options = Options { snapshot: args.snapshot, device_map: args.device_map, keeper_budget: args.keeper_budget };
+    let criu = find_criu()?;
+    if Record::of(&store).is_ok_and(|record| record.is_some_and(|record| record.finished)) {
+        output::note(format_args!("the job of {} has finished; its last part runs again", args.dir.display()));
+    }
+    let undertaker = Undertaker::hire()?;
     // SAFETY: this is the only thread.
-    let mut job = unsafe { restore(&find_criu()?, &store, &options) }?;
-    let status =
-        job.forward_signals(&[]).and_then(|_forwarding| job.wait()).map_err(|error| Kind::Failed.because(error))?;
+    let mut job = unsafe { restore(&criu, &store, &options, &undertaker) }?;
+    let forwarding = job.forward_signals(&[]);
+    drop(undertaker);
+    let status = forwarding.and_then(|_forwarding| job.wait()).map_err(|error| Kind::Failed.because(error))?;
     std::process::exit(exit_code(status))
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use gpunap_image::Store;
 use gpunap_protocol::Result;
 
-use crate::job::Job;
 use crate::output::{self, Format};
-use crate::snapshot::take::{Options, Taken, take};
+use crate::process::{self, Life};
+use crate::snapshot::take::{Options, Taken, find, take};
 use crate::snapshot::{find_criu, store_failure};
 use crate::units;
 
@@ -41,13 +41,27 @@ pub fn run(args: Args) -> Result<()> {
     args.format.show(snapshot(&args))
 }
 
+/// The job of a `gpunap restore` or `gpunap run --to`, whose pid is the one that the shell gives.
+fn supervised(pid: u32) -> Option<u32> {
+    if !process::is_supervisor(pid) {
+        return None;
+    }
+    // Orphans of the job are its children too, and younger than the root.
+    let below = process::tree(pid).into_iter().skip(1).filter(|&pid| process::has_preload(pid));
+    below
+        .filter_map(Life::of)
+        .reduce(|oldest, life| if life.is_older_than(oldest) { life } else { oldest })
+        .map(|life| life.pid)
+}
+
 fn snapshot(args: &Args) -> Result<Taken> {
     // Before the store is made, so that a wrong pid leaves nothing behind.
-    drop(Job::find_any(args.pid)?);
+    let root = supervised(args.pid).unwrap_or(args.pid);
+    drop(find(root)?);
     let criu = find_criu()?;
     let writer = Store::open_for_writing(&args.to).map_err(store_failure)?;
     writer.check_private().map_err(store_failure)?;
-    let taken = take(&criu, &writer, args.pid, Options { stop: args.stop, timeout: args.timeout })?;
+    let taken = take(&criu, &writer, root, Options { stop: args.stop, timeout: args.timeout })?;
     if let Some(Err(error)) = args.keep.map(|keep| writer.prune(keep as usize)) {
         output::note(store_failure(error).during("cannot remove old snapshots"));
     }

@@ -43,11 +43,14 @@ pub fn run(args: Args) -> Result<()> {
 fn verify(folder: &Path) -> Result<Verdict> {
     let store = Store::open(folder).map_err(store_failure)?;
     let listed = store.list().map_err(store_failure)?;
-    let (mut seeds, mut keys) = (HashMap::new(), HashMap::new());
+    let (mut seeds, mut keys, mut damage) = (HashMap::new(), HashMap::new(), Vec::new());
     for (id, summary) in listed.iter().filter_map(|info| Some((info.id, info.summary.as_ref()?))) {
-        for (process, number) in
-            Metadata::parse(&summary.metadata).into_iter().flat_map(|metadata| metadata.processes).zip(0u32..)
-        {
+        let metadata = Metadata::parse(&summary.metadata).map_err(|failure| {
+            let file = store.path().join(format!("snapshots/{id}/manifest")).display().to_string();
+            let problem = failure.message;
+            damage.push(Damage { snapshot: Some(id), file, offset: None, buffer: None, chunk: None, problem });
+        });
+        for (process, number) in metadata.into_iter().flat_map(|metadata| metadata.processes).zip(0u32..) {
             for order in process.orders {
                 keys.entry(order.seed).or_insert_with(|| Key::new(&order.seed));
                 seeds.insert((id, number), order.seed);
@@ -58,7 +61,7 @@ fn verify(folder: &Path) -> Result<Verdict> {
         Some(seed) if *chunk.tag != UNKNOWN_TAG => keys[seed].fingerprint(chunk.data).to_bytes() == *chunk.tag,
         _ => true,
     };
-    let damage = store.verify(Some(&fits)).map_err(store_failure)?;
+    damage.extend(store.verify(Some(&fits)).map_err(store_failure)?);
     let whole = listed
         .iter()
         .map(|info| info.id)

@@ -134,6 +134,7 @@ impl Job {
                 Some(member) => members.push(member?),
                 None if !process::has_preload(pid)
                     && process::uses_cuda(pid)
+                    && !process::is_supervisor(pid)
                     && process::name(pid) != crate::keeper::NAME =>
                 {
                     return no_job(format!(

@@ -16,6 +16,7 @@ use gpunap_protocol::job::{Driver, Need, Phase, Unpark};
 use gpunap_protocol::{Bytes, Kind, Result};
 
 use super::fill::{Filled, fill};
+use super::undertaker::Undertaker;
 use super::{Library, Metadata, criu_failure, store_failure, with_work_folder};
 use crate::job::{Member, about, park, room};
 use crate::libraries::{PRELOAD, SIM};
@@ -32,11 +33,12 @@ pub struct Options {
     pub keeper_budget: Option<u64>,
 }
 
-/// Restores the newest snapshot that is whole, and says which. The job runs as a child of this thread.
+/// Restores the newest snapshot that is whole, and says which. The job runs as a child of this thread. It is
+/// ended if this process dies before it has dropped `undertaker`.
 ///
 /// # Safety
 /// No other thread may be using the environment.
-pub unsafe fn restore(criu: &Criu, store: &Store, options: &Options) -> Result<Restored> {
+pub unsafe fn restore(criu: &Criu, store: &Store, options: &Options, undertaker: &Undertaker) -> Result<Restored> {
     let started = Instant::now();
     let _limit = RaisedLimit::raise();
     let ids = options.snapshot.map_or_else(|| store.ids().map_err(store_failure), |id| Ok(vec![id]))?;
@@ -46,7 +48,7 @@ pub unsafe fn restore(criu: &Criu, store: &Store, options: &Options) -> Result<R
         match store
             .snapshot(id)
             .map_err(store_failure)
-            .and_then(|snapshot| unsafe { attempt(criu, &snapshot, options, started) })
+            .and_then(|snapshot| unsafe { attempt(criu, &snapshot, options, undertaker, started) })
         {
             Ok((restored, how)) => {
                 restored.notes().iter().for_each(output::note);
@@ -68,7 +70,13 @@ pub unsafe fn restore(criu: &Criu, store: &Store, options: &Options) -> Result<R
 }
 
 /// Returns the job, and the end of a line that says how long it took.
-unsafe fn attempt(criu: &Criu, snapshot: &Snapshot, options: &Options, started: Instant) -> Result<(Restored, String)> {
+unsafe fn attempt(
+    criu: &Criu,
+    snapshot: &Snapshot,
+    options: &Options,
+    undertaker: &Undertaker,
+    started: Instant,
+) -> Result<(Restored, String)> {
     let metadata = Metadata::parse(snapshot.metadata())?;
     if let Some(damage) = snapshot.quick_check().map_err(store_failure)?.into_iter().next() {
         return Err(Kind::Damaged.because(damage));
@@ -91,7 +99,12 @@ unsafe fn attempt(criu: &Criu, snapshot: &Snapshot, options: &Options, started: 
     let (restored, filled) = std::thread::scope(|scope| {
         let filled =
             scope.spawn(|| fill(snapshot, &metadata, moved).map(|filled| (filled, phase("GPU data", loading))));
-        let restored = with_work_folder(|work| criu.restore(&files, work, &metadata.tree).map_err(criu_failure));
+        let restored = with_work_folder(|work| {
+            undertaker.watch(work);
+            let restored = criu.restore(&files, work, &metadata.tree).map_err(criu_failure)?;
+            undertaker.hold(restored.processes().iter().map(|process| process.pid as u32));
+            Ok(restored)
+        });
         phases.push(phase("CRIU", loading));
         restored.iter().for_each(|restored| super::mailbox::tell_restored(restored.root() as u32));
         (restored, joined(filled))
@@ -165,6 +178,17 @@ fn match_gpus(
     present: &[(String, String)],
     given: &[(String, String)],
 ) -> Result<Vec<(String, String)>> {
+    let refuse = |reason: String| Err(Kind::Unsupported.because(reason));
+    // The driver's map may have to name GPUs that the job saw and did not use.
+    if !given.is_empty() && !given.iter().any(|(old, _)| recorded.contains_key(&**old)) {
+        let used = recorded.keys().copied().collect::<Vec<_>>().join(", ");
+        return refuse(format!("--device-map replaces none of the GPUs that the job ran on ({used})"));
+    }
+    for (number, (old, new)) in given.iter().enumerate() {
+        if let Some((other, _)) = given[..number].iter().find(|pair| pair.0 == *old || pair.1 == *new) {
+            return refuse(format!("--device-map names {} twice on one side", if other == old { old } else { new }));
+        }
+    }
     let mut pairs = given.to_vec();
     let is_taken = |pairs: &[(String, String)], gpu: &str| pairs.iter().any(|(_, new)| new == gpu);
     for own_first in [true, false] {
@@ -184,7 +208,7 @@ fn match_gpus(
             Some((new, None)) => format!("{new} is not visible here; `nvidia-smi -L` lists the GPUs"),
             None => format!("it needs an {model} in place of {gpu}, and none is visible here"),
         };
-        return Err(Kind::Unsupported.because(reason));
+        return refuse(reason);
     }
     Ok(pairs)
 }

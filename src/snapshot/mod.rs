@@ -6,6 +6,7 @@ mod mailbox;
 mod parked;
 pub mod supervise;
 pub mod take;
+pub mod undertaker;
 
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;

@@ -15,6 +15,7 @@ use serde_json::json;
 
 use super::mailbox::Doorbell;
 use super::take::{self, Taken, kill_tree};
+use super::undertaker::Undertaker;
 use super::{Metadata, Record, bring_back, criu_failure, exit_code, open_private, store_failure};
 use crate::process::{self, Life};
 use crate::{output, units};
@@ -142,17 +143,22 @@ pub fn supervise(
     let mut restarts = 0;
     loop {
         let store = open_private(folder)?;
+        // Until the job is on record, the next `gpunap run` would start a second one beside it.
+        let undertaker = Undertaker::hire()?;
         let mut root = if store.ids().map_err(store_failure)?.is_empty() {
             // A scheduler may warn every process of the job, and most would die of it.
-            Root::Started(start(plan.on_signal.filter(|signal| !REQUESTS.contains(signal)))?)
+            let pid = start(plan.on_signal.filter(|signal| !REQUESTS.contains(signal)))?;
+            undertaker.hold([pid].into_iter());
+            Root::Started(pid)
         } else {
             output::note(format_args!("continuing from {}", folder.display()));
             let options = bring_back::Options { keeper_budget, ..bring_back::Options::default() };
             // SAFETY: this is the only thread of ours, and the driver's do not use the environment.
-            Root::Restored(unsafe { bring_back::restore(criu, &store, &options) }?)
+            Root::Restored(unsafe { bring_back::restore(criu, &store, &options, &undertaker) }?)
         };
         let forwarding = root.forward_signals(plan.on_signal.as_slice())?;
         supervisor.record(false, Life::of(root.pid()));
+        drop(undertaker);
         let Some(status) = supervisor.watch(&mut root)? else { return Ok(STOPPED) };
         drop(forwarding);
         let code = exit_code(status);
@@ -197,7 +203,11 @@ impl Supervisor<'_> {
         }
         let newest = store.list().map_err(store_failure)?.into_iter().rev().find_map(|info| info.summary);
         let taken_by_hand = || newest.as_ref().and_then(|summary| Metadata::parse(&summary.metadata).ok());
-        let record = Record::of(&store)?
+        let record = Record::of(&store)
+            .map_err(|failure| match failure.kind {
+                Kind::Damaged => failure.and("if the job has not finished, remove the store's file `job` to continue"),
+                _ => failure,
+            })?
             .or_else(|| taken_by_hand().map(|it| Record { command: it.command, ..Record::default() }));
         match record {
             Some(Record { running: Some((life, booted)), .. }) if booted == boot() && life.goes_on() => {
@@ -257,7 +267,7 @@ impl Supervisor<'_> {
                 }
                 last = Instant::now();
             }
-            if swept.elapsed() > Duration::from_secs(5) && matches!(root, Root::Started(_)) {
+            if swept.elapsed() > Duration::from_secs(5) {
                 process::tree(std::process::id())
                     .into_iter()
                     .filter(|&pid| pid != root.pid())

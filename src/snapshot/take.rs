@@ -102,7 +102,7 @@ fn take_in(criu: &Criu, writer: &Writer, root: u32, options: Options, work: &Pat
 }
 
 /// A running job under the preload, which need not have reached CUDA yet.
-fn find(root: u32) -> Result<Job> {
+pub fn find(root: u32) -> Result<Job> {
     let job = Job::find_any(root)?;
     if job.members.is_empty() && !process::has_preload(root) {
         return Job::find(root);

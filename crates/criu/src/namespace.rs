@@ -17,7 +17,7 @@ const INIT: &str = "PATH=$PATH:/usr/bin:/bin; read -r _; while kill -0 -1; do sl
 
 #[derive(Debug)]
 pub(crate) struct Namespace {
-    init: Pid,
+    pub init: Pid,
     /// While this is open, the init waits for the job to arrive.
     hold: Option<PipeWriter>,
 }

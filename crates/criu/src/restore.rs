@@ -16,6 +16,13 @@ use crate::tool::{self, Criu};
 use crate::tree::Tree;
 use crate::{Pid, files, occupied, procfs, sockets, streams, terminals};
 
+/// CRIU's log in a restore's work directory.
+pub const RESTORE_LOG: &str = "restore.log";
+
+/// A file in a restore's work directory, written before the job runs. It names the root or its pid namespace's init, so
+/// that another process can end the job if the caller dies.
+pub const RESTORE_PID_FILE: &str = "restored.pid";
+
 /// Words in CRIU's errors that mean a pid was taken after all.
 const PID_TAKEN: [&str; 5] =
     ["Can't fork for", "Unable to create a thread", "do not match expected", "Thread pid mismatch", "intersects with"];
@@ -109,6 +116,8 @@ impl Attempt<'_> {
             processes.entries.iter().flat_map(|entry| [pstree::GROUP, pstree::SESSION].map(|f| entry.number(f)));
         let last_pid = ids(&processes).chain(leaders.map(|id| id as Pid)).max().unwrap_or(self.root);
         let mut namespace = Namespace::create(last_pid)?;
+        let pid_file = self.work.join(RESTORE_PID_FILE);
+        fs::write(&pid_file, namespace.init.to_string()).cannot(|| format!("write {}", pid_file.display()))?;
         let outcome = self.run(&processes, namespace.place());
         let members = namespace.members();
         let outside = |own_pid| members.iter().find(|(inside, _)| *inside == own_pid).map(|(_, outside)| *outside);
@@ -127,6 +136,11 @@ impl Attempt<'_> {
         let mut arguments: Vec<OsString> =
             ["restore", "--restore-detached", "--restore-sibling", "--skip-file-rwx-check"].map(Into::into).into();
         arguments.extend(["--images-dir".into(), self.overlay.into()]);
+        if matches!(place, Place::CallersGroup) {
+            let pid_file = self.work.join(RESTORE_PID_FILE);
+            let _ = fs::remove_file(&pid_file);
+            arguments.extend(["--pidfile".into(), pid_file.into()]);
+        }
         let inherit = |stream| format!("--inherit-fd=fd[{}]:{}", 3 + stream, streams::inherited_name(stream)).into();
         arguments.extend([0, 1, 2].map(inherit));
         self.criu.start("restore", self.work, arguments, &self.streams, place)?.finish()
