@@ -1,0 +1,144 @@
+//! Snapshots and restores that must not happen.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::json;
+
+use crate::snapshot_support::{Site, crash, flip};
+use crate::support::{World, exit, programs};
+
+cases! {
+    a_missing_criu_is_reported_before_the_job_starts: sim;
+    bad_options_and_folders_are_named: sim;
+    only_a_running_job_is_saved: criu;
+    a_store_has_one_writer_and_is_private: criu;
+    a_restore_needs_the_same_driver_and_gpu: criu;
+    a_restore_needs_room_on_the_gpu: criu;
+    a_restore_needs_the_same_library: criu;
+}
+
+const STRANGER: &str = "GPU-00000000-1111-2222-3333-444444444444";
+
+fn a_missing_criu_is_reported_before_the_job_starts(world: World) {
+    let site = Site::new(world.clone().with("GPUNAP_CRIU", world.path("no-criu")));
+    for options in ["--to STORE --every 1h", "--snapshots"] {
+        let outcome = site.gpunap(&format!("run {options} --sim -- echo started"));
+        assert!(outcome.stdout.is_empty() && !site.store.exists(), "{outcome}");
+        outcome.refused(exit::UNSUPPORTED, "install CRIU");
+    }
+}
+
+fn bad_options_and_folders_are_named(world: World) {
+    let site = Site::new(world);
+    for (words, cause) in [
+        ("run --every 5m -- true", "--to"),
+        ("run --to STORE --every 0s -- true", "above zero"),
+        ("run --to STORE --keep 0 -- true", "--keep"),
+        ("run --to STORE --on-signal KILL -- true", "USR1"),
+        ("restore STORE --device-map 0", "OLD=NEW"),
+        ("restore STORE --device-map 0=1", "UUID"),
+    ] {
+        let outcome = site.gpunap(words);
+        assert!(outcome.status.code() == Some(exit::USAGE) && outcome.stderr.contains(cause), "{outcome}");
+    }
+    for command in ["restore", "inspect", "verify"] {
+        site.gpunap(&format!("{command} STORE")).refused(exit::FAILED, "no such folder");
+        site.gpunap(&format!("{command} {}", site.world.devices().display()))
+            .refused(exit::FAILED, "not a gpunap store");
+    }
+}
+
+fn only_a_running_job_is_saved(world: World) {
+    let (job, other) = (world.puppet("alloc 0 2M"), world.start(&mut world.bare("cat")));
+    let site = Site::new(world);
+    let snapshot = |pid: u32| site.gpunap(&format!("snapshot {pid} --to STORE --timeout 300ms"));
+    snapshot(other.pid).refused(exit::NO_JOB, "does not use CUDA");
+    job.suspend("");
+    snapshot(job.pid).refused(exit::WRONG_STATE, "gpunap resume");
+    assert!(!site.store.exists());
+    job.resume("");
+    job.obey("managed 1 1M");
+    snapshot(job.pid).refused(exit::UNSUPPORTED, "managed");
+    job.obey("free 1; block");
+    snapshot(job.pid).refused(exit::TIMEOUT, "the job runs on");
+    job.obey("unblock; verify");
+    site.gpunap("restore STORE").refused(exit::NO_JOB, "holds no snapshot");
+    snapshot(job.pid).ok();
+    site.gpunap("restore STORE --snapshot 2").refused(exit::FAILED, "has no snapshot 2");
+}
+
+fn a_store_has_one_writer_and_is_private(world: World) {
+    let job = world.puppet("alloc 0 2M");
+    let site = Site::new(world);
+    let snapshot = || site.gpunap(&format!("snapshot {} --to STORE", job.pid));
+    snapshot().ok();
+    let writer = gpunap_image::Store::open_for_writing(&site.store).unwrap();
+    snapshot().refused(exit::BUSY, "one writer at a time");
+    site.restore("").0.verify();
+    drop(writer);
+
+    for name in ["", "packs/1-0.pack", "snapshots/1/files", ".."] {
+        let path = site.store.join(name);
+        let mode = fs::metadata(&path).unwrap().permissions().mode();
+        assert!(mode & 0o077 == 0 || name == "..", "{name} has mode {mode:o}");
+        fs::set_permissions(&path, Permissions::from_mode(mode | 0o020)).unwrap();
+        for outcome in [snapshot(), site.gpunap("restore STORE"), site.gpunap("run --to STORE --sim -- true")] {
+            outcome.refused(exit::UNSUPPORTED, "others could have written");
+        }
+        fs::set_permissions(&path, Permissions::from_mode(mode)).unwrap();
+    }
+    job.verify();
+    assert_eq!(site.ids(), [1]);
+}
+
+fn a_restore_needs_the_same_driver_and_gpu(world: World) {
+    let job = world.puppet("alloc 0 2M");
+    let site = Site::new(world);
+    site.snapshot(&job, "--stop");
+    let (manifest, mut gpu) = (site.store.join("snapshots/1/manifest"), String::new());
+    site.edit_metadata(1, |metadata| gpu = metadata["processes"][0]["needs"][0]["gpu"].as_str().unwrap().into());
+    let whole = fs::read(&manifest).unwrap();
+    for (field, value, cause) in [
+        ("/driver/version", json!(12080), "for CUDA 12080"),
+        ("/driver/path", json!("/usr/lib/libcuda.so.1.2.3"), "libcuda.so.1.2.3"),
+        ("/processes/0/needs/0/model", json!("NVIDIA A100"), "NVIDIA A100"),
+    ] {
+        site.edit_metadata(1, |metadata| *metadata.pointer_mut(field).unwrap() = value);
+        site.gpunap("restore STORE").refused(exit::UNSUPPORTED, cause);
+        fs::write(&manifest, &whole).unwrap();
+    }
+    for (map, cause) in [
+        (format!("{gpu}={STRANGER}"), "is not visible"),
+        (format!("{STRANGER}={gpu}"), "none of the GPUs that the job ran on"),
+        (format!("{gpu}={gpu},{gpu}={STRANGER}"), "twice"),
+    ] {
+        site.gpunap(&format!("restore STORE --device-map {map}")).refused(exit::UNSUPPORTED, cause);
+    }
+    site.restore(&format!("--device-map {gpu}={gpu}")).0.verify();
+}
+
+fn a_restore_needs_room_on_the_gpu(world: World) {
+    let site = Site::new(world.with("GPUNAP_SIM_MEMORY", (64 << 20).to_string()));
+    let job = site.world.puppet("alloc 0 16M");
+    site.snapshot(&job, "");
+    crash(job);
+    let neighbour = site.world.start(&mut site.world.plain(programs::puppet())).ready("alloc 0 46M");
+    site.gpunap("restore STORE").refused(exit::NO_GPU_MEMORY, "free and the job needs");
+    assert!(neighbour.finish().success());
+    site.restore("").0.verify();
+}
+
+fn a_restore_needs_the_same_library(world: World) {
+    let library = world.path("libgpunap.so");
+    fs::copy(World::preload(), &library).unwrap();
+    let job = world.start(world.plain(programs::puppet()).env("LD_PRELOAD", &library)).ready("alloc 0 2M");
+    let site = Site::new(world);
+    site.snapshot(&job, "--stop");
+    flip(&library, 5000, 0);
+    site.gpunap("restore STORE").refused(exit::UNSUPPORTED, "libgpunap.so is missing or differs");
+    fs::remove_file(&library).unwrap();
+    site.gpunap("restore STORE").refused(exit::UNSUPPORTED, "libgpunap.so is missing or differs");
+    fs::copy(World::preload(), &library).unwrap();
+    site.restore("").0.verify();
+}
