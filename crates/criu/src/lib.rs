@@ -41,6 +41,7 @@ mod signals;
 mod sockets;
 mod spawn;
 mod streams;
+mod stuck;
 mod survey;
 mod terminals;
 mod tool;

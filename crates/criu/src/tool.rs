@@ -140,7 +140,7 @@ impl Criu {
 #[derive(Debug)]
 pub(crate) struct Run {
     action: &'static str,
-    pid: Option<Pid>,
+    pub pid: Option<Pid>,
     log: PathBuf,
 }
 

@@ -6,12 +6,13 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::sync::mpsc::Sender;
 
 use crate::error::{Context, Error, Result, checked};
 use crate::proto::Message;
 use crate::spawn::Place;
 use crate::tool::{self, Criu, Run};
-use crate::{Pid, procfs};
+use crate::{Pid, procfs, stuck};
 
 /// Field numbers and values of CRIU's `rpc.proto`.
 mod rpc {
@@ -38,6 +39,7 @@ pub(crate) struct Worker {
     /// Declared before `run`, so that it closes before that is waited for.
     socket: UnixStream,
     run: Run,
+    _watching: Option<Sender<()>>,
     waits: bool,
     /// Options to send with the next answer.
     answer: Message,
@@ -52,7 +54,8 @@ impl Worker {
         let place = if apart { Place::Beside(root) } else { Place::OwnSession };
         let arguments = ["--link-remap", "--ghost-limit=1024G", "--skip-in-flight", "swrk", "3"].map(OsString::from);
         let run = criu.start("dump", work, arguments.into(), &[theirs.as_fd(), directory.as_fd()], place)?;
-        let mut worker = Self { socket: ours.into(), run, waits: false, answer: Message::default() };
+        let _watching = run.pid.map(stuck::watch);
+        let mut worker = Self { socket: ours.into(), run, _watching, waits: false, answer: Message::default() };
 
         let (mut request, mut options) = <(Message, Message)>::default();
         options.set(rpc::IMAGES_FD, -1i64 as u64).set_bytes(rpc::IMAGES_PATH, "/proc/self/fd/4");
