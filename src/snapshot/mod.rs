@@ -32,6 +32,9 @@ pub struct Metadata {
     pub libraries: Vec<Library>,
     pub processes: Vec<Process>,
     pub tree: Tree,
+    /// Whether the job was to be ended after this snapshot.
+    #[serde(default)]
+    pub stop: bool,
 }
 
 /// A `libgpunap.so` that the job has loaded.

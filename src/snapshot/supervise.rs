@@ -20,7 +20,7 @@ use super::{Metadata, Record, bring_back, criu_failure, exit_code, open_private,
 use crate::process::{self, Life};
 use crate::{output, units};
 
-/// The exit status after a snapshot and stop on a signal: `EX_TEMPFAIL`, to be run again.
+/// The exit status after a snapshot and stop: `EX_TEMPFAIL`, to be run again.
 const STOPPED: i32 = 75;
 const TICK: Duration = Duration::from_millis(20);
 /// Ways to end that somebody has asked for, and that are no crash.
@@ -145,7 +145,8 @@ pub fn supervise(
         let store = open_private(folder)?;
         // Until the job is on record, the next `gpunap run` would start a second one beside it.
         let undertaker = Undertaker::hire()?;
-        let mut root = if store.ids().map_err(store_failure)?.is_empty() {
+        let newest = store.ids().map_err(store_failure)?.pop();
+        let mut root = if newest.is_none() {
             // A scheduler may warn every process of the job, and most would die of it.
             let pid = start(plan.on_signal.filter(|signal| !REQUESTS.contains(signal)))?;
             undertaker.hold([pid].into_iter());
@@ -161,6 +162,10 @@ pub fn supervise(
         drop(undertaker);
         let Some(status) = supervisor.watch(&mut root)? else { return Ok(STOPPED) };
         drop(forwarding);
+        if status.signal() == Some(libc::SIGKILL) && was_stopped(&store, newest) {
+            output::note("`gpunap snapshot --stop` has ended the job");
+            return Ok(STOPPED);
+        }
         let code = exit_code(status);
         if code == 0 {
             supervisor.record(true, None);
@@ -172,6 +177,12 @@ pub fn supervise(
         output::note(format_args!("the job ended with {status}; restart {restarts} of {}", plan.restart));
         root.clear_up();
     }
+}
+
+/// Whether the store's last snapshot is newer than `before`, and was to end the job.
+fn was_stopped(store: &Store, before: Option<u64>) -> bool {
+    let id = store.ids().unwrap_or_default().pop().filter(|&id| Some(id) > before);
+    id.and_then(|id| Metadata::parse(store.snapshot(id).ok()?.metadata()).ok()).is_some_and(|metadata| metadata.stop)
 }
 
 /// Notes the warning signal, and has orphans of the job come to this process.

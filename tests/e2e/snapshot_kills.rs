@@ -27,7 +27,10 @@ struct Trial {
 
 impl Trial {
     fn new(world: World, seed: u64, arguments: &str) -> (Self, Job) {
-        let site = Site::new(world);
+        // Commands that are killed leave CRIU's log behind.
+        let logs = world.path("logs");
+        fs::create_dir(&logs).unwrap();
+        let site = Site::new(world.with("TMPDIR", logs));
         let job = site.start(site.trainer("", arguments));
         let step = site.spin(&job);
         let span = Duration::from_secs_f64(site.snapshot(&job, "")["seconds"].as_f64().unwrap());

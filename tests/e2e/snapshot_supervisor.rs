@@ -10,6 +10,7 @@ cases! {
     a_crashed_job_is_restored_with_its_children: criu;
     a_job_without_snapshots_restarts_from_the_beginning: criu;
     a_warning_saves_and_stops_the_job: criu;
+    a_stop_by_hand_is_no_crash: criu;
     a_job_that_outlives_its_supervisor_is_not_started_twice: criu;
 }
 
@@ -88,6 +89,20 @@ fn a_warning_saves_and_stops_the_job(world: World) {
         assert_eq!(job.finish().code(), Some(75));
         assert!(all.len() == 2 && !all.into_iter().any(is_alive));
     }
+}
+
+fn a_stop_by_hand_is_no_crash(world: World) {
+    let site = Site::new(world);
+    let line = || site.trainer("--to STORE --restart 1", "");
+    let job = site.start(line());
+    site.spin(&job);
+    site.snapshot(&job, "--stop");
+    assert_eq!(job.finish().code(), Some(75));
+    let job = site.start(line());
+    site.spin(&job);
+    signal(processes(&job)[0], libc::SIGKILL);
+    hear(&job, "restart 1 of 1");
+    site.spin(&job);
 }
 
 fn a_job_that_outlives_its_supervisor_is_not_started_twice(world: World) {
