@@ -8,6 +8,7 @@ use crate::support::{Job, Random, World, eventually, number, signal};
 
 cases! {
     of_the_job: criu;
+    of_the_job_while_criu_holds_it: criu;
     of_the_keeper: criu;
     of_the_snapshot_command: criu;
     of_the_restore_command: criu;
@@ -42,7 +43,8 @@ impl Trial {
     }
 
     /// Kills `victim`, or else the command, during a snapshot that follows `step`. Then checks the store.
-    fn disturb(&mut self, job: &Job, step: u64, victim: Option<u32>) {
+    /// Returns whether there was something to kill.
+    fn disturb(&mut self, job: &Job, step: u64, victim: Option<u32>) -> bool {
         let words = format!("snapshot {} --to STORE --keep 2 --json", job.pid);
         let mut command = self.site.world.begin(&mut self.site.command(&words));
         self.wait_at_random();
@@ -62,6 +64,7 @@ impl Trial {
         if id > self.newest.0 {
             self.newest = (id, step);
         }
+        victim.is_some() || !was_late
     }
 
     /// Restores the newest snapshot, and returns the job with a step that it has made since.
@@ -76,7 +79,7 @@ impl Trial {
     fn spare_the_job(mut self, mut job: Job, victim: impl Fn(&Site, &Job) -> Option<u32>) {
         for kill in 1..=KILLS {
             let (step, victim) = (self.site.spin(&job), victim(&self.site, &job));
-            self.disturb(&job, step, victim);
+            while !self.disturb(&job, step, victim) {}
             self.site.spin(&job);
             if kill % 10 == 0 {
                 crash(job);
@@ -94,6 +97,24 @@ fn of_the_job(world: World) {
         trial.disturb(&job, step, Some(processes(&job)[0]));
         assert!(!job.finish().success());
         (job, step) = trial.restore();
+    }
+}
+
+/// CRIU then often waits for a thread whose end only it could bring about.
+fn of_the_job_while_criu_holds_it(world: World) {
+    let (mut trial, mut job) = Trial::new(world, 5, "");
+    for _ in 0..10 {
+        let (site, root) = (&trial.site, processes(&job)[0]);
+        let mut command = site.world.begin(&mut site.command(&format!("snapshot {root} --to STORE")));
+        let is_free = || fs::read_to_string(format!("/proc/{root}/status")).unwrap().contains("TracerPid:\t0\n");
+        while is_free() && !command.has_ended() {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        std::thread::sleep(trial.span * trial.random.below(20) as u32 / 1000);
+        signal(root, libc::SIGKILL);
+        trial.newest.0 += u64::from(command.finish().status.success());
+        assert!(!job.finish().success());
+        job = trial.restore().0;
     }
 }
 
