@@ -10,6 +10,7 @@ cases! {
     is_saved_once_and_shared_again: sim_both, gpu_both;
     descriptors_that_are_held_name_the_new_memory: sim_both, gpu;
     a_failed_suspend_keeps_the_tie: sim_both;
+    a_snapshot_keeps_the_tie: criu;
     a_process_may_import_its_own: sim, gpu;
     another_job_is_refused: sim;
     a_process_without_gpunap_is_refused: sim, gpu;
@@ -188,4 +189,15 @@ fn a_child_may_inherit_a_descriptor(world: World) {
     assert_eq!(job.obey("create 0; write 0 42; export 0; inherit 0"), "42");
     job.cycle();
     assert_eq!(job.obey("write 0 43; inherit 0"), "43");
+}
+
+fn a_snapshot_keeps_the_tie(world: World) {
+    let (job, [exporter, importer]) = world.launcher_of(sharer());
+    share(&world, &exporter, &importer, 0, 7);
+    job.gpunap(&format!("snapshot --to {}", world.path("store").display())).ok();
+    assert_eq!(importer.obey("import 1 0"), "0");
+    assert_tied((&importer, 1), (&exporter, 0));
+    assert_tied((&exporter, 0), (&importer, 0));
+    job.cycle();
+    assert_eq!(read(&importer, 0), 9);
 }
