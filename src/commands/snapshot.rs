@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gpunap_image::Store;
 use gpunap_protocol::Result;
 
 use crate::output::{self, Format};
 use crate::process::{self, Life};
 use crate::snapshot::take::{Options, Taken, find, take};
-use crate::snapshot::{find_criu, store_failure};
+use crate::snapshot::{find_criu, open_writer, store_failure};
 use crate::units;
 
 #[derive(clap::Args)]
@@ -59,8 +58,7 @@ fn snapshot(args: &Args) -> Result<Taken> {
     let root = supervised(args.pid).unwrap_or(args.pid);
     drop(find(root)?);
     let criu = find_criu()?;
-    let writer = Store::open_for_writing(&args.to).map_err(store_failure)?;
-    writer.check_private().map_err(store_failure)?;
+    let writer = open_writer(&args.to)?;
     let taken = take(&criu, &writer, root, Options { stop: args.stop, timeout: args.timeout })?;
     if let Some(Err(error)) = args.keep.map(|keep| writer.prune(keep as usize)) {
         output::note(store_failure(error).during("cannot remove old snapshots"));

@@ -45,11 +45,8 @@ pub unsafe fn restore(criu: &Criu, store: &Store, options: &Options, undertaker:
     let mut last = Kind::NoJob.because(format_args!("{} holds no snapshot", store.path().display()));
     for (older, &id) in ids.iter().enumerate().rev() {
         // SAFETY: the caller vouches for the environment.
-        match store
-            .snapshot(id)
-            .map_err(store_failure)
-            .and_then(|snapshot| unsafe { attempt(criu, &snapshot, options, undertaker, started) })
-        {
+        let attempt = |snapshot| unsafe { attempt(criu, &snapshot, options, undertaker, started) };
+        match store.snapshot(id).map_err(store_failure).and_then(attempt) {
             Ok((restored, how)) => {
                 restored.notes().iter().for_each(output::note);
                 output::note(format_args!(

@@ -13,7 +13,7 @@ use std::path::Path;
 use std::process::ExitStatus;
 
 use gpunap_criu::{Criu, Tree};
-use gpunap_image::{BufferKey, Store};
+use gpunap_image::{BufferKey, Store, Writer};
 use gpunap_protocol::job::{Driver, Need};
 use gpunap_protocol::keeper::Order;
 use gpunap_protocol::{Failure, Item, Kind, Result};
@@ -130,9 +130,18 @@ pub fn find_criu() -> Result<Criu> {
     Ok(criu)
 }
 
-/// Opens a store to restore from or add to. Restoring runs its code, so nobody else may have been able to write it.
+/// Opens a store to restore from. Restoring runs its code, so nobody else may have been able to write it.
 pub fn open_private(folder: &Path) -> Result<Store> {
     Store::open(folder).and_then(|store| store.check_private().map(|()| store)).map_err(store_failure)
+}
+
+/// Opens or makes a store to add to. A writer starts by clearing up, which it must not do where others can write.
+pub fn open_writer(folder: &Path) -> Result<Writer> {
+    let open = || {
+        Store::open(folder).map_or(Ok(()), |store| store.check_private())?;
+        Store::open_for_writing(folder).and_then(|writer| writer.check_private().map(|()| writer))
+    };
+    open().map_err(store_failure)
 }
 
 /// Runs CRIU's part with a folder for its log, which is kept if the failure names it.

@@ -16,7 +16,7 @@ use serde_json::json;
 use super::mailbox::Doorbell;
 use super::take::{self, Taken, kill_tree};
 use super::undertaker::Undertaker;
-use super::{Metadata, Record, bring_back, criu_failure, exit_code, open_private, store_failure};
+use super::{Metadata, Record, bring_back, criu_failure, exit_code, open_private, open_writer, store_failure};
 use crate::process::{self, Life};
 use crate::{output, units};
 
@@ -239,7 +239,7 @@ impl Supervisor<'_> {
     fn writer(&self) -> Result<Writer> {
         let deadline = Instant::now() + self.plan.timeout;
         loop {
-            match Store::open_for_writing(self.folder).map_err(store_failure) {
+            match open_writer(self.folder) {
                 Err(failure) if failure.kind == Kind::Busy && Instant::now() < deadline => std::thread::sleep(TICK),
                 outcome => return outcome,
             }

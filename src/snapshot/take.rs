@@ -208,9 +208,11 @@ pub fn kill_tree(root: u32) {
     let is_ours = |&pid: &u32| pid == std::process::id() || process::name(pid) == crate::keeper::NAME;
     loop {
         let found = process::tree(root).into_iter().filter(|pid| !is_ours(pid)).filter_map(Life::of);
-        if found.filter(|life| victims.insert(*life)).map(|life| signal(&life, libc::SIGSTOP)).count() == 0 {
+        let new: Vec<Life> = found.filter(|life| victims.insert(*life)).collect();
+        if new.is_empty() {
             break;
         }
+        new.iter().for_each(|life| _ = signal(life, libc::SIGSTOP));
     }
     victims.retain(|life| signal(life, libc::SIGKILL));
     let deadline = Instant::now() + Duration::from_secs(60);

@@ -78,6 +78,8 @@ fn a_store_has_one_writer_and_is_private(world: World) {
     site.restore("").0.verify();
     drop(writer);
 
+    let leftover = site.store.join("snapshots/2.pending");
+    fs::create_dir(&leftover).unwrap();
     for name in ["", "packs/1-0.pack", "snapshots/1/files", ".."] {
         let path = site.store.join(name);
         let mode = fs::metadata(&path).unwrap().permissions().mode();
@@ -89,7 +91,7 @@ fn a_store_has_one_writer_and_is_private(world: World) {
         fs::set_permissions(&path, Permissions::from_mode(mode)).unwrap();
     }
     job.verify();
-    assert_eq!(site.ids(), [1]);
+    assert!(site.ids() == [1] && leftover.exists());
 }
 
 fn a_restore_needs_the_same_driver_and_gpu(world: World) {

@@ -145,7 +145,8 @@ pub fn processes(job: &Job) -> Vec<u32> {
 
 pub fn is_alive(pid: u32) -> bool {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    !status.is_empty() && !(status.contains("\nState:\tZ") && status.contains("\nThreads:\t1\n"))
+    let has_ended = status.contains("\nState:\tZ") && status.contains("\nThreads:\t1\n");
+    !status.is_empty() && !has_ended
 }
 
 /// Kills a job of one process, and waits for the end of the command that stands for it.
