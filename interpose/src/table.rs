@@ -122,7 +122,8 @@ entry_points! {
     Writes =>
         cuLaunch cuLaunchGrid cuLaunchGridAsync cuMemBatchDecompressAsync cuMemBatchDecompressAsync_ptsz cuMemcpy2D
         cuMemcpy2DAsync cuMemcpy2DUnaligned cuMemcpy3D cuMemcpy3DAsync cuMemcpyAtoD cuMemcpyDtoD cuMemcpyDtoDAsync
-        cuMemcpyHtoD cuMemcpyHtoDAsync cuMemsetD16 cuMemsetD2D16 cuMemsetD2D32 cuMemsetD2D8 cuMemsetD32 cuMemsetD8;
+        cuMemcpyHtoD cuMemcpyHtoDAsync cuMemsetD16 cuMemsetD2D16 cuMemsetD2D32 cuMemsetD2D8 cuMemsetD32 cuMemsetD8
+        cuEGLApiInit cuMemGetAttribute cuMemGetAttribute_v2;
 
     Gated =>
         cuArray3DCreate cuArray3DCreate_v2 cuArray3DGetDescriptor cuArray3DGetDescriptor_v2 cuArrayCreate

@@ -3,17 +3,20 @@
 
 use gpunap_driver::code;
 
-use super::give;
+use super::{give, written};
 use crate::memory::{Buffer, Mapping, Memory, memory};
 use crate::route::Call;
 
 const CONTEXT: i32 = 1;
+const HOST_POINTER: i32 = 4;
 const SYNC_MEMOPS: i32 = 6;
 const LEGACY_IPC_CAPABLE: i32 = 10;
 const RANGE_START: i32 = 11;
 const RANGE_SIZE: i32 = 12;
 const ALLOWED_HANDLE_TYPES: i32 = 14;
 const RDMA_CAPABLE: i32 = 15;
+const ACCESS_FLAGS: i32 = 16;
+const READ_WRITE: u8 = 3;
 
 /// An address that no allocation has. Questions about padding are asked about this, to get the driver's own refusal.
 const NOWHERE: u64 = 1;
@@ -44,14 +47,21 @@ pub unsafe fn attribute(call: &Call) -> i32 {
 /// `cuPointerGetAttributes(count, attributes, data, address)`.
 pub unsafe fn attributes(call: &Call) -> i32 {
     let [count, attributes, data, address] = call.args();
-    // SAFETY: the driver has just read both lists, and written each attribute to its place.
+    // SAFETY: used only once the driver has read both lists, and written each attribute to its place.
+    let entry = |index| unsafe { (*(attributes as *const i32).add(index), *(data as *const u64).add(index)) };
+    let entries = || (0..count as u32 as usize).map(entry);
+    // SAFETY: as above.
     unsafe {
-        answer(call, 3, address, |start, mapping, buffer| {
-            for index in 0..count as u32 as usize {
-                let (attribute, place) = (*(attributes as *const i32).add(index), *(data as *const u64).add(index));
-                correct(attribute, place, start, mapping, buffer);
-            }
-        })
+        let result = answer(call, 3, address, |start, mapping, buffer| {
+            entries().for_each(|(attribute, place)| correct(attribute, place, start, mapping, buffer));
+        });
+        if result == code::SUCCESS {
+            // The driver takes an address that it does not know for a host pointer, and repeats it.
+            let repeated =
+                entries().filter(|&(attribute, place)| attribute == HOST_POINTER && written(place) == NOWHERE);
+            repeated.for_each(|(_, place)| _ = give(place, address));
+        }
+        result
     }
 }
 
@@ -107,6 +117,8 @@ unsafe fn correct(attribute: i32, place: u64, start: u64, mapping: &Mapping, buf
             (RANGE_SIZE, Some(allocation)) => give(place, allocation.size),
             (SYNC_MEMOPS, Some(allocation)) => give(place, u8::from(allocation.sync_memops)),
             (LEGACY_IPC_CAPABLE, Some(allocation)) => give(place, u8::from(allocation.opened == 0)),
+            // VMM access goes by the current context's device, and an allocation's does not need one.
+            (ACCESS_FLAGS, Some(_)) if gpunap_driver::Context::current().is_none() => give(place, READ_WRITE),
             (ALLOWED_HANDLE_TYPES, Some(_)) => give(place, 0u8),
             // The application's own VMM memory may have been made with more abilities than it asked for.
             (ALLOWED_HANDLE_TYPES, None) => give(place, buffer.asked.handle_types as u8),

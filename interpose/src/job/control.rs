@@ -78,7 +78,7 @@ impl Control {
     /// Takes the process off the GPU.
     pub fn leave(&mut self) -> Result<()> {
         if self.state == ProcessState::Running {
-            self.step(Process::this().lock(LOCK_TIMEOUT), ProcessState::Locked)?;
+            self.step(Process::this().lock(LOCK_TIMEOUT), ProcessState::Locked).map_err(explain_refusal)?;
         }
         if self.state == ProcessState::Locked && !self.stop_at_lock {
             let outcome;
@@ -112,5 +112,12 @@ impl Control {
     fn step(&mut self, outcome: gpunap_driver::Result<()>, next: ProcessState) -> Result<()> {
         self.state = if outcome.is_ok() { next } else { Process::this().state().unwrap_or(self.state) };
         Ok(outcome?)
+    }
+}
+
+fn explain_refusal(failure: gpunap_protocol::Failure) -> gpunap_protocol::Failure {
+    match failure.kind {
+        Kind::Unsupported => failure.and("the driver refuses a process that a profiler has attached to"),
+        _ => failure,
     }
 }

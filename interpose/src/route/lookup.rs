@@ -56,8 +56,9 @@ unsafe extern "C" fn look_up(handle: *mut c_void, name: *const c_char) -> *mut c
         || number_of(unsafe { CStr::from_ptr(name) }).is_some_and(|number| real::next(number).is_none());
     if interposed == found && base(found) == base(look_up as *const () as usize) && leads_nowhere() {
         // Without gpunap the name would not exist. This fails too, and sets dlerror.
+        // It must not become a tail call, or "next" would be counted from the application.
         // SAFETY: as above.
-        return unsafe { real::dlsym()(libc::RTLD_NEXT, name) };
+        return std::hint::black_box(unsafe { real::dlsym()(libc::RTLD_NEXT, name) });
     }
     interposed as *mut c_void
 }
