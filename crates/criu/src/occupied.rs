@@ -60,7 +60,8 @@ fn obstructs(present: &Present, socket: &Tcp) -> bool {
     let (ours, theirs) = (socket.local.ip(), present.local.ip());
     let covers =
         |any: std::net::IpAddr, other: std::net::IpAddr| any.is_unspecified() && (any.is_ipv6() || other.is_ipv4());
-    (present.listens || present.dead) && (ours == theirs || covers(ours, theirs) || covers(theirs, ours))
+    (present.listens && !socket.shares_port || present.dead)
+        && (ours == theirs || covers(ours, theirs) || covers(theirs, ours))
 }
 
 fn present_sockets() -> Vec<Present> {

@@ -20,7 +20,10 @@ mod inet {
     pub const REMOTE_PORT: u32 = 8;
     pub const LOCAL_ADDRESS: u32 = 11;
     pub const REMOTE_ADDRESS: u32 = 12;
+    pub const OPTIONS: u32 = 14;
     pub const SHUTDOWN: u32 = 19;
+    /// In `OPTIONS`.
+    pub const REUSE_PORT: u32 = 17;
 }
 
 mod stream {
@@ -53,6 +56,8 @@ pub(crate) struct Tcp {
     pub state: u64,
     pub local: SocketAddr,
     pub remote: SocketAddr,
+    /// Whether it was made to share its port, as every NCCL process on a machine does with one.
+    pub shares_port: bool,
 }
 
 impl Tcp {
@@ -88,6 +93,7 @@ pub(crate) fn tcp(files: &Files) -> Vec<Tcp> {
                 state: socket.number(inet::STATE),
                 local: end(inet::LOCAL_ADDRESS, inet::LOCAL_PORT),
                 remote: end(inet::REMOTE_ADDRESS, inet::REMOTE_PORT),
+                shares_port: socket.nested(inet::OPTIONS).number(inet::REUSE_PORT) != 0,
             }
         })
         .collect()

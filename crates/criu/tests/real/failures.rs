@@ -113,6 +113,18 @@ fcntl.flock(log, fcntl.LOCK_EX)",
 
 #[test]
 #[ignore = "needs CRIU"]
+fn a_port_that_is_meant_to_be_shared_is_no_obstacle() {
+    let mut job = Job::start("server = socket.create_server(('127.0.0.1', 0), reuse_port=True)");
+    let port = job.ask("server.getsockname()[1]");
+    let snapshot = job.dump();
+    job.kill();
+    let _other = Job::start(&format!("server = socket.create_server(('127.0.0.1', {port}), reuse_port=True)"));
+    job.restore(&snapshot);
+    assert_eq!(job.ask("server.getsockname()[1]"), port);
+}
+
+#[test]
+#[ignore = "needs CRIU"]
 fn a_failed_restore_names_the_cause_and_leaves_no_process() {
     let mut job = Job::start("open('input', 'w').write('data'); source = open('input')");
     let pid = job.pid();
