@@ -43,9 +43,7 @@ fn attribute(space: &Space, region: &Region, attribute: u32, address: u64) -> u6
         (14, Kind::Mapped { handle, .. }) => {
             space.allocations.get(handle).map_or(0, |allocation| allocation.properties.handle_types.into())
         }
-        (16, Kind::Mapped { access, .. }) => {
-            access[Context::get(top()).map_or(device, |context| context.device)].into()
-        }
+        (16, Kind::Mapped { access, .. }) => Context::get(top()).map_or(0, |context| access[context.device].into()),
         (16, _) => READ_WRITE.into(),
         (17, Kind::Pool { .. }) => super::pool::pool_of(device),
         (18, _) => block.map_or(region.len, |block| block.len),
@@ -82,6 +80,7 @@ entry_points! {
             let value = match space.region(address) {
                 Some(region) => attribute(&space, region, which, address),
                 None if which == DEVICE_ORDINAL => -2_i64 as u64,
+                None if which == HOST_POINTER => address,
                 None => 0,
             };
             write(&outs.at(index)?, which, value)
