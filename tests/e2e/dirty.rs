@@ -105,7 +105,8 @@ fn every_way_to_load_and_launch_is_proved(world: World) {
 }
 
 fn launches_through_the_runtime_are_proved(world: World) {
-    let program = programs::build("nvcc", source!("runtime.cu"), &["-arch=native"]);
+    // A virtual architecture, since `native` leaves no PTX.
+    let program = programs::build("nvcc", source!("runtime.cu"), &["-arch=compute_75"]);
     let job = world.start(&mut world.under(program));
     job.lines_until_ready();
     let explanation = explain(&job);
