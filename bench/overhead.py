@@ -1,8 +1,8 @@
 """overhead.py [--copies N] [--rounds N] SCRIPT [ARG...]: what running under gpunap costs a workload's throughput.
 
-Two processes of the same program can differ by several percent, which hides a small cost. So this starts several of each
-kind, has them take turns on the same cores, and compares the kinds by their processes' median times. It prints a line
-for each kind. `gpunap` must be on PATH.
+Two processes of the same program can differ by several percent, which hides a small cost. So this starts several of
+each kind, has them take turns on the same cores, and compares the kinds by their processes' median times. It prints a
+line for each kind. `gpunap` must be on PATH.
 """
 
 import argparse
