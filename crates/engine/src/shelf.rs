@@ -45,11 +45,6 @@ impl Shelf {
         (&self.seed, self.generation) == (seed, generation)
     }
 
-    /// Whether it holds any save.
-    pub fn is_stocked(&self) -> bool {
-        self.generation > 0
-    }
-
     /// Forgets every chunk. The pool keeps its size.
     pub fn clear(&mut self) {
         self.generation = 0;

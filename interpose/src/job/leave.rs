@@ -83,23 +83,13 @@ impl Machine {
                 .map(|()| false);
         }
         let mut report = Report::default();
-        // A restored copy starts with no buffer on the GPU.
-        let whole = |(need, gpu): (Need, &super::Gpu), tracked: &std::collections::BTreeMap<_, u64>| Need {
-            tracked_bytes: tracked.get(&gpu.device).copied().unwrap_or(0),
-            ..need
-        };
-        let tracked = memory.tracked();
         let left = host::catch(|| {
             timed(&mut report, "shrink stacks", || self.shrink_stacks());
             self.vacate_and_leave(memory, &mut report)
         });
         // If the caller is gone, it may never have had the descriptors.
-        if let Err(failure) = left.and_then(|()| {
-            channel.send(&Ok::<_, Failure>(Parked {
-                report,
-                needs: self.needs(memory).into_iter().zip(&self.gpus).map(|pair| whole(pair, &tracked)).collect(),
-            }))
-        }) {
+        let tell = |()| channel.send(&Ok::<_, Failure>(Parked { report, needs: self.needs_of_copy(memory) }));
+        if let Err(failure) = left.and_then(tell) {
             return channel.send(&Err::<(), _>(self.roll_back(memory, failure))).map(|()| false);
         }
         residence::let_go(memory, |_| true);
@@ -258,6 +248,13 @@ impl Machine {
     pub(super) fn settle(&self, memory: &Memory, state: State) {
         status::board().needs = self.needs(memory);
         status::set_state(state);
+    }
+
+    /// What a restored copy needs. It starts with no buffer on the GPU.
+    fn needs_of_copy(&self, memory: &Memory) -> Vec<Need> {
+        let tracked = memory.tracked();
+        let bytes = self.gpus.iter().map(|gpu| tracked.get(&gpu.device).copied().unwrap_or(0));
+        self.needs(memory).into_iter().zip(bytes).map(|(need, tracked_bytes)| Need { tracked_bytes, ..need }).collect()
     }
 
     pub(super) fn needs(&self, memory: &Memory) -> Vec<Need> {
