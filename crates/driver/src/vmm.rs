@@ -134,8 +134,10 @@ impl Physical {
 
 impl Drop for Physical {
     fn drop(&mut self) {
-        // SAFETY: the handle is alive and not used again.
-        let _ = unsafe { sys::cuMemRelease(self.0) };
+        // SAFETY: the handle is alive until a release succeeds, and not used again.
+        let release = || unsafe { sys::cuMemRelease(self.0) };
+        // One that stayed would keep its memory for the life of the process.
+        let _ = release().or_else(|_| release());
     }
 }
 

@@ -124,11 +124,13 @@ pub fn free_bytes(device: usize) -> Result<u64> {
     with_books(|_, ledger| Ok(settings()?.memory.saturating_sub(ledger.census()?.used[device])))
 }
 
-/// Leaves the books, but remembers what this process had.
-pub fn leave() {
-    if let Some((file, name)) = lock(&ACCOUNT).entry.take() {
+/// Leaves the books, but remembers what this process had. Returns how much that is.
+pub fn leave() -> u64 {
+    let mut account = lock(&ACCOUNT);
+    if let Some((file, name)) = account.entry.take() {
         let_go(file, &name);
     }
+    account.usage.iter().map(|usage| usage.private).sum()
 }
 
 /// Takes again all that this process had when it left, or nothing.

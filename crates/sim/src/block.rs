@@ -34,16 +34,21 @@ pub struct Mapping {
 
 impl Mapping {
     pub fn new(len: u64) -> Result<Self> {
-        Self::with(0, len, libc::PROT_READ | libc::PROT_WRITE)
+        Self::with(0, len, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_NORESERVE)
     }
 
     /// Address space that faults when touched, at `hint` if that is free.
     pub fn inaccessible(hint: u64, len: u64) -> Result<Self> {
-        Self::with(hint, len, libc::PROT_NONE)
+        Self::with(hint, len, libc::PROT_NONE, libc::MAP_NORESERVE)
     }
 
-    fn with(hint: u64, len: u64, access: i32) -> Result<Self> {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    /// Memory whose pages are there at once.
+    pub fn populated(len: u64) -> Result<Self> {
+        Self::with(0, len, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_POPULATE)
+    }
+
+    fn with(hint: u64, len: u64, access: i32, flags: i32) -> Result<Self> {
+        let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: without MAP_FIXED the kernel replaces nothing.
         let address = unsafe { libc::mmap(hint as _, len as usize, access, flags, -1, 0) };
         ensure(address != libc::MAP_FAILED, OUT_OF_MEMORY)?;

@@ -24,6 +24,11 @@ pub const UNLOCK: u32 = 3;
 static GATE: AtomicU32 = AtomicU32::new(0);
 const CLOSED: u32 = 1 << 31;
 
+/// The real driver keeps a checkpoint in one populated mapping, whose size tells how much room a restore needs.
+static STAGING: Mutex<Option<block::Mapping>> = Mutex::new(None);
+/// Nothing is kept in ours, so it need not grow with large jobs.
+const MOST_STAGED: u64 = 16 << 20;
+
 /// A call in progress.
 pub struct Inside;
 
@@ -90,6 +95,7 @@ pub fn act(page: &Page, action: u32, timeout_ms: u32) -> Result {
         RESTORE => {
             from(State::Checkpointed)?;
             account::rejoin().inspect_err(|_| page.set_state(State::Failed))?;
+            *table::lock(&STAGING) = None;
             page.set_state(State::Locked);
         }
         UNLOCK => {
@@ -131,6 +137,6 @@ fn checkpoint() -> Result {
         .filter_map(|region| region.block())
         .chain(allocations)
         .try_for_each(|block| block.make_private())?;
-    account::leave();
+    *table::lock(&STAGING) = block::Mapping::populated(account::leave().min(MOST_STAGED)).ok();
     Ok(())
 }
