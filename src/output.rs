@@ -9,6 +9,8 @@ use gpunap_protocol::{Bytes, Kind, Result, Transfer};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::job::Job;
+
 /// The choice between text and JSON.
 #[derive(clap::Args, Clone, Copy)]
 pub struct Format {
@@ -74,6 +76,12 @@ pub fn phase(name: &str, started: Instant) -> Phase {
 }
 
 impl Account {
+    /// The account of something that began at `started` and ends now.
+    pub fn new(done: &'static str, job: &Job, started: Instant, first: Phase, reports: Vec<(u32, Report)>) -> Self {
+        let seconds = started.elapsed().as_secs_f64();
+        Self { done, pid: job.root, simulated: job.is_simulated(), seconds, phases: vec![first], reports }
+    }
+
     fn transfer(&self) -> Transfer {
         self.reports.iter().fold(Transfer::default(), |sum, (_, report)| sum.beside(report.transfer))
     }

@@ -73,20 +73,14 @@ pub fn resume(pid: u32, options: ResumeOptions, started: Instant, wait: Duration
     }
 }
 
-fn attempt(job: &Job, options: ResumeOptions, started: Instant) -> Result<Account> {
+/// One try at [`resume`].
+pub fn attempt(job: &Job, options: ResumeOptions, started: Instant) -> Result<Account> {
     if options.room_checked && !options.force {
-        room::check(job.members.iter().flat_map(|member| &member.status.needs), job.is_simulated())?;
+        room::check(job.needs(), job.is_simulated())?;
     }
-    let phases = vec![phase("find room", started)];
+    let room = phase("find room", started);
     let (request, undo) = (Request::Resume(options), Request::Suspend(SuspendOptions::default()));
     let reports = job.showing_progress("resuming", || job.all_or_nothing(|member| member.ask(&request), &undo))?;
     job.proceed()?;
-    Ok(Account {
-        done: "resumed",
-        pid: job.root,
-        simulated: job.is_simulated(),
-        seconds: started.elapsed().as_secs_f64(),
-        phases,
-        reports,
-    })
+    Ok(Account::new("resumed", job, started, room, reports))
 }

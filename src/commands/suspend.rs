@@ -39,7 +39,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let options = SuspendOptions { full: args.full, check: args.check };
+    let options = SuspendOptions { full: args.full, check: args.check, hand_off: false };
     let started = Instant::now();
     let suspend = || {
         let folder = args.to.as_deref().map(open_folder).transpose()?;
@@ -56,8 +56,8 @@ pub fn paused(pid: u32, timeout: Duration) -> Result<Job> {
 }
 
 /// Suspends a paused job, or lets it run on.
-pub fn leave(job: Job, options: SuspendOptions, folder: Option<File>, started: Instant) -> Result<Account> {
-    let phases = vec![phase("drain", started)];
+fn leave(job: Job, options: SuspendOptions, folder: Option<File>, started: Instant) -> Result<Account> {
+    let drain = phase("drain", started);
     let suspend = |member: &Member| {
         member.channel()?.send_with(&Request::Suspend(options), folder.as_ref().map(File::as_fd).as_slice())?;
         member.channel()?.receive()?
@@ -68,14 +68,7 @@ pub fn leave(job: Job, options: SuspendOptions, folder: Option<File>, started: I
         let advice = (failure.kind == Kind::NoHostMemory).then_some("`--to DIR` keeps it on disk instead");
         job.aftermath(advice.into_iter().fold(failure, |failure, advice| failure.and(advice)))
     })?;
-    Ok(Account {
-        done: "suspended",
-        pid: job.root,
-        simulated: job.is_simulated(),
-        seconds: started.elapsed().as_secs_f64(),
-        phases,
-        reports,
-    })
+    Ok(Account::new("suspended", &job, started, drain, reports))
 }
 
 fn open_folder(path: &Path) -> Result<File> {

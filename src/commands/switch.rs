@@ -1,22 +1,31 @@
 //! `gpunap switch`.
 
 use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use gpunap_protocol::job::{ResumeOptions, State, SuspendOptions};
-use gpunap_protocol::{Kind, Result};
+use gpunap_protocol::job::{Need, Report, Request, ResumeOptions, State, SuspendOptions};
+use gpunap_protocol::{Failure, Kind, Result};
 use serde::Serialize;
 
-use super::resume::resume;
-use super::suspend::{leave, paused};
-use crate::job::{Job, room};
-use crate::output::{Account, Format};
+use super::resume;
+use super::suspend::paused;
+use crate::job::{Job, Member, room};
+use crate::output::{Account, Format, phase};
 use crate::units;
+
+/// How often the GPU's free memory is looked at.
+const LOOK_AGAIN: Duration = Duration::from_millis(10);
+/// The size of the driver's state is only an estimate, and its restore must not run short. So that waits until this
+/// much of the buffers fits as well, or a quarter of them.
+const CUSHION: u64 = 512 << 20;
+/// How long the memory of a job that has failed to come in may take to become free.
+const FREEING: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-If the GPU has room for both jobs, one comes in while the other goes out, on the two directions of the link.
-Otherwise IN waits for OUT to leave. If either fails, both end up as they were.
+One job comes in while the other goes out, on the two directions of the link. If the GPU lacks room for both, IN
+takes it buffer by buffer as OUT gives it up; that needs their keepers. If either fails, both end up as they were.
 
 Example:
   gpunap switch 4242 5151")]
@@ -49,30 +58,98 @@ pub fn run(args: Args) -> Result<()> {
 
 fn switch(args: &Args) -> Result<Switched> {
     let started = Instant::now();
-    let mut waiting = Job::find(args.incoming)?;
-    waiting.select(&[State::Suspended], State::Running, "name the running job first, and the suspended one second")?;
+    let waiting = suspended(args.incoming)?;
     // SAFETY: this is the only thread.
     unsafe { room::adopt_environment(&waiting.members[0].status.driver) };
-    drop(waiting);
+    let (vacating, leaving) = std::io::pipe()?;
     let job = paused(args.out, args.timeout)?;
-    let come_in = |pid| resume(pid, ResumeOptions::default(), started, Duration::ZERO);
     let (out, early) = std::thread::scope(|scope| {
-        let incoming = scope.spawn(|| come_in(args.incoming));
-        let out = leave(job, SuspendOptions::default(), None, started);
-        (out, incoming.join().unwrap_or_else(|_| Err(Kind::Failed.because("internal error"))))
+        let early = scope.spawn(|| come_in_early(waiting, vacating.as_fd(), started));
+        let out = hand_off(&job, started);
+        drop(leaving);
+        (out, early.join().unwrap_or_else(|_| Err(Kind::Failed.because("internal error"))))
     });
-    let overlapped = early.is_ok();
-    let out = out.inspect_err(|_| {
-        let undo = || leave(paused(args.incoming, args.timeout)?, SuspendOptions::default(), None, started);
-        _ = overlapped.then(undo);
-    })?;
-    let incoming =
-        early.or_else(|failure| if failure.kind == Kind::NoGpuMemory { come_in(args.incoming) } else { Err(failure) });
-    let incoming = incoming.map_err(|failure| match come_in(args.out) {
-        Ok(_) => failure.and(format_args!("{} runs again", args.out)),
-        Err(second) => failure.and(second),
-    })?;
-    Ok(Switched { seconds: started.elapsed().as_secs_f64(), overlapped, out, incoming })
+    let overlapped = matches!(early, Ok(Some(_)));
+    let incoming = match (&out, early) {
+        (Ok(_), Ok(Some((incoming, account)))) => incoming.proceed().map(|()| account),
+        (Ok(_), Err(failure)) if failure.kind != Kind::NoGpuMemory => Err(failure),
+        (Ok(_), _) => resume::resume(args.incoming, ResumeOptions::default(), started, Duration::ZERO),
+        (Err(failure), early) => {
+            if let Ok(Some((incoming, _))) = early {
+                incoming.each(|member| member.ask::<Report>(&Request::Suspend(SuspendOptions::default())));
+            }
+            Err(failure.clone())
+        }
+    };
+    let incoming = incoming.map_err(|failure| go_back(job, failure))?;
+    Ok(Switched { seconds: started.elapsed().as_secs_f64(), overlapped, out: out?, incoming })
+}
+
+fn suspended(pid: u32) -> Result<Job> {
+    let mut job = Job::find(pid)?;
+    job.select(&[State::Suspended], State::Running, "name the running job first, and the suspended one second")?;
+    Ok(job)
+}
+
+/// Suspends a paused job. A failure is not undone here, since the other job may be counting on the room.
+fn hand_off(job: &Job, started: Instant) -> Result<Account> {
+    let drain = phase("drain", started);
+    let request = Request::Suspend(SuspendOptions { hand_off: true, ..SuspendOptions::default() });
+    let suspend = |member: &Member| Ok((member.pid, member.ask(&request)?));
+    let reports = job.showing_progress("switching", || job.each(suspend)).into_iter().collect::<Result<_>>()?;
+    Ok(Account::new("suspended", job, started, drain, reports))
+}
+
+/// Brings a job back, paused, while `vacating` says that the other is leaving. `None` if that ends before it can start.
+fn come_in_early(job: Job, vacating: BorrowedFd, started: Instant) -> Result<Option<(Job, Account)>> {
+    // Only a keeper can take the room buffer by buffer.
+    let is_kept = job.needs().all(|need| need.kept || need.tracked_bytes == 0);
+    let first_part = |need: &Need| Need { tracked_bytes: CUSHION.min(need.tracked_bytes / 4), ..need.clone() };
+    let first_parts: Vec<Need> = job.needs().map(first_part).collect();
+    let is_piecemeal = loop {
+        if room::check(job.needs(), job.is_simulated()).is_ok() {
+            break false;
+        } else if is_kept && room::check(first_parts.iter(), job.is_simulated()).is_ok() {
+            break true;
+        } else if room::is_vacated(vacating, LOOK_AGAIN) {
+            return Ok(None);
+        }
+    };
+    if room::is_vacated(vacating, Duration::ZERO) {
+        return Ok(None);
+    }
+    // The old connections may have been idle for too long.
+    let job = suspended(job.root)?;
+    let mut first = phase("find room", started);
+    if is_piecemeal {
+        job.all_or_nothing(|member| member.ask::<()>(&Request::Enter), &Request::Withdraw)?;
+        first = phase("find room, driver restore", started);
+    }
+    let request = Request::Resume(ResumeOptions { room_checked: true, ..ResumeOptions::default() });
+    let resume = |member: &Member| {
+        member.channel()?.send_with(&request, &[vacating])?;
+        member.channel()?.receive()?
+    };
+    let reports = job.all_or_nothing(resume, &Request::Suspend(SuspendOptions::default()))?;
+    let account = Account::new("resumed", &job, started, first, reports);
+    Ok(Some((job, account)))
+}
+
+/// Lets the outgoing job run again, and adds to `failure` how that went.
+fn go_back(mut job: Job, failure: Failure) -> Failure {
+    let started = Instant::now();
+    loop {
+        job.refresh();
+        if job.members.is_empty() {
+            return failure;
+        }
+        match resume::attempt(&job, ResumeOptions { room_checked: true, ..ResumeOptions::default() }, started) {
+            Ok(_) => return failure.and(format_args!("{} runs again", job.root)),
+            Err(second) if second.kind == Kind::NoGpuMemory && started.elapsed() < FREEING => {}
+            Err(second) => return job.aftermath(failure.and(second)),
+        }
+        std::thread::sleep(LOOK_AGAIN);
+    }
 }
 
 impl fmt::Display for Switched {

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use gpunap_engine::host;
-use gpunap_protocol::job::{Driver, Request, Sharing, State, Status};
+use gpunap_protocol::job::{Driver, Need, Request, Sharing, State, Status};
 use gpunap_protocol::{Channel, Failure, Kind, Result, keeper, socket};
 use serde::de::DeserializeOwned;
 
@@ -150,6 +150,16 @@ impl Job {
     /// Whether it runs on the simulated driver.
     pub fn is_simulated(&self) -> bool {
         self.members.iter().any(|member| member.status.driver.simulated)
+    }
+
+    /// What its members need to come back.
+    pub fn needs(&self) -> impl Iterator<Item = &Need> {
+        self.members.iter().flat_map(|member| &member.status.needs)
+    }
+
+    /// Asks every member for its status again, and drops those that do not answer.
+    pub fn refresh(&mut self) {
+        self.members.retain_mut(|member| member.ask(&Request::Status).map(|status| member.status = status).is_ok());
     }
 
     /// Keeps the members that are in one of `states`. Fails if any other is not simply `done` already, or all are.

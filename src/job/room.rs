@@ -1,7 +1,9 @@
 //! Whether a GPU has room for a job to come back.
 
 use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::Path;
+use std::time::Duration;
 
 use gpunap_driver::{Device, Primary, Uuid, code, nvml};
 use gpunap_protocol::job::{Driver, Need};
@@ -64,4 +66,11 @@ pub fn check<'a>(needs: impl Iterator<Item = &'a Need>, simulated: bool) -> Resu
         Ok(free) if free < needed => Err(too_full(gpu, free, needed)),
         _ => Ok(()),
     })
+}
+
+/// Whether the job that was making room is done, which it shows by closing `pipe`. Waits up to `patience`.
+pub fn is_vacated(pipe: BorrowedFd, patience: Duration) -> bool {
+    let mut watched = libc::pollfd { fd: pipe.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    // SAFETY: it points to one entry.
+    unsafe { libc::poll(&mut watched, 1, patience.as_millis() as i32) > 0 }
 }

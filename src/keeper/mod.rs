@@ -4,13 +4,14 @@
 //! that checkpoint nothing. It never holds the only copy of anything: a job keeps its descriptors until the save has
 //! ended, and then holds the pool's memory file.
 
+mod allocate;
 mod gpu;
 mod launch;
 mod tenant;
 mod transfer;
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -18,11 +19,12 @@ use std::time::{Duration, Instant};
 use gpunap_engine::host;
 use gpunap_protocol::descriptors::RaisedLimit;
 use gpunap_protocol::job::{self, State, Unpark};
-use gpunap_protocol::keeper::{Request, Status};
+use gpunap_protocol::keeper::{Event, Request, Status};
 use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
 
 use crate::job::park;
 use crate::process::Life;
+use allocate::Room;
 use gpu::Gpus;
 pub use launch::attach;
 use tenant::Tenant;
@@ -112,7 +114,7 @@ impl Drop for Visit {
 impl Keeper {
     fn answer(&self, channel: &Channel) -> Result<()> {
         channel.set_timeout(Some(Duration::from_secs(60)))?;
-        let request = channel.receive()?;
+        let (request, descriptors) = channel.receive_with()?;
         channel.set_timeout(None)?;
         let life = |pid: Option<u32>| {
             let pid = pid.map_or_else(|| socket::peer(channel.stream()).map(|peer| peer.pid as u32), Ok)?;
@@ -120,24 +122,17 @@ impl Keeper {
         };
         match request {
             Request::Status => return channel.send(&Ok::<_, Failure>(self.status())),
-            Request::Save { pid, order } => {
-                return transfer::save(
-                    &self.gpus,
-                    &*self.tenant(life(pid)?, &order.gpu)?,
-                    &order,
-                    pid.is_some(),
-                    channel,
-                );
+            Request::Save { pid, order, piecemeal } => {
+                return self.tenant(life(pid)?, &order.gpu)?.using(&self.gpus, piecemeal, |gpu, shelf| {
+                    transfer::save(&gpu.lane, shelf, &order, pid.is_some(), piecemeal, channel)
+                });
             }
             Request::Load { order, headroom, check } => {
-                return transfer::load(
-                    &self.gpus,
-                    &*self.tenant(life(None)?, &order.gpu)?,
-                    &order,
-                    headroom,
-                    check,
-                    channel,
-                );
+                let room = Room { headroom, vacating: descriptors.first().map(AsFd::as_fd) };
+                let transfer = self.tenant(life(None)?, &order.gpu)?.using(&self.gpus, false, |gpu, shelf| {
+                    transfer::load(&gpu.lane, shelf, &order, room, check, channel)
+                })?;
+                return channel.send(&Ok::<_, Failure>(Event::Done(transfer)));
             }
             Request::Guard { pid, doorbell, generation, descriptors } => {
                 let (life, descriptors) = (life(Some(pid))?, channel.receive_descriptors(descriptors)?);

@@ -78,11 +78,20 @@ impl Tenant {
     }
 
     /// Runs a save or load, with the pool pinned if it can be.
-    pub fn using<T>(&self, gpus: &Gpus, work: impl FnOnce(&Gpu, &mut Shelf) -> Result<T>) -> Result<T> {
+    ///
+    /// A `piecemeal` save that fails may leave the only copy of some buffers in the pool. That pool is then left to
+    /// the process as it is, since trimming it would wipe them.
+    pub fn using<T>(
+        &self,
+        gpus: &Gpus,
+        piecemeal: bool,
+        work: impl FnOnce(&Gpu, &mut Shelf) -> Result<T>,
+    ) -> Result<T> {
         let mut stock = self.claim();
         let (gpu, shelf) = self.ready(&mut stock, gpus)?;
-        let outcome = work(&gpu, shelf);
-        self.host_bytes.store(shelf.pool.bytes(), Relaxed);
+        let outcome = host::catch(|| work(&gpu, shelf));
+        stock.take_if(|_| piecemeal && outcome.is_err());
+        self.host_bytes.store(stock.as_ref().map_or(0, |stock| stock.shelf.pool.bytes()), Relaxed);
         self.unsettled.store(true, Relaxed);
         outcome
     }

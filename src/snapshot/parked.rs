@@ -94,7 +94,7 @@ impl Lodger {
         let mut rest = &all[..];
         for order in &exported.orders {
             let save = self.keeper.connect()?;
-            save.ask::<()>(&Request::Save { pid: Some(pid), order: order.clone() })
+            save.ask::<()>(&Request::Save { pid: Some(pid), order: order.clone(), piecemeal: false })
                 .map_err(|failure| failure.during("the keeper"))?;
             save.send_descriptors(rest.split_off(..order.items.len()).unwrap_or_default())?;
             self.saves.push(save);

@@ -30,4 +30,5 @@ mod snapshot_refusals;
 mod snapshot_supervisor;
 mod snapshot_support;
 mod soak;
+mod switch;
 mod transparency;

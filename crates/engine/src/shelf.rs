@@ -114,6 +114,13 @@ impl Shelf {
         }
     }
 
+    /// Copies of the [`Self::descriptors`] that the next save will end with.
+    pub fn next_descriptors(&mut self) -> Result<[OwnedFd; 2]> {
+        self.index = Some(self.index.take().map_or_else(shared::file, Ok)?);
+        let [pool, index] = self.descriptors().ok_or_else(|| Kind::Failed.because("the shelf is not shared"))?;
+        Ok([pool.try_clone_to_owned()?, index.try_clone_to_owned()?])
+    }
+
     /// Opens another process's shelf for reading, from its [`Self::descriptors`].
     pub fn adopt(descriptors: &[impl AsFd], seed: Seed) -> Result<Self> {
         let damaged = || Kind::Damaged.because("the index of the host copy is damaged");

@@ -22,6 +22,7 @@ pub struct Window<'a> {
     /// Whether items are still needed after they have moved.
     pub(crate) stay_open: bool,
     mapper: Mapper<'a>,
+    on_retire: Option<Box<dyn Fn(usize) + 'a>>,
     _addresses: Option<Reservation>,
 }
 
@@ -50,8 +51,15 @@ impl<'a> Window<'a> {
             mapped: 0,
             stay_open: false,
             mapper: Box::new(mapper),
+            on_retire: None,
             _addresses: addresses,
         })
+    }
+
+    /// Has `tell` hear, now and then, how many of the first items have moved and are unmapped. In a save, the shelf's
+    /// index describes them by then. A transfer through the ring tells nothing.
+    pub fn on_retire(&mut self, tell: impl Fn(usize) + 'a) {
+        self.on_retire = Some(Box::new(tell));
     }
 
     pub(crate) fn items(&self) -> &'a [Item] {
@@ -88,10 +96,13 @@ impl<'a> Window<'a> {
         (self.items.len() as u32).checked_sub(1).map_or(Ok(()), |last| self.reach(last))
     }
 
-    /// Unmaps the items that end at or before `address`, so that this too hides behind copying.
+    /// Unmaps the items that end at or before `address`, so that this too hides behind copying. The plan must have
+    /// ended, and so must all moves below `address`.
     pub(crate) fn retire(&mut self, address: u64) {
-        if !self.stay_open {
-            self.unmap_up_to(self.starts[1..=self.mapped].partition_point(|&end| end <= address));
+        let end = self.starts[1..=self.mapped].partition_point(|&end| end <= address);
+        if !self.stay_open && end > self.retired {
+            self.unmap_up_to(end);
+            self.on_retire.iter().for_each(|tell| tell(end));
         }
     }
 

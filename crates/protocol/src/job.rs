@@ -24,8 +24,14 @@ pub enum Request {
     /// Takes a paused process off the GPU. Answers with a [`Report`]. One descriptor may come along: a folder that is
     /// to hold the data in place of memory.
     Suspend(SuspendOptions),
-    /// Brings a suspended process back, paused. Answers with a [`Report`].
+    /// Brings a suspended process back, paused. Answers with a [`Report`]. After `Enter`, one descriptor may come
+    /// along: a pipe that stays open while another job is making room. Its keeper then takes the room as it appears.
     Resume(ResumeOptions),
+    /// Has the driver bring a suspended process back ahead of its buffers. The caller has seen room for the driver's
+    /// state. Answers with `()`. Unless `Resume` follows on this connection, the process leaves again.
+    Enter,
+    /// Undoes `Enter`. Answers with `()`.
+    Withdraw,
     /// Has a paused process map what it borrows again, while its lenders are still paused and cannot free it. Answers
     /// with `()`.
     Reshare,
@@ -70,6 +76,9 @@ pub struct SuspendOptions {
     pub full: bool,
     /// Fingerprint every chunk, and have the next resume check them.
     pub check: bool,
+    /// Another job is taking the room. Give each buffer up as soon as it is saved, and take nothing back after a
+    /// failure: stay suspended, for the caller to resume.
+    pub hand_off: bool,
 }
 
 /// Options of [`Request::Resume`].

@@ -47,8 +47,11 @@ pub enum Request {
         pid: Option<u32>,
         /// The buffers.
         order: Order,
+        /// Whether to send [`Event::Saved`].
+        piecemeal: bool,
     },
-    /// Allocates the caller's buffers anew and loads them. Sends [`Event`]s.
+    /// Allocates the caller's buffers anew and loads them. Sends [`Event`]s. If a pipe comes along, a lack of room is
+    /// waited out until that closes.
     Load {
         /// The buffers, as they were saved.
         order: Order,
@@ -81,6 +84,9 @@ pub enum Request {
 pub enum Event {
     /// This many more bytes have been dealt with.
     Progress(u64),
+    /// So many of the first buffers of a save are in the host copy, and stay there even if the save fails. Its two
+    /// descriptors come with this.
+    Saved(usize),
     /// The descriptors of the next buffers of a load come with this. With the last, all memory is secured.
     Buffers,
     /// The end. After a save, two descriptors come with this: the host copy's pool and its index.
@@ -130,8 +136,20 @@ pub fn next_event(channel: &Channel, progress: &dyn Fn(u64)) -> Result<(Event, V
 
 /// Reads events up to the end of a save or load.
 pub fn finish(channel: &Channel, progress: &dyn Fn(u64)) -> Result<(Transfer, Vec<OwnedFd>)> {
-    match next_event(channel, progress)? {
-        (Event::Done(transfer), descriptors) => Ok((transfer, descriptors)),
-        _ => Err(Kind::Failed.because("the keeper sent more buffers than it was asked for")),
+    finish_piecemeal(channel, progress, &|_, _| {})
+}
+
+/// The same, and passes each [`Event::Saved`] on.
+pub fn finish_piecemeal(
+    channel: &Channel,
+    progress: &dyn Fn(u64),
+    saved: &dyn Fn(usize, Vec<OwnedFd>),
+) -> Result<(Transfer, Vec<OwnedFd>)> {
+    loop {
+        match next_event(channel, progress)? {
+            (Event::Saved(count), descriptors) => saved(count, descriptors),
+            (Event::Done(transfer), descriptors) => return Ok((transfer, descriptors)),
+            _ => return Err(Kind::Failed.because("the keeper sent more buffers than it was asked for")),
+        }
     }
 }

@@ -41,6 +41,11 @@ impl Control {
         self.state == ProcessState::Running
     }
 
+    /// Whether coming back takes GPU memory.
+    pub fn is_checkpointed(&self) -> bool {
+        self.state == ProcessState::Checkpointed
+    }
+
     /// Whether the driver has lost the state for good.
     pub fn has_failed(&self) -> bool {
         self.state == ProcessState::Failed

@@ -13,6 +13,7 @@ use gpunap_protocol::descriptors::RaisedLimit;
 use gpunap_protocol::job::{ResumeOptions, State};
 use gpunap_protocol::{Bytes, Kind, Method, Result, socket};
 
+use super::leave::Plan;
 use super::{MACHINE, Machine, expect, residence, status};
 use crate::lock;
 use crate::memory::{Memory, memory};
@@ -48,7 +49,8 @@ impl Machine {
         let memory = &mut *memory();
         status::set_state(State::Suspending);
         self.control.stop_at_lock = true;
-        let saved = host::catch(|| self.save_and_leave(memory, Method::Scan, None, None, &mut false));
+        let plan = Plan { method: Method::Scan, keeper: None, folder: None, hand_off: false };
+        let saved = host::catch(|| self.save_and_leave(memory, &plan, &mut false));
         self.control.stop_at_lock = false;
         let report = saved.map_err(|failure| self.roll_back(memory, failure))?;
         crate::dirty::forecast::score(&report.transfer);
@@ -65,7 +67,7 @@ impl Machine {
             let _limit = RaisedLimit::raise();
             let memory = &mut *memory();
             self.control.note_unlock();
-            self.check_room(memory).and_then(|()| self.come_back(memory, ResumeOptions::default())).inspect_err(
+            self.check_room(memory).and_then(|()| self.come_back(memory, ResumeOptions::default(), None)).inspect_err(
                 |_| {
                     let _ = residence::vacate(memory, self.shelved());
                     residence::let_go(memory, self.shelved());

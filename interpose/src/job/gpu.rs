@@ -28,7 +28,7 @@ pub struct Gpu {
     pub free_bytes: u64,
     /// What the contexts' thread stacks took.
     pub stack_bytes: u64,
-    /// The save that holds the buffers' contents, once it is complete.
+    /// The save that holds the buffers' contents, once it is complete. In a hand-off, as much of it as is.
     pub shelved: Option<Order>,
     /// If a keeper made that save: its shelf's descriptors, so that the keeper's death loses nothing.
     pub kept: Option<Vec<Guarded<OwnedFd>>>,
@@ -53,6 +53,12 @@ impl Gpu {
             shelved: None,
             kept: None,
         })
+    }
+
+    /// Whether a keeper has saved all its buffers.
+    pub fn is_kept(&self, memory: &Memory) -> bool {
+        let count = memory.own().filter(|(_, buffer)| buffer.device == self.device).count();
+        self.kept.is_some() && self.shelved.as_ref().is_some_and(|order| order.items.len() == count)
     }
 
     /// An empty shelf in this process's memory, or in an unnamed file in `folder`.
@@ -81,9 +87,9 @@ impl Gpu {
     }
 
     /// Has the keeper start a save. Its events come over the result.
-    pub fn hand_over(&self, keeper: &str, memory: &mut Memory, order: &Order) -> Result<Channel> {
+    pub fn hand_over(&self, keeper: &str, memory: &mut Memory, order: &Order, piecemeal: bool) -> Result<Channel> {
         let channel = self.connect(keeper, memory)?;
-        channel.ask::<()>(&Request::Save { pid: None, order: order.clone() })?;
+        channel.ask::<()>(&Request::Save { pid: None, order: order.clone(), piecemeal })?;
         self.send_buffers(&channel, memory)?;
         Ok(channel)
     }
@@ -99,9 +105,15 @@ impl Gpu {
     }
 
     /// Has the keeper allocate the buffers and start a load. On return they are secured, and each has its descriptor.
-    pub fn fetch(&self, keeper: &str, memory: &mut Memory, request: &Request) -> Result<Channel> {
+    pub fn fetch(
+        &self,
+        keeper: &str,
+        memory: &mut Memory,
+        request: &Request,
+        vacating: Option<BorrowedFd>,
+    ) -> Result<Channel> {
         let channel = self.connect(keeper, memory)?;
-        channel.send(request)?;
+        channel.send_with(request, vacating.as_slice())?;
         let count = memory.own_on(self.device).count();
         let mut descriptors = Vec::new();
         while descriptors.len() < count {

@@ -14,11 +14,21 @@ use crate::memory::{Memory, memory};
 
 /// What a resume wants free beyond the estimate of the driver's state, if the GPU had that much to spare before.
 const MARGIN: u64 = 256 << 20;
-/// How far that estimate may be too high.
+/// How far that estimate may be too high. It never falls below what the driver has staged.
 const SLACK: u64 = 32 << 20;
 
+/// How to save.
+pub(super) struct Plan<'a> {
+    pub method: Method,
+    pub keeper: Option<String>,
+    /// Where the data goes, if not into memory.
+    pub folder: Option<BorrowedFd<'a>>,
+    pub hand_off: bool,
+}
+
 impl Machine {
-    /// Saves the buffers, in `folder` if there is one, and leaves the GPU. After a failure it is paused as before.
+    /// Saves the buffers, in `folder` if there is one, and leaves the GPU. After a failure it is paused as before, or
+    /// in a hand-off perhaps suspended.
     pub fn suspend(&mut self, options: SuspendOptions, folder: Option<BorrowedFd>) -> Result<Report> {
         let _limit = RaisedLimit::raise();
         self.prepare()?;
@@ -29,16 +39,21 @@ impl Machine {
             (true, false) => Method::CopyAll,
             (true, true) => Method::ScanAndCopyAll,
         };
-        let mut keeper = status::board().keeper.clone().filter(|_| folder.is_none());
+        let keeper = status::board().keeper.clone().filter(|_| folder.is_none());
+        let mut plan = Plan { method, keeper, folder, hand_off: options.hand_off };
         let report = loop {
             status::set_state(State::Suspending);
             let mut keeper_failed = false;
-            match host::catch(|| self.save_and_leave(memory, method, keeper.as_deref(), folder, &mut keeper_failed)) {
+            match host::catch(|| self.save_and_leave(memory, &plan, &mut keeper_failed)) {
                 Ok(report) => break report,
+                Err(failure) if plan.hand_off => {
+                    self.stand_still(memory);
+                    return Err(failure);
+                }
                 Err(failure) => {
                     let failure = self.roll_back(memory, failure);
                     // What the keeper could not do, this process may.
-                    if keeper.take().is_none() || !keeper_failed || status::state() != State::Paused {
+                    if plan.keeper.take().is_none() || !keeper_failed || status::state() != State::Paused {
                         return Err(failure);
                     }
                 }
@@ -139,17 +154,16 @@ impl Machine {
     pub(super) fn save_and_leave(
         &mut self,
         memory: &mut Memory,
-        method: Method,
-        keeper: Option<&str>,
-        folder: Option<BorrowedFd>,
+        plan: &Plan,
         keeper_failed: &mut bool,
     ) -> Result<Report> {
         let mut report = Report::default();
-        let mut orders: std::collections::BTreeMap<usize, Order> = self.orders(memory, method)?.into_iter().collect();
+        let mut orders: std::collections::BTreeMap<usize, Order> =
+            self.orders(memory, plan.method)?.into_iter().collect();
         let mut channels = Vec::new();
-        if let Some(keeper) = keeper {
+        if let Some(keeper) = &plan.keeper {
             let hand_over = |(&index, order): (&usize, &Order)| {
-                Some((index, self.gpus[index].hand_over(keeper, memory, order).ok()?))
+                Some((index, self.gpus[index].hand_over(keeper, memory, order, plan.hand_off).ok()?))
             };
             channels = timed(&mut report, "hand over", || orders.iter().filter_map(hand_over).collect());
         }
@@ -160,10 +174,14 @@ impl Machine {
             forget_in_keeper();
         }
         report.keeper = !channels.is_empty();
-        let (left, finished) = beside_keepers(&channels, &mut report, |report| {
+        let (left, finished) = beside_keepers(&channels, &mut report, |report, saved| {
             timed(report, "shrink stacks", || self.shrink_stacks());
-            self.save_here(memory, orders.into_iter().collect(), folder, report)?;
-            self.vacate_and_leave(memory, report)
+            self.save_here(memory, orders.into_iter().collect(), plan.folder, report)?;
+            self.vacate_and_leave(memory, report)?;
+            if plan.hand_off {
+                timed(report, "hand off", || self.release(memory, &kept, saved));
+            }
+            Ok::<(), Failure>(())
         });
         *keeper_failed = finished.iter().any(|(_, outcome)| outcome.is_err());
         let finished = finished.into_iter().map(|(index, outcome)| Ok((index, outcome?))).collect::<Result<Vec<_>>>();
@@ -234,7 +252,8 @@ impl Machine {
 
     /// Undoes a failed attempt to leave, and says in the failure if that did not work either.
     pub(super) fn roll_back(&mut self, memory: &mut Memory, failure: Failure) -> Failure {
-        let mut attempt = || self.come_back(memory, ResumeOptions { room_checked: true, ..ResumeOptions::default() });
+        let mut attempt =
+            || self.come_back(memory, ResumeOptions { room_checked: true, ..ResumeOptions::default() }, None);
         match attempt().or_else(|_| attempt()) {
             Ok(_) => failure,
             Err(second) => {
@@ -259,15 +278,16 @@ impl Machine {
 
     pub(super) fn needs(&self, memory: &Memory) -> Vec<Need> {
         let absent = || memory.own().map(|(_, it)| it).filter(|it| it.physical.is_none() && it.descriptor.is_none());
+        let of_driver = |gpu: &super::Gpu| {
+            let beyond_restore = gpu.stack_bytes + gpu.free_bytes.min(MARGIN);
+            self.control.staging_bytes / self.gpus.len() as u64 + beyond_restore.saturating_sub(SLACK)
+        };
         let need = |gpu: &super::Gpu| Need {
             gpu: gpu.uuid.to_string(),
             model: gpu.model.clone(),
             tracked_bytes: absent().filter(|buffer| buffer.device == gpu.device).map(|buffer| buffer.size).sum(),
-            driver_bytes: (self.control.staging_bytes / self.gpus.len() as u64
-                + gpu.stack_bytes
-                + gpu.free_bytes.min(MARGIN))
-            .saturating_sub(SLACK),
-            kept: gpu.kept.is_some(),
+            driver_bytes: if self.control.is_running() { 0 } else { of_driver(gpu) },
+            kept: gpu.is_kept(memory),
         };
         self.gpus.iter().map(need).collect()
     }

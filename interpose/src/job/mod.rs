@@ -6,13 +6,14 @@
 //!                  → suspending → locked ↗
 //! ```
 //!
-//! At every moment a buffer's contents are in its physical memory, behind a descriptor, or in a complete host copy.
+//! At every moment a buffer's contents are in its physical memory, behind a descriptor, or whole in a host copy.
 //! So one routine, [`Machine::come_back`], both resumes and undoes a failed suspend, and can be tried again.
 
 mod control;
 mod drain;
 mod external;
 mod gpu;
+mod hand_off;
 mod leave;
 mod residence;
 mod revive;
@@ -20,7 +21,7 @@ pub mod staging;
 pub mod status;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use gpunap_driver::{Context, Device};
@@ -33,6 +34,7 @@ use crate::{gate, sharing};
 use control::Control;
 use drain::Drain;
 use gpu::Gpu;
+use hand_off::Saved;
 
 /// Held by the connection that is at work on the process.
 pub static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(Mutex::default);
@@ -56,6 +58,8 @@ pub struct Machine {
     reshared: bool,
     /// Whether the next resume has to check the data.
     check_due: bool,
+    /// Whether the driver has been brought back ahead of the buffers.
+    entered: bool,
 }
 
 impl Machine {
@@ -123,16 +127,18 @@ impl Machine {
 
     /// Lets the process run if it can: its caller has gone away.
     pub fn abandon(&mut self) {
+        self.withdraw();
         if status::state() == State::Paused {
             // A lender may be a moment behind.
             crate::poll(Instant::now() + Duration::from_secs(5), || self.proceed().ok());
         }
     }
 
-    /// Tells by device whether a complete host copy holds its buffers' contents.
-    fn shelved(&self) -> impl Fn(Device) -> bool + use<> {
-        let shelved: Vec<Device> = self.gpus.iter().filter(|gpu| gpu.shelved.is_some()).map(|gpu| gpu.device).collect();
-        move |device| shelved.contains(&device)
+    /// Tells by id whether a host copy holds a buffer's contents.
+    fn shelved(&self) -> impl Fn(u64) -> bool + use<> {
+        let orders = self.gpus.iter().filter_map(|gpu| gpu.shelved.as_ref());
+        let shelved: BTreeSet<u64> = orders.flat_map(|order| &order.items).map(|item| item.id).collect();
+        move |id| shelved.contains(&id)
     }
 }
 
@@ -155,20 +161,26 @@ fn timed<T>(report: &mut Report, name: &str, step: impl FnOnce() -> T) -> T {
 /// The end of a keeper's save or load, with the descriptors that came along.
 type Finished = Result<(Transfer, Vec<std::os::fd::OwnedFd>)>;
 
-/// Runs `work` while keepers copy, and then waits for them. Each channel comes with the index of its GPU.
-fn beside_keepers<T>(
-    channels: &[(usize, Channel)],
+/// Runs `work` while keepers copy, and then waits for them. Each channel comes with the index of its GPU. `work` can
+/// listen to piecemeal saves until they end.
+fn beside_keepers<'a, T>(
+    channels: &'a [(usize, Channel)],
     report: &mut Report,
-    work: impl FnOnce(&mut Report) -> T,
+    work: impl FnOnce(&mut Report, mpsc::Receiver<Saved>) -> T,
 ) -> (T, Vec<(usize, Finished)>) {
     std::thread::scope(|scope| {
-        let follow = |channel| move || keeper::finish(channel, &status::advance);
-        let followers: Vec<_> =
-            channels.iter().map(|(_, channel)| host::worker().spawn_scoped(scope, follow(channel))).collect();
-        let outcome = work(report);
+        let (news, saved) = mpsc::channel();
+        let follow = |&(gpu, ref channel): &'a (usize, Channel)| {
+            let news = news.clone();
+            let tell = move |count, shelf| _ = news.send(Saved { gpu, count, shelf });
+            host::worker().spawn_scoped(scope, move || keeper::finish_piecemeal(channel, &status::advance, &tell))
+        };
+        let followers: Vec<_> = channels.iter().map(follow).collect();
+        drop(news);
+        let outcome = work(report, saved);
         let finished = channels.iter().zip(followers).map(|((index, channel), follower)| {
             let joined = follower.ok().and_then(|follower| follower.join().ok());
-            (*index, joined.unwrap_or_else(follow(channel)))
+            (*index, joined.unwrap_or_else(|| keeper::finish(channel, &status::advance)))
         });
         let finished =
             if channels.is_empty() { Vec::new() } else { timed(report, "wait for keeper", || finished.collect()) };

@@ -13,11 +13,11 @@ use crate::hooks::ipc;
 use crate::memory::{Buffer, Mapping, Memory, ORPHANED, memory};
 
 /// Unmaps and releases the buffers whose contents are safe elsewhere: in a host copy, in a descriptor or with a lender.
-pub fn vacate(memory: &mut Memory, is_shelved: impl Fn(Device) -> bool) -> Result<()> {
-    let is_safe = |buffer: &Buffer| is_shelved(buffer.device) || buffer.descriptor.is_some() || buffer.lender.is_some();
+pub fn vacate(memory: &mut Memory, is_shelved: impl Fn(u64) -> bool) -> Result<()> {
+    let is_safe = |id, buffer: &Buffer| is_shelved(id) || buffer.descriptor.is_some() || buffer.lender.is_some();
     memory.reserves.clear();
-    unmap_all(&mut memory.mappings, |id| memory.buffers.get(&id).is_some_and(is_safe))?;
-    for buffer in memory.buffers.values_mut().filter(|buffer| is_safe(buffer)) {
+    unmap_all(&mut memory.mappings, |id| memory.buffers.get(&id).is_some_and(|buffer| is_safe(id, buffer)))?;
+    for (_, buffer) in memory.buffers.iter_mut().filter(|(id, buffer)| is_safe(**id, buffer)) {
         if let Some(Err((kept, error))) = buffer.physical.take().map(Physical::release) {
             buffer.physical = Some(kept);
             return Err(error.into());
@@ -35,18 +35,21 @@ fn unmap_all(mappings: &mut BTreeMap<u64, Mapping>, of_buffer: impl Fn(u64) -> b
 }
 
 /// Closes the descriptors that are all that keeps memory on the GPU whose contents are safe elsewhere.
-pub fn let_go(memory: &mut Memory, is_shelved: impl Fn(Device) -> bool) {
-    let vacated = memory.buffers.values_mut().filter(|buffer| buffer.physical.is_none());
-    vacated.filter(|buffer| is_shelved(buffer.device) || buffer.lender.is_some()).for_each(Buffer::retire_descriptor);
+pub fn let_go(memory: &mut Memory, is_shelved: impl Fn(u64) -> bool) {
+    for (&id, buffer) in &mut memory.buffers {
+        if buffer.physical.is_none() && (is_shelved(id) || buffer.lender.is_some()) {
+            buffer.retire_descriptor();
+        }
+    }
 }
 
 /// Gives every buffer of this process's own its memory and mappings back. One without a descriptor gets new memory,
 /// which has to be loaded.
-pub fn occupy(memory: &mut Memory, is_shelved: impl Fn(Device) -> bool) -> Result<()> {
-    for buffer in memory.buffers.values_mut().filter(|buffer| buffer.physical.is_none() && buffer.lender.is_none()) {
+pub fn occupy(memory: &mut Memory, is_shelved: impl Fn(u64) -> bool) -> Result<()> {
+    for (&id, buffer) in memory.buffers.iter_mut().filter(|(_, it)| it.physical.is_none() && it.lender.is_none()) {
         buffer.physical = Some(match &buffer.descriptor {
             Some(descriptor) => Physical::import(descriptor.as_fd())?,
-            None if is_shelved(buffer.device) => Physical::create(buffer.size, &buffer.properties)?,
+            None if is_shelved(id) => Physical::create(buffer.size, &buffer.properties)?,
             None => return Err(Kind::Failed.because("a buffer's contents have not been handed back")),
         });
     }

@@ -1,6 +1,6 @@
 //! From off the GPU to paused.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use gpunap_driver::Uuid;
 use gpunap_engine::{Backing, host};
@@ -14,17 +14,21 @@ use super::{Machine, beside_keepers, expect, residence, status, timed};
 use crate::memory::{Memory, memory};
 
 impl Machine {
-    /// Brings a suspended process back. After a failure it is suspended as before.
-    pub fn resume(&mut self, options: ResumeOptions) -> Result<Report> {
+    /// Brings a suspended process back. After a failure it is suspended as before. `vacating` is the pipe of
+    /// [`gpunap_protocol::job::Request::Resume`].
+    pub fn resume(&mut self, options: ResumeOptions, vacating: Option<BorrowedFd>) -> Result<Report> {
         if expect(&[State::Suspended, State::Paused])? == State::Paused {
             return Ok(Report::default());
         }
         let _limit = RaisedLimit::raise();
         let memory = &mut *memory();
         status::set_state(State::Resuming);
+        let vacating = vacating.filter(|_| self.entered);
+        self.entered = false;
         let check = options.check || self.check_due && !options.force;
-        let mut report =
-            self.come_back(memory, ResumeOptions { check, ..options }).inspect_err(|_| self.retreat(memory))?;
+        let mut report = self
+            .come_back(memory, ResumeOptions { check, ..options }, vacating)
+            .inspect_err(|_| self.retreat(memory))?;
         if options.drop_cache {
             timed(&mut report, "drop cache", || {
                 self.shelves.clear();
@@ -65,12 +69,17 @@ impl Machine {
         board.keeper = request.keeper.or(board.keeper.take());
         drop((board, ledger, limit));
         status::set_state(State::Suspended);
-        self.resume(ResumeOptions { room_checked: request.room_checked, ..ResumeOptions::default() })
+        self.resume(ResumeOptions { room_checked: request.room_checked, ..ResumeOptions::default() }, None)
     }
 
     /// Does whatever is still needed to have the process on the GPU, and leaves it paused.
-    pub(super) fn come_back(&mut self, memory: &mut Memory, options: ResumeOptions) -> Result<Report> {
-        let report = host::catch(|| self.load_and_enter(memory, options))?;
+    pub(super) fn come_back(
+        &mut self,
+        memory: &mut Memory,
+        options: ResumeOptions,
+        vacating: Option<BorrowedFd>,
+    ) -> Result<Report> {
+        let report = host::catch(|| self.load_and_enter(memory, options, vacating))?;
         for gpu in &mut self.gpus {
             (gpu.shelved, gpu.kept) = (None, None);
         }
@@ -82,13 +91,18 @@ impl Machine {
         Ok(report)
     }
 
-    fn load_and_enter(&mut self, memory: &mut Memory, options: ResumeOptions) -> Result<Report> {
+    fn load_and_enter(
+        &mut self,
+        memory: &mut Memory,
+        options: ResumeOptions,
+        vacating: Option<BorrowedFd>,
+    ) -> Result<Report> {
         let mut report = Report::default();
-        let channels = self.secure(memory, options, &mut report)?;
+        let channels = self.secure(memory, options, vacating, &mut report)?;
         if channels.len() < self.gpus.len() && !(options.room_checked || options.force || self.control.is_running()) {
             return Err(Kind::NoGpuMemory.because("no room on the GPU has been made sure of"));
         }
-        let (entered, finished) = beside_keepers(&channels, &mut report, |report| {
+        let (entered, finished) = beside_keepers(&channels, &mut report, |report, _| {
             timed(report, "driver restore", || self.control.come_back())?;
             timed(report, "map", || residence::occupy(memory, self.shelved()))
         });
@@ -117,16 +131,18 @@ impl Machine {
         &self,
         memory: &mut Memory,
         options: ResumeOptions,
+        vacating: Option<BorrowedFd>,
         report: &mut Report,
     ) -> Result<Vec<(usize, Channel)>> {
         let mut channels = Vec::new();
         let Some(keeper) = status::board().keeper.clone() else { return Ok(channels) };
         for ((index, gpu), need) in self.gpus.iter().enumerate().zip(self.needs(memory)) {
             let is_vacant = memory.own_on(gpu.device).all(|buffer| buffer.physical.is_none());
-            let Some(order) = gpu.shelved.clone().filter(|_| gpu.kept.is_some() && is_vacant) else { continue };
-            let headroom = if options.force || self.control.is_running() { 0 } else { need.driver_bytes };
+            let Some(order) = gpu.shelved.clone().filter(|_| need.kept && is_vacant) else { continue };
+            let stacks = if vacating.is_some() { gpu.stack_bytes } else { 0 };
+            let headroom = if options.force { 0 } else { need.driver_bytes + stacks };
             let request = Request::Load { order, headroom, check: options.check };
-            match timed(report, "secure memory", || gpu.fetch(&keeper, memory, &request)) {
+            match timed(report, "secure memory", || gpu.fetch(&keeper, memory, &request, vacating)) {
                 Ok(channel) => channels.push((index, channel)),
                 Err(failure) if failure.kind == Kind::NoGpuMemory => return Err(failure),
                 Err(_) => {}
@@ -162,6 +178,11 @@ impl Machine {
         let _ = vacate() || vacate();
         residence::let_go(memory, self.shelved());
         let _ = self.control.leave();
+        self.settle_suspended(memory);
+    }
+
+    /// Notes that the process waits for a resume, if the driver still allows one.
+    pub(super) fn settle_suspended(&self, memory: &Memory) {
         self.settle(memory, if self.control.has_failed() { State::Failed } else { State::Suspended });
     }
 }

@@ -67,7 +67,11 @@ impl Session<'_> {
             Request::Suspend(options) => {
                 channel.send(&self.machine()?.suspend(options, descriptors.first().map(AsFd::as_fd)))
             }
-            Request::Resume(options) => channel.send(&self.machine()?.resume(options)),
+            Request::Resume(options) => {
+                channel.send(&self.machine()?.resume(options, descriptors.first().map(AsFd::as_fd)))
+            }
+            Request::Enter => channel.send(&self.machine()?.enter()),
+            Request::Withdraw => channel.send(&self.machine().map(Machine::withdraw)),
             Request::Reshare => channel.send(&self.machine()?.reshare()),
             Request::Proceed => channel.send(&self.machine()?.proceed()),
             Request::Export => self.machine()?.export(channel, doorbell),

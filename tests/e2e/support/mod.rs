@@ -9,7 +9,7 @@ mod world;
 use std::time::{Duration, Instant};
 
 pub use job::Job;
-pub use process::{Outcome, signal};
+pub use process::{Outcome, Pending, signal};
 pub use world::World;
 
 pub const MIB: u64 = 1 << 20;
