@@ -7,9 +7,11 @@ use std::sync::{Mutex, MutexGuard};
 
 use gpunap_driver::{Access, Context, Device, Physical, Properties, Reservation, code};
 use gpunap_protocol::descriptors::Guarded;
+use gpunap_protocol::job::State;
 use gpunap_protocol::{Bytes, Failure, Item, Kind};
 
 use crate::dirty;
+use crate::job::status;
 use crate::sharing::{Foreign, Origin, marks};
 
 /// GPU memory that is set aside on each device, so that a checkpoint has room to work when the GPU is full.
@@ -49,7 +51,7 @@ pub struct Memory {
     pub untracked: BTreeMap<u64, Untracked>,
     /// Shared memory that gpunap cannot account for.
     pub foreign: Foreign,
-    /// Imported buffers that have gone, and whose exporters have not been told yet.
+    /// Borrowed buffers that have gone, and whose lenders have not been told yet.
     pub unused: Vec<Origin>,
     /// Contexts other than the primary ones.
     pub contexts: BTreeMap<Context, Device>,
@@ -83,6 +85,8 @@ pub struct Buffer {
     pub lender: Option<Origin>,
     /// The processes that have opened or imported it.
     pub borrowers: BTreeSet<u32>,
+    /// The borrowers that have not fetched it again since a checkpoint began. It is kept for them, also if it is freed.
+    pub awaited: BTreeSet<u32>,
     /// Whether the application has imported it from a descriptor.
     pub imported: bool,
     /// Whether the application has exported it as a descriptor.
@@ -114,6 +118,8 @@ pub struct Allocation {
     pub size: u64,
     /// How often it has been opened by CUDA IPC; 0 if it was allocated.
     pub opened: u32,
+    /// Whether its last opening has been closed, so that it goes once the GPU is done with it.
+    pub closing: bool,
     pub sync_memops: bool,
     pub _addresses: Reservation,
 }
@@ -124,8 +130,8 @@ pub struct Untracked {
     /// The context whose end frees it.
     pub context: Option<Context>,
     pub managed: bool,
-    /// Whether the driver's CUDA IPC has given out a handle to it.
-    pub shared: bool,
+    /// How it is tied to something outside the process, which the driver's checkpoint would cut.
+    pub blocker: Option<&'static str>,
 }
 
 impl Buffer {
@@ -143,6 +149,7 @@ impl Buffer {
             blocker: None,
             lender: None,
             borrowers: BTreeSet::new(),
+            awaited: BTreeSet::new(),
             imported: false,
             exported: false,
             unclaimed: 0,
@@ -239,12 +246,41 @@ impl Memory {
 
     /// Frees a buffer if nothing refers to it any more.
     pub fn collect(&mut self, id: u64) {
-        if let Some(&Buffer { handles: 0, mappings: 0, device, lender, imported, .. }) = self.buffers.get(&id) {
+        if let Some(&Buffer { handles: 0, mappings: 0, device, lender, ref awaited, .. }) = self.buffers.get(&id)
+            && !awaited.iter().any(is_alive)
+        {
             self.buffers.remove(&id);
-            self.unused.extend(lender.filter(|_| imported));
+            self.unused.extend(lender);
             if self.buffers.values().all(|buffer| buffer.device != device) {
                 self.reserves.remove(&device);
             }
+        }
+    }
+
+    /// Notes that the borrowers are about to give up what they have borrowed, and will fetch it again.
+    pub fn await_borrowers(&mut self) {
+        self.buffers.values_mut().for_each(|buffer| buffer.awaited.clone_from(&buffer.borrowers));
+    }
+
+    /// Notes that a borrower has fetched a buffer again, or has given it back. During a checkpoint no buffer may go.
+    pub fn served(&mut self, id: u64, borrower: u32) {
+        let was_awaited = self.buffers.get_mut(&id).is_some_and(|buffer| buffer.awaited.remove(&borrower));
+        if was_awaited && status::state() == State::Running {
+            self.collect(id);
+        }
+    }
+
+    /// Frees the buffers that were kept only for borrowers, if those have been served or have ended.
+    pub fn collect_all(&mut self) {
+        self.buffers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.collect(id));
+    }
+
+    /// Notes a tie of the allocation at `address`, if that is left to the driver.
+    pub fn tie_untracked(&mut self, address: u64, reason: &'static str) {
+        if let Some((start, entry)) = self.untracked.range_mut(..=address).next_back()
+            && address - start < entry.size
+        {
+            entry.blocker = Some(reason);
         }
     }
 
@@ -310,9 +346,7 @@ impl Memory {
         if managed > 0 {
             reasons.insert(format!("it has {} of managed memory, which the driver cannot checkpoint", Bytes(managed)));
         }
-        if self.untracked.values().any(|other| other.shared) {
-            reasons.insert("it shares an allocation of at most 1 MiB by CUDA IPC; make that allocation larger".into());
-        }
+        reasons.extend(self.untracked.values().filter_map(|other| other.blocker).map(String::from));
         if self.foreign.is_in_use() {
             reasons.insert(UNIDENTIFIED.into());
         }
@@ -328,6 +362,6 @@ impl Memory {
 }
 
 /// A process that has exited has no program any more, even before it is reaped.
-fn is_alive(pid: &u32) -> bool {
+pub fn is_alive(pid: &u32) -> bool {
     std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty())
 }

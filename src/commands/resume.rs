@@ -27,7 +27,7 @@ pub struct Args {
     /// Wait for the GPU to have room, for ever or for this long
     #[arg(long, value_name = "DURATION", num_args = 0..=1, require_equals = true, default_missing_value = "3650d", value_parser = units::duration)]
     wait: Option<Duration>,
-    /// Go ahead despite a failed check, or too little room for the driver's state. If the driver then fails, the job is lost
+    /// Go ahead despite a failed check, shared memory that is lost, or too little room for the driver's state. If the driver then fails, the job is lost
     #[arg(long, conflicts_with_all = ["wait", "check"])]
     force: bool,
     #[command(flatten)]
@@ -37,7 +37,12 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let options =
         ResumeOptions { check: args.check, drop_cache: args.drop_cache, force: args.force, room_checked: false };
-    args.format.show(find(args.pid).and_then(|(job, started)| {
+    let started = Instant::now();
+    args.format.show(Job::find(args.pid).and_then(|job| {
+        // A lender that ran alone could end before its borrowers have their memory back.
+        if !args.force && job.members.iter().any(|member| member.status.state == State::Suspended) {
+            job.check_whole()?;
+        }
         // SAFETY: this is the only thread.
         unsafe { room::adopt_environment(&job.members[0].status.driver) };
         drop(job);
@@ -45,18 +50,17 @@ pub fn run(args: Args) -> Result<()> {
     }))
 }
 
-fn find(pid: u32) -> Result<(Job, Instant)> {
-    let started = Instant::now();
+fn find(pid: u32) -> Result<Job> {
     let mut job = Job::find(pid)?;
     job.select(&[State::Suspended, State::Paused], State::Running, "there is nothing to resume")?;
-    Ok((job, started))
+    Ok(job)
 }
 
 /// Resumes the job at `pid`, or leaves it suspended. While its GPUs lack room, tries again for as long as `wait`.
 pub fn resume(pid: u32, options: ResumeOptions, started: Instant, wait: Duration) -> Result<Account> {
     let mut first = true;
     loop {
-        let (job, _) = find(pid)?;
+        let job = find(pid)?;
         // For a single process, its keeper makes sure of the room by taking it, which is quicker than asking.
         let is_kept = matches!(&job.members[..], [only] if only.status.needs.iter().all(|need| need.kept));
         let room_checked = !(std::mem::take(&mut first) && is_kept);

@@ -87,6 +87,7 @@ fn switch(args: &Args) -> Result<Switched> {
 
 fn suspended(pid: u32) -> Result<Job> {
     let mut job = Job::find(pid)?;
+    job.check_whole()?;
     job.select(&[State::Suspended], State::Running, "name the running job first, and the suspended one second")?;
     Ok(job)
 }

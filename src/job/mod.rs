@@ -196,6 +196,8 @@ impl Job {
     /// A process may be waiting for GPU work that a paused one has yet to launch. So attempts are short at first, and
     /// all run on between them. Every other attempt lets the paused ones [catch up](rendezvous).
     pub fn pause(&self, timeout: Duration) -> Result<()> {
+        // Before any gate closes as well as after: opening it again takes the lenders' help, and one may be stopped.
+        self.check_whole()?;
         let deadline = Instant::now() + timeout;
         let mut round = 0;
         loop {
@@ -222,6 +224,11 @@ impl Job {
             round += 1;
             std::thread::sleep(Duration::from_millis(5 + 7 * (round % 5)));
         }
+    }
+
+    /// Fails if a member shares GPU memory with a process that is no member.
+    pub fn check_whole(&self) -> Result<()> {
+        outsider(self.members.iter().map(|member| member.status.sharing.clone()).collect()).map_or(Ok(()), Err)
     }
 
     /// Lets every paused member run.

@@ -1,4 +1,4 @@
-//! Jobs of several processes: all or nothing, and memory that they share.
+//! Jobs of several processes: all or nothing.
 
 use gpunap_simctl::Fault;
 
@@ -9,10 +9,6 @@ cases! {
     one_failure_undoes_the_others: sim_both;
     one_blocker_stops_all: sim;
     ranks_that_wait_on_each_other_are_drained: sim, gpu;
-    shared_memory_is_saved_once_and_shared_again: sim_both, gpu;
-    shared_memory_stays_shared_when_only_its_lender_left: sim_both;
-    shared_memory_outlives_its_lender: sim_both;
-    shared_memory_that_the_driver_owns_is_refused: sim;
 }
 
 fn states<const N: usize>(ranks: &[Job; N]) -> [String; N] {
@@ -71,55 +67,4 @@ fn ranks_that_wait_on_each_other_are_drained(world: World) {
     }
     ranks[1].make_progress();
     ranks.iter().for_each(|rank| _ = rank.obey("calm; verify"));
-}
-
-fn share(lender: &Job, borrower: &Job, buffer: u32, size: u64) {
-    let handle = lender.obey(format!("alloc {buffer} {size}; fill {buffer} 0 {size} 1; export {buffer}"));
-    borrower.obey(format!("open {buffer} {size} {handle}; assume {buffer} 0 {size} 1; verify"));
-}
-
-fn shared_memory_is_saved_once_and_shared_again(world: World) {
-    let (launcher, [lender, borrower]) = world.launcher();
-    share(&lender, &borrower, 0, 6 * MIB - 1);
-    for one in [&lender, &borrower] {
-        one.gpunap("suspend").refused(exit::UNSUPPORTED, "shares GPU memory");
-    }
-    for (writer, reader, seed) in [(&borrower, &lender, 2), (&lender, &borrower, 3)] {
-        assert_eq!(number(&launcher.suspend(""), "tracked_bytes"), 6 * MIB);
-        assert!(!lender.is_on_gpu() && !borrower.is_on_gpu());
-        launcher.resume("");
-        writer.obey(format!("verify; fill 0 1M 2M {seed}"));
-        reader.obey(format!("assume 0 1M 2M {seed}; verify"));
-    }
-    share(&lender, &borrower, 1, 2 * MIB);
-    borrower.obey("free 0; free 1");
-    lender.cycle();
-    lender.verify();
-}
-
-fn shared_memory_stays_shared_when_only_its_lender_left(world: World) {
-    let (launcher, [lender, borrower]) = world.launcher();
-    share(&lender, &borrower, 0, 4 * MIB);
-    let fault = Fault::fail(999).call("cuMemUnmap").arm(borrower.pid).unwrap();
-    launcher.gpunap("suspend").refused(exit::FAILED, "the job runs on");
-    drop(fault);
-    lender.obey("verify; fill 0 1M 2M 2");
-    borrower.obey("assume 0 1M 2M 2; verify");
-}
-
-fn shared_memory_outlives_its_lender(world: World) {
-    let (lender, borrower) = (world.puppet(""), world.puppet(""));
-    share(&lender, &borrower, 0, 4 * MIB);
-    assert!(lender.finish().success());
-    borrower.cycle();
-    borrower.obey("verify; free 0");
-}
-
-fn shared_memory_that_the_driver_owns_is_refused(world: World) {
-    let (launcher, ranks) = world.launcher::<2>();
-    share(&ranks[0], &ranks[1], 0, 4096);
-    launcher.gpunap("suspend").refused(exit::UNSUPPORTED, "CUDA IPC");
-    // They must still share it.
-    ranks[0].obey("verify; fill 0 0 4096 2");
-    ranks[1].obey("assume 0 0 4096 2; verify");
 }

@@ -43,7 +43,7 @@ int cuMemSetAccess(Address, size_t, const Access *, size_t), cuMemGetAccess(uint
 int cuMemRetainAllocationHandle(uint64_t *, Address), cuMemGetAllocationPropertiesFromHandle(Properties *, uint64_t);
 int cuMemExportToShareableHandle(void *, uint64_t, int, uint64_t);
 int cuIpcGetMemHandle(IpcHandle *, Address), cuIpcOpenMemHandle_v2(Address *, IpcHandle, unsigned);
-int cuIpcCloseMemHandle(Address);
+int cuIpcCloseMemHandle(Address), cuMemGetHandleForAddressRange(void *, Address, size_t, int, uint64_t);
 int cuStreamCreate(Handle *, unsigned), cuStreamDestroy_v2(Handle), cuStreamSynchronize(Handle);
 int cuStreamWaitValue32_v2(Handle, Address, uint32_t, unsigned), cuStreamWriteValue32_v2(Handle, Address, uint32_t, unsigned);
 int cuStreamBeginCapture_v2(Handle, int), cuStreamEndCapture(Handle, Handle *), cuStreamIsCapturing(Handle, int *);

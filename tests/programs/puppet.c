@@ -13,6 +13,7 @@
  *   verify
  *   unmap B, map B, remap B, handle B    for VMM: see the functions below
  *   export B, open B SIZE HANDLE   CUDA IPC; `free` closes
+ *   dma-buf B                      exports it as for a network card
  *   dead B OFFSET SIZE, withdraw   gpunap.h; they answer with its result
  *   churn THREADS, rounds, calm    threads that allocate, launch, check and free; the fewest rounds that one has made
  *   rank N PAUSE_US FILE           a thread whose GPU work waits for that of rank 1 - N, step by step
@@ -329,6 +330,9 @@ static void obey_on(struct Buffer *buffer, const char *name, uint64_t a, uint64_
         MUST(cuIpcGetMemHandle(&handle, buffer->address));
         answer[2] = ' ';
         for (int i = 0; i < 64; i++) sprintf(answer + 3 + 2 * i, "%02x", handle.bytes[i]);
+    } else if (IS("dma-buf")) {
+        int descriptor;
+        MUST(cuMemGetHandleForAddressRange(&descriptor, buffer->address, buffer->size, 1, 0));
     } else if (IS("dead")) {
         SAY("ok %d", gpunap_declare_dead(buffer->address + a, b));
     } else {

@@ -41,7 +41,13 @@ impl Guarded<OwnedFd> {
     /// Guards a descriptor that is kept for long, moving it above the numbers that `select` can handle.
     pub fn high(descriptor: OwnedFd) -> Self {
         // SAFETY: duplicates an open descriptor.
-        let moved = unsafe { libc::fcntl(descriptor.as_raw_fd(), libc::F_DUPFD_CLOEXEC, libc::FD_SETSIZE) };
+        let duplicate = || unsafe { libc::fcntl(descriptor.as_raw_fd(), libc::F_DUPFD_CLOEXEC, libc::FD_SETSIZE) };
+        let mut moved = duplicate();
+        if moved < 0 {
+            // Under the usual soft limit there are no such numbers, and the application needs the others itself.
+            let _limit = RaisedLimit::raise();
+            moved = duplicate();
+        }
         // SAFETY: a duplicate is new and ours.
         Self::new(if moved < 0 { descriptor } else { unsafe { OwnedFd::from_raw_fd(moved) } })
     }
@@ -87,22 +93,28 @@ pub unsafe fn close_in_children() {
     unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
 }
 
-/// The soft limit on open files, raised to the hard one until this is dropped. A job may have thousands of buffers.
-pub struct RaisedLimit(Option<libc::rlimit>);
+/// The soft limit on open files, raised to the hard one while any of these lives. A job may have thousands of buffers.
+pub struct RaisedLimit(());
+
+/// How many there are, and the limit to put back.
+static RAISED: Mutex<(usize, Option<libc::rlimit>)> = Mutex::new((0, None));
 
 impl RaisedLimit {
     /// Raises the limit, if it can be raised.
     pub fn raise() -> Self {
+        let (count, old) = &mut *RAISED.lock().unwrap_or_else(PoisonError::into_inner);
         let raise = |old: &libc::rlimit| set_limit(libc::rlimit { rlim_cur: old.rlim_max, ..*old }).is_ok();
-        Self(limit().ok().filter(|old| old.rlim_cur < old.rlim_max).filter(raise))
+        *old = limit().ok().filter(|old| old.rlim_cur < old.rlim_max).filter(raise).or(*old);
+        *count += 1;
+        Self(())
     }
 }
 
 impl Drop for RaisedLimit {
     fn drop(&mut self) {
-        if let Some(old) = self.0 {
-            let _ = set_limit(old);
-        }
+        let (count, old) = &mut *RAISED.lock().unwrap_or_else(PoisonError::into_inner);
+        *count -= 1;
+        let _ = old.take_if(|_| *count == 0).map(set_limit);
     }
 }
 

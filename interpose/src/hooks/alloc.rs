@@ -57,7 +57,7 @@ unsafe fn leave_to_driver(call: &Call, size: u64, in_context: bool, managed: boo
         // SAFETY: the call has succeeded.
         memory()
             .untracked
-            .insert(unsafe { written(call.args::<1>()[0]) }, Untracked { size, context, managed, shared: false });
+            .insert(unsafe { written(call.args::<1>()[0]) }, Untracked { size, context, managed, blocker: None });
     }
     result
 }
@@ -91,7 +91,8 @@ pub(super) fn present(
     let addresses = Reservation::new(buffer.size)?;
     let address = addresses.address();
     let opened = buffer.lender.is_some().into();
-    let allocation = Some(Allocation { context, size, opened, sync_memops: false, _addresses: addresses });
+    let allocation =
+        Some(Allocation { context, size, opened, closing: false, sync_memops: false, _addresses: addresses });
     let mut mapping =
         Mapping { buffer: 0, offset: 0, size: buffer.size, access: Vec::new(), mapped: false, allocation };
     users.into_iter().for_each(|device| mapping.grant(Access::full(device)));

@@ -142,6 +142,7 @@ fn free_postponed() {
         let Some(owner) = memory().allocation_at(address).map(|(_, allocation)| allocation.context) else { continue };
         if outside(address, || owner.enter()?.synchronize()) == Ok(true) {
             let _ = alloc::discard(&mut memory(), address);
+            crate::sharing::give_back();
         }
     }
 }

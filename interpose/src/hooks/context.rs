@@ -71,6 +71,7 @@ fn end(call: &Call, context: Context, is_gone: impl FnOnce(Context) -> bool) -> 
         memory.contexts.remove(&context);
         drop(memory);
         capture::context_ended(context, &freed);
+        crate::sharing::give_back();
         crate::dirty::handles::context_ended(context);
     }
     result

@@ -12,8 +12,10 @@ use gpunap_protocol::{Kind, Result, socket};
 use super::{alloc, capture, code_of, give};
 use crate::memory::{Buffer, memory};
 use crate::route::Call;
+use crate::sharing;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"gpunap\0\x01");
+const SMALL: &str = "it shares an allocation of at most 1 MiB by CUDA IPC; make that allocation larger";
 
 /// `cuIpcGetMemHandle(handle, address)`.
 pub unsafe fn get_handle(call: &Call) -> i32 {
@@ -24,8 +26,8 @@ pub unsafe fn get_handle(call: &Call) -> i32 {
     else {
         // The driver's checkpoint would turn such memory into a private copy, unnoticed by those who have opened it.
         let result = call.forward();
-        if let Some((start, entry)) = memory.untracked.range_mut(..=address).next_back() {
-            entry.shared |= result == code::SUCCESS && address - start < entry.size;
+        if result == code::SUCCESS {
+            memory.tie_untracked(address, SMALL);
         }
         return result;
     };
@@ -62,6 +64,7 @@ pub unsafe fn open(call: &Call) -> i32 {
     if place == 0 {
         return code::INVALID_VALUE;
     }
+    let _dealings = sharing::dealings();
     let opened = reopen(lender, context).ok_or(()).or_else(|()| {
         let descriptor = borrow_when_back(lender).map_err(|_| code::INVALID_HANDLE)?;
         let uuid = Uuid((u128::from(uuid_high) << 64 | u128::from(uuid_low)).to_le_bytes());
@@ -83,7 +86,7 @@ fn reopen(lender: (u32, u64), context: Context) -> Option<u64> {
     let memory = &mut *memory();
     memory.mappings.iter_mut().find_map(|(&address, mapping)| {
         let same = memory.buffers.get(&mapping.buffer)?.lender == Some(lender);
-        mapping.allocation.as_mut().filter(|allocation| same && allocation.context == context)?.opened += 1;
+        mapping.allocation.as_mut().filter(|it| same && it.context == context && !it.closing)?.opened += 1;
         Some(address)
     })
 }
@@ -96,21 +99,24 @@ pub unsafe fn close(call: &Call) -> i32 {
         drop(ledger);
         return call.forward();
     };
-    let id = mapping.buffer;
-    let Some(allocation) = mapping.allocation.as_mut().filter(|allocation| allocation.opened > 0) else {
+    let Some(allocation) = mapping.allocation.as_mut().filter(|it| it.opened > 0 && !it.closing) else {
         return code::INVALID_VALUE;
     };
     if allocation.opened > 1 {
         allocation.opened -= 1;
         return code::SUCCESS;
     }
-    let (context, lender) = (allocation.context, ledger.buffers.get(&id).and_then(|buffer| buffer.lender));
+    allocation.closing = true;
+    let context = allocation.context;
     drop(ledger);
     let idle = capture::outside(address, || context.enter()?.synchronize());
     let result = code_of(idle.and_then(|idle| if idle { alloc::discard(&mut memory(), address) } else { Ok(()) }));
-    if let Some((pid, id)) = lender.filter(|_| memory().buffers.values().all(|buffer| buffer.lender != lender)) {
-        let _ = socket::connect_to_job(pid).and_then(|channel| channel.ask::<()>(&Request::Return { id }));
+    if result != code::SUCCESS
+        && let Some(allocation) = memory().mappings.get_mut(&address).and_then(|it| it.allocation.as_mut())
+    {
+        allocation.closing = false;
     }
+    sharing::give_back();
     result
 }
 
@@ -145,5 +151,6 @@ pub fn lend(id: u64, borrower: u32) -> Result<Guarded<OwnedFd>> {
     let descriptor = Guarded::new(buffer.share()?.try_clone_to_owned()?);
     buffer.borrowers.extend((borrower != std::process::id()).then_some(borrower));
     buffer.lent = true;
+    memory.served(id, borrower);
     Ok(descriptor)
 }

@@ -79,6 +79,11 @@ pub unsafe fn export_range(call: &Call) -> i32 {
     tie_range(call, address, size, "it has exported GPU memory as a dma-buf, as for RDMA")
 }
 
+/// `cuMemPoolExportPointer(shared, address)`.
+pub unsafe fn export_pooled(call: &Call) -> i32 {
+    tie_range(call, call.args::<2>()[1], 1, "it has exported an allocation of a stream-ordered pool")
+}
+
 /// `cuMulticastBindAddr(multicast, offset, address, size, flags)`.
 pub unsafe fn bind_address(call: &Call) -> i32 {
     let [_, _, address, size] = call.args();
@@ -99,7 +104,13 @@ pub unsafe fn bind_handle(call: &Call) -> i32 {
 
 fn tie_range(call: &Call, address: u64, size: u64, reason: &'static str) -> i32 {
     let ids: Vec<u64> = memory().overlapping(address, size).map(|(_, mapping)| mapping.buffer).collect();
-    tie(call.forward(), ids, reason)
+    let result = tie(call.forward(), ids, reason);
+    if result == code::SUCCESS {
+        let mut memory = memory();
+        memory.tie_untracked(address, reason);
+        memory.foreign.export_range(address, size);
+    }
+    result
 }
 
 fn tie(result: i32, ids: impl IntoIterator<Item = u64>, reason: &'static str) -> i32 {

@@ -87,7 +87,7 @@ pub unsafe fn map(call: &Call) -> i32 {
         _ if result != code::SUCCESS => {}
         Some(buffer) => memory
             .add_mapping(address, Mapping { buffer, offset, size, access: Vec::new(), mapped: true, allocation: None }),
-        None => memory.foreign.map(address, handle),
+        None => memory.foreign.map(address, size, handle),
     }
     result
 }

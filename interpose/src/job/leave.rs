@@ -126,6 +126,8 @@ impl Machine {
             );
         }
         status::note(memory).into_iter().next().map_or(Ok(()), Err)?;
+        memory.await_borrowers();
+        crate::sharing::held::let_go();
         memory.reserves.clear();
         residence::bury_dead(memory, &self.contexts)
     }

@@ -29,8 +29,9 @@ use gpunap_engine::{Shelf, host};
 use gpunap_protocol::job::{Phase, Report, Sharing, State};
 use gpunap_protocol::{Channel, Kind, Result, Transfer, keeper};
 
+use crate::gate;
 use crate::memory::memory;
-use crate::{gate, sharing};
+use crate::sharing::held;
 use control::Control;
 use drain::Drain;
 use gpu::Gpu;
@@ -93,7 +94,7 @@ impl Machine {
             self.gpus.push(gpu);
         }
         drop(memory);
-        self.sharers.extend(sharing::set_aside()?);
+        self.sharers.extend(held::set_aside()?);
         Ok(())
     }
 
@@ -101,6 +102,7 @@ impl Machine {
     pub fn reshare(&mut self) -> Result<()> {
         if expect(&[State::Paused, State::Running])? == State::Paused {
             residence::borrow_again()?;
+            held::put_back();
             self.reshared = true;
         }
         Ok(())
@@ -118,10 +120,11 @@ impl Machine {
     }
 
     fn open(&mut self) {
-        sharing::put_back();
+        held::put_back();
         self.gpus.clear();
         self.contexts.clear();
         status::set_state(State::Running);
+        memory().collect_all();
         gate::open();
     }
 
@@ -130,7 +133,8 @@ impl Machine {
         self.withdraw();
         if status::state() == State::Paused {
             // A lender may be a moment behind.
-            crate::poll(Instant::now() + Duration::from_secs(5), || self.proceed().ok());
+            let is_final = |outcome: &Result<()>| outcome.as_ref().err().is_none_or(|it| it.kind == Kind::Damaged);
+            crate::poll(Instant::now() + Duration::from_secs(5), || Some(self.proceed()).filter(is_final));
         }
     }
 

@@ -5,12 +5,12 @@
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 
-use gpunap_driver::{Context, Device, Physical, Stream, unmap};
+use gpunap_driver::{Access, Context, Device, Physical, Reservation, Stream, set_access, unmap};
 use gpunap_protocol::descriptors::Guarded;
 use gpunap_protocol::{Kind, Result};
 
 use crate::hooks::ipc;
-use crate::memory::{Buffer, Mapping, Memory, ORPHANED, memory};
+use crate::memory::{Buffer, Mapping, Memory, ORPHANED, is_alive, memory};
 
 /// Unmaps and releases the buffers whose contents are safe elsewhere: in a host copy, in a descriptor or with a lender.
 pub fn vacate(memory: &mut Memory, is_shelved: impl Fn(u64) -> bool) -> Result<()> {
@@ -82,6 +82,13 @@ pub fn borrow_again() -> Result<()> {
         let is_resident = || memory().buffers.get(&id).is_some_and(|buffer| buffer.physical.is_some());
         let descriptor = match ipc::borrow(lender) {
             Err(failure) if failure.kind == Kind::NoJob && is_resident() => continue,
+            Err(_) if !is_alive(&lender.0) => {
+                return Err(Kind::Damaged.because(format_args!(
+                    "process {} has ended, and with it the only copy of memory that they shared; \
+                     `gpunap resume --force` puts zeros in its place",
+                    lender.0
+                )));
+            }
             lent => lent.map_err(|failure| failure.during(format_args!("memory shared by process {}", lender.0)))?,
         };
         let physical = Physical::import(descriptor.as_fd())?;
@@ -93,6 +100,25 @@ pub fn borrow_again() -> Result<()> {
         }
     }
     map(&mut memory(), |buffer| buffer.lender.is_some())
+}
+
+/// Gives this process zeros of its own for the buffers that it has given up and whose lenders have ended since.
+pub fn replace_lost(memory: &mut Memory, context: Context) -> Result<()> {
+    let is_lost = |it: &Buffer| it.physical.is_none() && it.lender.is_some_and(|(pid, _)| !is_alive(&pid));
+    for (&id, buffer) in memory.buffers.iter_mut().filter(|(_, buffer)| is_lost(buffer)) {
+        let ends = memory.mappings.values().filter(|it| it.buffer == id).map(|it| it.offset + it.size);
+        let size = ends.fold(buffer.size.max(buffer.properties.granularity()?), u64::max);
+        let (physical, addresses) = (Physical::create(size, &buffer.properties)?, Reservation::new(size)?);
+        let _current = context.enter()?;
+        physical.map(addresses.address(), size, 0)?;
+        let zeroed = set_access(addresses.address(), size, &[Access::full(buffer.device)]).and_then(|()| {
+            let stream = Stream::new()?;
+            stream.zero(addresses.address(), size).and_then(|()| stream.synchronize())
+        });
+        unmap(addresses.address(), size).and(zeroed)?;
+        (buffer.physical, buffer.size, buffer.lender, buffer.imported) = (Some(physical), size, None, false);
+    }
+    map(memory, |buffer| buffer.lender.is_none())
 }
 
 /// Takes over the borrowed buffers that their lenders have freed or left behind, since nobody else would save them.

@@ -17,9 +17,17 @@ impl Machine {
     /// Brings a suspended process back. After a failure it is suspended as before. `vacating` is the pipe of
     /// [`gpunap_protocol::job::Request::Resume`].
     pub fn resume(&mut self, options: ResumeOptions, vacating: Option<BorrowedFd>) -> Result<Report> {
-        if expect(&[State::Suspended, State::Paused])? == State::Paused {
-            return Ok(Report::default());
+        let report = match expect(&[State::Suspended, State::Paused])? {
+            State::Paused => Report::default(),
+            _ => self.revive(options, vacating)?,
+        };
+        if let Some(gpu) = self.gpus.first().filter(|_| options.force) {
+            residence::replace_lost(&mut memory(), gpu.context)?;
         }
+        Ok(report)
+    }
+
+    fn revive(&mut self, options: ResumeOptions, vacating: Option<BorrowedFd>) -> Result<Report> {
         let _limit = RaisedLimit::raise();
         let memory = &mut *memory();
         status::set_state(State::Resuming);

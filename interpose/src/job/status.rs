@@ -9,7 +9,7 @@ use gpunap_protocol::job::{Driver, Sharing, State, Status};
 use gpunap_protocol::{Failure, Kind, keeper};
 
 use crate::dirty::forecast;
-use crate::memory::{MEMORY, Memory};
+use crate::memory::{MEMORY, Memory, is_alive};
 use crate::route::real;
 use crate::{lock, lock_within};
 
@@ -98,7 +98,8 @@ pub fn current() -> Status {
         let predicted = forecast::predicted_bytes(&memory);
         board().dirty.predicted_bytes = Some(predicted);
     }
-    let noted = board().clone();
+    let mut noted = board().clone();
+    noted.sharing.peers.retain(is_alive);
     let dirty = forecast::summary(noted.dirty.predicted_bytes);
     Status { progress_bytes: PROGRESS.load(Ordering::Relaxed), dirty, ..noted }
 }

@@ -85,7 +85,10 @@ impl Session<'_> {
             Request::Identify { claim } => channel.send(&sharing::identify(descriptors, claim.then_some(caller()?))),
             Request::Return { id } => {
                 let borrower = caller()?;
-                memory().buffers.entry(id).and_modify(|buffer| _ = buffer.borrowers.remove(&borrower));
+                let mut memory = memory();
+                memory.buffers.entry(id).and_modify(|buffer| _ = buffer.borrowers.remove(&borrower));
+                memory.served(id, borrower);
+                drop(memory);
                 channel.send(&Ok::<(), Failure>(()))
             }
         }

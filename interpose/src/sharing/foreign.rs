@@ -6,15 +6,21 @@ use std::collections::BTreeMap;
 pub struct Foreign {
     /// How many references the application has to each shared handle.
     handles: BTreeMap<u64, u32>,
-    /// By address, the handle of every mapping that gpunap does not track, and whether it is shared.
-    mappings: BTreeMap<u64, (u64, bool)>,
+    /// By address, every mapping that gpunap does not track.
+    mappings: BTreeMap<u64, Mapping>,
+}
+
+struct Mapping {
+    handle: u64,
+    size: u64,
+    shared: bool,
 }
 
 impl Foreign {
     pub const NONE: Self = Self { handles: BTreeMap::new(), mappings: BTreeMap::new() };
 
     pub fn is_in_use(&self) -> bool {
-        !self.handles.is_empty() || self.mappings.values().any(|&(_, shared)| shared)
+        !self.handles.is_empty() || self.mappings.values().any(|mapping| mapping.shared)
     }
 
     pub fn import(&mut self, handle: u64) {
@@ -23,12 +29,17 @@ impl Foreign {
 
     pub fn export(&mut self, handle: u64) {
         self.handles.entry(handle).or_insert(1);
-        self.mappings.values_mut().for_each(|(of, shared)| *shared |= *of == handle);
+        self.mappings.values_mut().for_each(|mapping| mapping.shared |= mapping.handle == handle);
+    }
+
+    pub fn export_range(&mut self, address: u64, size: u64) {
+        let below = self.mappings.range_mut(..address.saturating_add(size)).rev();
+        below.take_while(|(start, it)| **start + it.size > address).for_each(|(_, mapping)| mapping.shared = true);
     }
 
     /// Notes a handle that was got from an address.
     pub fn retain(&mut self, handle: u64) {
-        if self.handles.contains_key(&handle) || self.mappings.values().any(|&mapping| mapping == (handle, true)) {
+        if self.handles.contains_key(&handle) || self.mappings.values().any(|it| it.handle == handle && it.shared) {
             self.import(handle);
         }
     }
@@ -39,8 +50,8 @@ impl Foreign {
         }
     }
 
-    pub fn map(&mut self, address: u64, handle: u64) {
-        self.mappings.insert(address, (handle, self.handles.contains_key(&handle)));
+    pub fn map(&mut self, address: u64, size: u64, handle: u64) {
+        self.mappings.insert(address, Mapping { handle, size, shared: self.handles.contains_key(&handle) });
     }
 
     pub fn unmap(&mut self, address: u64, size: u64) {

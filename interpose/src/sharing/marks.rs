@@ -7,7 +7,7 @@ use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use gpunap_protocol::descriptors;
+use gpunap_protocol::descriptors::{self, Guarded};
 
 use super::Origin;
 
@@ -54,6 +54,28 @@ pub fn copy_among<T>(number: RawFd, candidates: impl Iterator<Item = (T, RawFd)>
     let found = alike.into_iter().find(|&(_, other)| flags(other) == own ^ libc::O_NONBLOCK);
     control(number, libc::F_SETFL, own);
     found.map(|(key, _)| key)
+}
+
+/// A descriptor of our own for whatever one of the application's numbers refers to now.
+pub fn duplicate(number: RawFd) -> Option<Guarded<OwnedFd>> {
+    let copy = control(number, libc::F_DUPFD_CLOEXEC, 0);
+    // SAFETY: a duplicate is new and ours.
+    (copy >= 0).then(|| Guarded::high(unsafe { OwnedFd::from_raw_fd(copy) }))
+}
+
+/// Whether `number` still refers to what `copy` does. Before Linux 6.10, and without `kcmp`, only the signatures tell.
+pub fn is_same(number: RawFd, copy: RawFd) -> bool {
+    const F_DUPFD_QUERY: i32 = 1027;
+    const KCMP_FILE: i32 = 0;
+    let pid = std::process::id();
+    match control(number, F_DUPFD_QUERY, copy) {
+        // SAFETY: it takes only integers.
+        ..0 => match unsafe { libc::syscall(libc::SYS_kcmp, pid, pid, KCMP_FILE, number as u64, copy as u64) } {
+            ..0 => exporter(number) == exporter(copy),
+            order => order == 0,
+        },
+        answer => answer == 1,
+    }
 }
 
 /// A descriptor that holds no GPU memory, and that names a buffer to any process under gpunap.

@@ -3,17 +3,13 @@
 //! An importer shows the descriptor to the process that has signed it, and so becomes a borrower as in CUDA IPC: the
 //! exporter saves the memory, and lends it again afterwards. An export that no importer has answered for may have gone
 //! to anybody, and rules a checkpoint out.
-//!
-//! A descriptor that the application still holds would keep the old memory on the GPU. While the gate is closed, a
-//! stand-in has its number.
 
 mod foreign;
+pub mod held;
 pub mod marks;
 
-use std::collections::BTreeSet;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 pub use foreign::Foreign;
@@ -31,14 +27,16 @@ pub type Origin = (u32, u64);
 /// How long an exporter may take to answer. One that is stopped must not stop its importers.
 const ANSWER: Duration = Duration::from_secs(10);
 
-/// Held while a buffer is claimed or given back, so that its exporter hears of the two in the right order.
-static DEALINGS: Mutex<()> = Mutex::new(());
-static HAS_STAND_INS: AtomicBool = AtomicBool::new(false);
+/// Held while a buffer is claimed or given back, so that its lender hears of the two in the right order.
+pub fn dealings() -> MutexGuard<'static, ()> {
+    static DEALINGS: Mutex<()> = Mutex::new(());
+    lock(&DEALINGS)
+}
 
 /// Gives the application a handle's worth of the buffer behind its descriptor, and returns the buffer's id, or the
 /// driver's error. `None` if no process under gpunap answers for the descriptor.
 pub fn import(number: RawFd) -> Option<std::result::Result<u64, i32>> {
-    let _dealings = lock(&DEALINGS);
+    let _dealings = dealings();
     let fetched = match marks::stands_for(number).map(ipc::borrow_when_back).transpose() {
         Ok(fetched) => fetched,
         Err(_) => return Some(Err(code::INVALID_VALUE)),
@@ -112,61 +110,16 @@ fn recognise(memory: &mut Memory, number: RawFd, claimant: Option<u32>) -> Optio
     Some(id)
 }
 
-/// Tells exporters of the buffers that this process has stopped using. The ledger must not be held.
+/// Tells lenders of the buffers that this process has stopped using. The ledger must not be held.
 pub fn give_back() {
     if memory().unused.is_empty() {
         return;
     }
-    let _dealings = lock(&DEALINGS);
+    let _dealings = dealings();
     let unused = std::mem::take(&mut memory().unused);
     for origin @ (pid, id) in unused {
         if memory().buffers.values().all(|buffer| buffer.lender != Some(origin)) {
             let _ = connect(pid).and_then(|channel| channel.ask::<()>(&Request::Return { id }));
         }
     }
-}
-
-/// Puts stand-ins in place of the application's descriptors, and returns the other processes that they are from.
-pub fn set_aside() -> Result<BTreeSet<u32>> {
-    let (own, mut exporters) = (std::process::id(), BTreeSet::new());
-    let replace = |number, origin: Origin| {
-        let stand_in = marks::stand_in(origin)?;
-        HAS_STAND_INS.store(true, Ordering::Relaxed);
-        // The application's threads run on, and may have closed it.
-        if marks::exporter(number) == Some(origin.0) { marks::replace(number, stand_in.as_fd()) } else { Ok(()) }
-    };
-    let mut ledger = memory();
-    let (ours, others): (Vec<_>, Vec<_>) =
-        marks::of_application().into_iter().partition(|&number| marks::exporter(number) == Some(own));
-    for number in ours {
-        recognise(&mut ledger, number, None).map_or(Ok(()), |id| replace(number, (own, id)))?;
-    }
-    drop(ledger);
-    for number in others.into_iter().filter(|&number| marks::exporter(number).is_some_and(|pid| pid != own)) {
-        if let Some(origin) = origin_of(number, false) {
-            replace(number, origin)?;
-            exporters.insert(origin.0);
-        }
-    }
-    Ok(exporters)
-}
-
-/// Undoes [`set_aside`], with the memory that the buffers have now. A stand-in that stays can still be imported.
-pub fn put_back() {
-    if !HAS_STAND_INS.swap(false, Ordering::Relaxed) {
-        return;
-    }
-    for number in marks::of_application() {
-        let Some(origin) = marks::stands_for(number) else { continue };
-        let Ok(descriptor) = ipc::borrow(origin) else {
-            HAS_STAND_INS.store(true, Ordering::Relaxed);
-            continue;
-        };
-        let mut memory = memory();
-        if marks::stands_for(number) == Some(origin) {
-            let _ = marks::replace(number, descriptor.as_fd());
-        }
-        memory.unused.extend((origin.0 != std::process::id()).then_some(origin));
-    }
-    give_back();
 }

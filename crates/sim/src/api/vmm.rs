@@ -177,6 +177,14 @@ entry_points! {
         out.set_with(|| block.export())
     }
 
+    // The descriptor is good for nothing but closing.
+    fn cuMemGetHandleForAddressRange @ 11070: (out: Out<i32>, address: u64, size: u64, kind: u32, flags: u64) {
+        const DMA_BUF: u32 = 1;
+        let is_on_device = space().region(address).is_some_and(|region| !region.is_host());
+        valid(is_on_device && size > 0 && kind == DMA_BUF && flags <= 1)?;
+        out.set_with(|| Ok(std::os::fd::IntoRawFd::into_raw_fd(std::fs::File::open("/dev/null")?)))
+    }
+
     fn cuMemImportFromShareableHandle @ 10020: (out: Out<u64>, descriptor: usize, kind: u32) {
         ensure(kind == POSIX_DESCRIPTOR, NOT_SUPPORTED)?;
         out.set_with(|| {

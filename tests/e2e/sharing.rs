@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use gpunap_protocol::job::{Request, Sharing};
+use gpunap_protocol::socket;
 use gpunap_simctl::{Fault, used_bytes};
 
 use crate::support::{Job, MIB, World, eventually, exit, number, programs};
@@ -17,6 +19,7 @@ cases! {
     memory_that_its_exporter_has_freed_is_refused: sim;
     a_descriptor_of_replaced_memory_is_not_imported: sim;
     a_child_may_inherit_a_descriptor: sim, gpu;
+    a_descriptor_outlives_a_pause_in_which_its_exporter_lets_go: sim;
 }
 
 fn sharer() -> PathBuf {
@@ -200,4 +203,17 @@ fn a_snapshot_keeps_the_tie(world: World) {
     assert_tied((&exporter, 0), (&importer, 0));
     job.cycle();
     assert_eq!(read(&importer, 0), 9);
+}
+
+fn a_descriptor_outlives_a_pause_in_which_its_exporter_lets_go(world: World) {
+    let (exporter, holder) = (alone(&world), alone(&world));
+    exporter.obey("create 0; write 0 7");
+    pass(&world, &exporter, &holder, 0);
+    let channel = socket::connect_to_job(holder.pid).unwrap();
+    let paused: Sharing = channel.ask(&Request::Pause { timeout_ms: 10_000 }).unwrap();
+    assert_eq!(paused.peers, [exporter.pid]);
+    exporter.obey("close 0; unmap 0; release 0");
+    channel.ask::<()>(&Request::Proceed).unwrap();
+    assert_eq!(holder.obey("import 0 0"), "0");
+    assert_eq!(read(&holder, 0), 7);
 }

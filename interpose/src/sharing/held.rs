@@ -1,0 +1,79 @@
+//! Descriptors of exported memory that the application holds.
+//!
+//! One would keep the old memory on the GPU. So while the gate is closed, a stand-in has its number.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use gpunap_protocol::Result;
+use gpunap_protocol::descriptors::Guarded;
+
+use super::{Origin, give_back, marks, origin_of, recognise};
+use crate::hooks::ipc;
+use crate::lock;
+use crate::memory::memory;
+
+static HAS_STAND_INS: AtomicBool = AtomicBool::new(false);
+/// What the stand-ins have replaced. Until the whole job has paused, an exporter may still free its buffer.
+static ORIGINALS: Mutex<BTreeMap<Origin, Guarded<OwnedFd>>> = Mutex::new(BTreeMap::new());
+
+/// Puts stand-ins in place of the application's descriptors, and returns the other processes that they are from.
+pub fn set_aside() -> Result<BTreeSet<u32>> {
+    let (own, mut exporters) = (std::process::id(), BTreeSet::new());
+    let replace = |number, original: Guarded<OwnedFd>, origin: Origin| -> Result<()> {
+        let stand_in = marks::stand_in(origin)?;
+        // The application's threads run on, and may have closed the number or used it again.
+        if marks::is_same(number, original.as_raw_fd()) {
+            HAS_STAND_INS.store(true, Ordering::Relaxed);
+            marks::replace(number, stand_in.as_fd())?;
+            lock(&ORIGINALS).insert(origin, original);
+        }
+        Ok(())
+    };
+    let mut ledger = memory();
+    let signed = marks::of_application().into_iter().filter_map(|number| Some((number, marks::exporter(number)?)));
+    let (ours, others): (Vec<_>, Vec<_>) = signed.partition(|&(_, pid)| pid == own);
+    let duplicate = |(number, pid)| {
+        Some((number, marks::duplicate(number).filter(|copy| marks::exporter(copy.as_raw_fd()) == Some(pid))?))
+    };
+    for (number, original) in ours.into_iter().filter_map(duplicate) {
+        recognise(&mut ledger, original.as_raw_fd(), None).map_or(Ok(()), |id| replace(number, original, (own, id)))?;
+    }
+    drop(ledger);
+    for (number, original) in others.into_iter().filter_map(duplicate) {
+        if let Some(origin) = origin_of(original.as_raw_fd(), false) {
+            replace(number, original, origin)?;
+            exporters.insert(origin.0);
+        }
+    }
+    Ok(exporters)
+}
+
+/// Closes what the stand-ins have replaced, as the process begins to leave.
+pub fn let_go() {
+    lock(&ORIGINALS).clear();
+}
+
+/// Undoes [`set_aside`], with the memory that the buffers have now. A stand-in that stays can still be imported.
+pub fn put_back() {
+    if !HAS_STAND_INS.swap(false, Ordering::Relaxed) {
+        return;
+    }
+    let originals = std::mem::take(&mut *lock(&ORIGINALS));
+    for number in marks::of_application() {
+        let Some(origin) = marks::stands_for(number) else { continue };
+        let original = || originals.get(&origin).filter(|it| !marks::is_retired(it.as_raw_fd()))?.try_clone().ok();
+        let Some(descriptor) = ipc::borrow(origin).ok().or_else(original) else {
+            HAS_STAND_INS.store(true, Ordering::Relaxed);
+            continue;
+        };
+        let mut memory = memory();
+        if marks::stands_for(number) == Some(origin) {
+            let _ = marks::replace(number, descriptor.as_fd());
+        }
+        memory.unused.extend((origin.0 != std::process::id()).then_some(origin));
+    }
+    give_back();
+}
