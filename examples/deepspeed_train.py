@@ -24,7 +24,9 @@ options = parser.parse_args()
 
 # One rank, with no launcher.
 alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
-os.environ.update(alone | dict(os.environ))
+# NCCL would listen at this machine's address, which a restore on another machine does not find.
+loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ.update(alone | loopback | dict(os.environ))
 # Deterministic kernels only serve to show that the losses repeat.
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 torch.use_deterministic_algorithms(True)

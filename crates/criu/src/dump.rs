@@ -141,7 +141,7 @@ impl PreparedDump {
     /// Runs while the tree is still frozen and CRIU's images are complete.
     fn describe(&mut self, survey: Survey) -> Result<Tree> {
         let mut files = Files::read(&self.images)?;
-        sockets::check_consistency(&self.images, &files)?;
+        sockets::check_consistency(self.root, &self.images, &files)?;
         if !survey.foreign_files.is_empty() {
             name_foreign_files(&mut files, &survey);
             files.write(&self.images)?;

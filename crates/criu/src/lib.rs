@@ -32,6 +32,7 @@ mod logs;
 mod namespace;
 mod occupied;
 mod pages;
+mod present;
 mod procfs;
 mod proto;
 mod restore;

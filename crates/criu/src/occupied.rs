@@ -1,33 +1,33 @@
 //! Waits for the job's ports and file locks to be free, and clears what its dead connections have left.
 
+use std::ffi::c_int;
 use std::fs::File;
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::time::{Duration, Instant};
-use std::{io, mem, thread};
+use std::{mem, thread};
 
 use crate::error::{Error, Result, checked};
-use crate::procfs;
-use crate::sockets::{self, LISTENING, Tcp};
+use crate::present::{self, Present};
+use crate::sockets::Tcp;
 use crate::tree::Lock;
 
 /// The kernel forgets a closed connection after a minute.
 const LINGERING: Duration = Duration::from_secs(65);
 
-/// A line of `/proc/net/tcp`.
-struct Present {
-    local: SocketAddr,
-    remote: SocketAddr,
-    listens: bool,
-    /// No process holds it: it is in TIME_WAIT or on its way there.
-    dead: bool,
-}
-
 pub(crate) fn wait_until_free(sockets: &[Tcp], locks: &[Lock], patience: Duration) -> Result<()> {
+    let refused = |kind| sockets.iter().find(|socket| bind_failure(socket) == Some(kind)).map(|socket| socket.local);
+    if let Some(ip) = refused(ErrorKind::AddrNotAvailable).map(|address| address.ip()) {
+        return Err(Error::Unsupported(format!(
+            "the job has sockets at {ip}, which is not an address of this machine; add it (`ip address add {ip} dev lo`), \
+             or start such jobs with NCCL_SOCKET_IFNAME=lo and GLOO_SOCKET_IFNAME=lo"
+        )));
+    }
     let start = Instant::now();
     let mut cleared = false;
     loop {
-        let mut obstacles = if sockets.is_empty() { Vec::new() } else { present_sockets() };
+        let mut obstacles = if sockets.is_empty() { Vec::new() } else { present::list("thread-self") };
         obstacles.retain(|present| sockets.iter().any(|socket| obstructs(present, socket)));
         let (problem, limit) = if let Some(lock) = locks.iter().find(|lock| is_held(lock)) {
             (format!("the job's lock on {} is taken", lock.path.display()), patience)
@@ -40,6 +40,8 @@ pub(crate) fn wait_until_free(sockets: &[Tcp], locks: &[Lock], patience: Duratio
                 continue;
             }
             (format!("a closed connection still occupies the job's TCP address {}", dead.local), LINGERING)
+        } else if let Some(address) = refused(ErrorKind::AddrInUse) {
+            (format!("the job's TCP address {address} is in use"), patience)
         } else {
             return Ok(());
         };
@@ -64,40 +66,47 @@ fn obstructs(present: &Present, socket: &Tcp) -> bool {
         && (ours == theirs || covers(ours, theirs) || covers(theirs, ours))
 }
 
-fn present_sockets() -> Vec<Present> {
-    let end = |text: &str| {
-        let (ip, port) = text.split_once(':')?;
-        let words = (0..ip.len()).step_by(8).filter_map(|at| u32::from_str_radix(ip.get(at..at + 8)?, 16).ok());
-        Some(sockets::address(words, u16::from_str_radix(port, 16).ok()?))
-    };
-    let parse = |line: &str| {
-        let fields: Vec<&str> = line.split_whitespace().collect();
-        let [_, local, remote, state, _, _, _, _, _, inode, ..] = fields[..] else { return None };
-        let state = u64::from_str_radix(state, 16).ok()?;
-        // FIN_WAIT1, FIN_WAIT2, TIME_WAIT, LAST_ACK, CLOSING.
-        let dead = inode == "0" && matches!(state, 4 | 5 | 6 | 9 | 11);
-        Some(Present { local: end(local)?, remote: end(remote)?, listens: state == LISTENING, dead })
-    };
-    (procfs::text("/proc/net/tcp") + &procfs::text("/proc/net/tcp6")).lines().filter_map(parse).collect()
+/// Why CRIU could not give this socket its address, if it could not.
+///
+/// Only the kernel knows whether a port's holder shares it, so this binds as CRIU will. It does not listen, and so
+/// takes no caller from that holder.
+fn bind_failure(socket: &Tcp) -> Option<ErrorKind> {
+    let connected = socket.remote.port() != 0;
+    // A connection is bound by force, and needs only the host's address.
+    let address = SocketAddr::new(socket.local.ip(), if connected { 0 } else { socket.local.port() });
+    let mut options = vec![(libc::SOL_SOCKET, libc::SO_REUSEADDR), (libc::SOL_SOCKET, libc::SO_REUSEPORT)];
+    if address.is_ipv6() {
+        options.extend(socket.ipv6_only.then_some((libc::SOL_IPV6, libc::IPV6_V6ONLY)));
+        options.extend((!connected).then_some((libc::SOL_IP, libc::IP_FREEBIND)));
+    }
+    (socket.local.port() != 0).then(|| bound(address, &options).err()).flatten().map(|error| error.kind())
 }
 
 /// Ends a TIME_WAIT: a socket in repair mode takes over the pair of addresses and closes, all without a packet.
 fn clear(dead: &Present) -> io::Result<()> {
-    let family = if dead.local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-    let (local, remote) = (raw_address(dead.local), raw_address(dead.remote));
-    let on: libc::c_int = 1;
+    let (socket, remote) = (bound(dead.local, &[(libc::SOL_TCP, libc::TCP_REPAIR)])?, raw_address(dead.remote));
+    // SAFETY: the descriptor is open, and the address comes with its length.
+    checked(unsafe { libc::connect(socket.as_raw_fd(), remote.as_ptr().cast(), remote.len() as u32) }).map(drop)
+}
+
+/// A TCP socket at `address`, with `options` switched on before it is bound.
+fn bound(address: SocketAddr, options: &[(c_int, c_int)]) -> io::Result<OwnedFd> {
+    let family = if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    let (address, on): (_, c_int) = (raw_address(address), 1);
     // SAFETY: the new descriptor has no other owner, and each pointer comes with the length of what it points to.
     unsafe {
         let socket = OwnedFd::from_raw_fd(checked(libc::socket(family, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0))?);
-        checked(libc::setsockopt(socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_REPAIR, (&raw const on).cast(), 4))?;
-        checked(libc::bind(socket.as_raw_fd(), local.as_ptr().cast(), local.len() as u32))?;
-        checked(libc::connect(socket.as_raw_fd(), remote.as_ptr().cast(), remote.len() as u32)).map(drop)
+        for &(level, option) in options {
+            checked(libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const on).cast(), 4))?;
+        }
+        checked(libc::bind(socket.as_raw_fd(), address.as_ptr().cast(), address.len() as u32))?;
+        Ok(socket)
     }
 }
 
 /// The bytes of a `sockaddr_in` or `sockaddr_in6`.
 fn raw_address(address: SocketAddr) -> Vec<u8> {
-    let head = |family: libc::c_int| [(family as u16).to_ne_bytes(), address.port().to_be_bytes()].concat();
+    let head = |family: c_int| [(family as u16).to_ne_bytes(), address.port().to_be_bytes()].concat();
     match address {
         SocketAddr::V4(v4) => [&head(libc::AF_INET)[..], &v4.ip().octets(), &[0; 8]].concat(),
         SocketAddr::V6(v6) => [&head(libc::AF_INET6)[..], &[0; 4], &v6.ip().octets(), &[0; 4]].concat(),

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::error::{Error, Result};
 use crate::images::{self, Files, Image, Kind};
 use crate::proto::Message;
+use crate::{Pid, present};
 
 pub(crate) const ESTABLISHED: u64 = 1;
 const CLOSED: u64 = 7;
@@ -21,6 +22,7 @@ mod inet {
     pub const LOCAL_ADDRESS: u32 = 11;
     pub const REMOTE_ADDRESS: u32 = 12;
     pub const OPTIONS: u32 = 14;
+    pub const IPV6_ONLY: u32 = 15;
     pub const SHUTDOWN: u32 = 19;
     /// In `OPTIONS`.
     pub const REUSE_PORT: u32 = 17;
@@ -58,6 +60,7 @@ pub(crate) struct Tcp {
     pub remote: SocketAddr,
     /// Whether it was made to share its port, as every NCCL process on a machine does with one.
     pub shares_port: bool,
+    pub ipv6_only: bool,
 }
 
 impl Tcp {
@@ -69,9 +72,21 @@ impl Tcp {
         Ok(self.queues(images)?.entries.swap_remove(0))
     }
 
+    /// Whether this listens for a connection from `caller`, on this machine, to `callee`.
+    fn accepts(&self, caller: SocketAddr, callee: SocketAddr) -> bool {
+        let ip = self.local.ip();
+        (self.state, self.local.port()) == (LISTENING, callee.port())
+            && (ip == callee.ip() || ip.is_unspecified() && is_internal(caller, callee))
+    }
+
     fn peer<'a>(&self, all: &'a [Self]) -> Option<&'a Self> {
         all.iter().find(|other| (other.local, other.remote) == (self.remote, self.local))
     }
+}
+
+/// Whether a connection from this machine stays within it.
+fn is_internal(local: SocketAddr, remote: SocketAddr) -> bool {
+    remote.ip().is_loopback() || remote.ip() == local.ip()
 }
 
 /// An address from the 32-bit words in which the kernel keeps it. IPv4 mapped into IPv6 comes out as IPv4.
@@ -94,6 +109,7 @@ pub(crate) fn tcp(files: &Files) -> Vec<Tcp> {
                 local: end(inet::LOCAL_ADDRESS, inet::LOCAL_PORT),
                 remote: end(inet::REMOTE_ADDRESS, inet::REMOTE_PORT),
                 shares_port: socket.nested(inet::OPTIONS).number(inet::REUSE_PORT) != 0,
+                ipv6_only: socket.number(inet::IPV6_ONLY) != 0,
             }
         })
         .collect()
@@ -102,24 +118,33 @@ pub(crate) fn tcp(files: &Files) -> Vec<Tcp> {
 /// Checks that both ends of each TCP connection within the tree were saved, and in states that agree.
 ///
 /// The kernel goes on sending for frozen processes, so data can move between the dumps of the two ends.
-pub(crate) fn check_consistency(images: &Path, files: &Files) -> Result<()> {
+pub(crate) fn check_consistency(root: Pid, images: &Path, files: &Files) -> Result<()> {
     let all = tcp(files);
+    check_listeners(root, &all)?;
     for socket in all.iter().filter(|socket| socket.state == ESTABLISHED) {
         let (local, remote) = (socket.local, socket.remote);
-        let accepts = |listener: &Tcp| {
-            let on_this_machine = remote.ip().is_loopback() || remote.ip() == local.ip();
-            let ip = listener.local.ip();
-            (listener.state, listener.local.port()) == (LISTENING, remote.port())
-                && (ip == remote.ip() || ip.is_unspecified() && on_this_machine)
-        };
         let problem = match socket.peer(&all) {
             Some(peer) if peer.state == ESTABLISHED && !agree(&socket.stream(images)?, &peer.stream(images)?) => {
                 "had data on its way"
             }
-            None if all.iter().any(accepts) => "was not accepted yet",
+            None if all.iter().any(|listener| listener.accepts(local, remote)) => "was not accepted yet",
             _ => continue,
         };
         return Err(Error::Transient(format!("the job's connection from {local} to {remote} {problem}")));
+    }
+    Ok(())
+}
+
+/// Checks that no listener's queue holds a message from this machine, whose sender has hung up and is in no image.
+///
+/// CRIU does not save that queue. NCCL's ranks send in this way, and the restored receiver would wait for ever.
+fn check_listeners(root: Pid, all: &[Tcp]) -> Result<()> {
+    let listens = all.iter().any(|socket| socket.state == LISTENING);
+    let present = if listens { present::list(root) } else { Vec::new() };
+    for present::Present { local, remote, .. } in present.into_iter().filter(|socket| socket.holds_message) {
+        if is_internal(local, remote) && all.iter().any(|listener| listener.accepts(remote, local)) {
+            return Err(Error::Transient(format!("the job has yet to accept a message from {remote} at {local}")));
+        }
     }
     Ok(())
 }
@@ -178,7 +203,8 @@ pub(crate) fn close_outside(images: &Path, files: &mut Files) -> Result<()> {
     let mut ids = outside_tcp(files);
     for socket in tcp(files) {
         // A peer that has said all it had to say is not needed for the job to read it.
-        let finished = ids.contains(&socket.id) && socket.state != ESTABLISHED && socket.local.ip().is_loopback();
+        let finished =
+            ids.contains(&socket.id) && socket.state != ESTABLISHED && is_internal(socket.local, socket.remote);
         if finished && socket.stream(images)?.number(stream::UNREAD) != 0 {
             ids.retain(|id| *id != socket.id);
         }

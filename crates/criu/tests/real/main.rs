@@ -4,6 +4,7 @@ mod failures;
 mod harness;
 mod logs;
 mod memory;
+mod nccl;
 mod pids;
 mod shared;
 mod sockets;
