@@ -11,6 +11,7 @@ cases! {
     launches_through_the_runtime_are_proved: gpu;
     every_shape_of_copy_and_fill_is_proved: sim, gpu;
     guessed_and_unknown_writes_fall_back_to_a_scan: sim, gpu;
+    later_launches_are_judged_like_the_first: sim, gpu;
     a_wrong_guess_is_counted_and_loses_nothing: sim, gpu;
     graphs_follow_their_updates: sim, gpu;
     new_and_aliased_memory_is_not_taken_for_clean: sim, gpu;
@@ -137,6 +138,22 @@ fn guessed_and_unknown_writes_fall_back_to_a_scan(world: World) {
     assert_eq!(explanation["launch_shares"], json!({"proved": 0.5, "guessed": 0.25, "unknown": 0.25}));
     assert_eq!(["scatter", "chase"].map(|name| writer(&explanation, name)["tier"].take()), ["guessed", "unknown"]);
     assert_eq!(explanation["dirty"]["missed_bytes"], 0);
+}
+
+/// From its third launch on, a kernel that is never proved takes a shorter way into the journal.
+fn later_launches_are_judged_like_the_first(world: World) {
+    let job = scribe(&world, "verified");
+    for _ in 0..3 {
+        assert_eq!(round(&job, "scatter 5M"), ("guessed".into(), [128, 256, 1]));
+        assert_eq!(round(&job, "chase 6M"), ("unknown".into(), [256, 256, 1]));
+    }
+    // The last word lies past the struct.
+    for word in [7, 7, 1, 15, 16, 31, 32, 40, 41] {
+        let predicted = if word < 41 { 256 } else { 128 };
+        assert_eq!(round(&job, &format!("bundle 1M {word}")), ("guessed".into(), [predicted, 256, 1]), "word {word}");
+    }
+    let bundle = writer(&explain(&job), "bundle");
+    assert_eq!(["guessed", "predicted_bytes"].map(|key| number(&bundle, key)), [9, 8 * ALL + ALL / 2]);
 }
 
 fn a_wrong_guess_is_counted_and_loses_nothing(world: World) {

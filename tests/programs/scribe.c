@@ -4,6 +4,7 @@
  *   load text|file|wrapper|kernel|function   unloads the kernels, and loads them in that way
  *   stamp|packed|configured AT WORDS         an affine kernel: by kernelParams, by `extra`, by cuLaunchKernelEx
  *   scatter AT, stray AT                     a kernel whose index is data; the stray one lands in the second buffer
+ *   bundle AT WORD                           a scatter whose struct of 41 words names the second buffer in that one
  *   chase AT                                 a kernel whose pointer is data
  *   upload|copy|peer|fill8|fill16|fill32 AT BYTES, value AT
  *   copy2d|fill2d AT PITCH, copy3d AT PITCH  three rows of 64 bytes, and two layers of them four rows apart
@@ -47,11 +48,14 @@ static const char PTX[] =
     ".visible .entry scatter(.param .u64 out, .param .u64 index, .param .u32 value) {\n" REGISTERS
     "ld.param.u64 %rd1, [out];\nld.param.u64 %rd2, [index];\nld.param.u32 %r1, [value];\nld.global.s32 %r2, [%rd2];\n"
     "mul.wide.s32 %rd3, %r2, 256;\nadd.s64 %rd1, %rd1, %rd3;\nst.global.u32 [%rd1], %r1;\nret;\n}\n"
+    ".visible .entry bundle(.param .u32 value, .param .align 8 .b8 all[328], .param .u64 index) {\n" REGISTERS
+    "ld.param.u64 %rd1, [all];\nld.param.u64 %rd2, [index];\nld.param.u32 %r1, [value];\nld.global.s32 %r2, [%rd2];\n"
+    "mul.wide.s32 %rd3, %r2, 256;\nadd.s64 %rd1, %rd1, %rd3;\nst.global.u32 [%rd1], %r1;\nret;\n}\n"
     ".visible .entry chase(.param .u64 place, .param .u32 value) {\n" REGISTERS
     "ld.param.u64 %rd1, [place];\nld.param.u32 %r1, [value];\nld.global.u64 %rd2, [%rd1];\n"
     "st.global.u32 [%rd2], %r1;\nret;\n}\n";
 
-static Handle context, stream, module, library, stamp, scatter, chase, graph, executable;
+static Handle context, stream, module, library, stamp, scatter, bundle, chase, graph, executable;
 static Address first, second, small, third, alias;
 static unsigned value = 0x01010101;
 static unsigned char host[SIZE];
@@ -85,9 +89,9 @@ static void load(const char *way) {
         MUST(cuLibraryLoadData(&library, text, NULL, NULL, 0, NULL, NULL, 0));
         free(memset(text, '}', sizeof PTX));
     }
-    const char *names[] = {"stamp", "scatter", "chase"};
-    Handle *handles[] = {&stamp, &scatter, &chase};
-    for (int i = 0; i < 3; i++) {
+    const char *names[] = {"stamp", "scatter", "bundle", "chase"};
+    Handle *handles[] = {&stamp, &scatter, &bundle, &chase};
+    for (int i = 0; i < 4; i++) {
         MUST(module ? cuModuleGetFunction(handles[i], module, names[i]) : cuLibraryGetKernel(handles[i], library, names[i]));
         if (!strcmp(way, "function")) MUST(cuKernelGetFunction(handles[i], *handles[i]));
     }
@@ -176,6 +180,12 @@ static int obey(const char *verb, const char *word, size_t n) {
     if (IS("scatter") || IS("stray")) {
         MUST(cuMemsetD32_v2(small, (int64_t)(IS("stray") ? second + at - first : at) / 256, 1) || cuCtxSynchronize());
         return launch(scatter, 1, (void *[]){&first, &small, &value}, NULL);
+    }
+    if (IS("bundle")) {
+        Address all[42] = {first, 1, -1};
+        all[n] = second + SIZE - 1;
+        MUST(cuMemsetD32_v2(small, at / 256, 1) || cuCtxSynchronize());
+        return launch(bundle, 1, (void *[]){&value, all, &small}, NULL);
     }
     if (IS("chase")) return cuMemcpyHtoD_v2(small, &to, 8) || cuCtxSynchronize() || launch(chase, 1, (void *[]){&small, &value}, NULL);
     if (IS("upload")) return cuMemcpyHtoD_v2(to, memset(host, value, n), n);

@@ -6,14 +6,14 @@ use std::ops::Range;
 use gpunap_engine::CHUNK;
 use gpunap_shadow::Write;
 
+use super::sieve::{self, Span};
+
 /// The most ranges of one write that are walked. One with more is marked from its first byte to its last.
 const RANGES: u64 = 1 << 16;
 
 /// The marks, by the address of their mapping. Writes to other addresses are none of gpunap's business.
 pub struct Chunks {
     regions: BTreeMap<u64, Region>,
-    /// Holds every region there has been, and rules most words out as pointers.
-    span: Range<u64>,
 }
 
 struct Region {
@@ -27,13 +27,13 @@ struct Region {
 
 impl Chunks {
     pub const fn new() -> Self {
-        Self { regions: BTreeMap::new(), span: Range { start: u64::MAX, end: 0 } }
+        Self { regions: BTreeMap::new() }
     }
 
     pub fn add(&mut self, address: u64, size: u64, is_piece: bool) {
         let bits = vec![0; size.div_ceil(CHUNK).div_ceil(64) as usize];
         self.regions.insert(address, Region { size, is_piece, bits, guess: 0 });
-        self.span = self.span.start.min(address)..self.span.end.max(address + size);
+        sieve::widen(address..address + size);
     }
 
     pub fn remove(&mut self, address: u64) {
@@ -73,14 +73,11 @@ impl Chunks {
         marked
     }
 
-    /// Marks the regions that the words of `params` point into, and returns their size. No two guesses may have the
+    /// Marks the regions that `words` point into, and returns their size. No two guesses may have the
     /// same `number`.
-    pub fn guess(&mut self, params: &[u8], number: u64) -> u64 {
-        let mut marked = 0;
-        for address in params.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)) {
-            if !self.span.contains(&address) {
-                continue;
-            }
+    pub fn guess(&mut self, words: impl Iterator<Item = u64>, number: u64) -> u64 {
+        let (span, mut marked) = (Span::now(), 0);
+        for address in words.filter(|&word| span.holds(word)) {
             let Some((&start, region)) = self.regions.range_mut(..=address).next_back() else { continue };
             if address - start >= region.size || region.guess == number {
                 continue;

@@ -10,6 +10,7 @@ use gpunap_driver::{Context, code};
 use gpunap_shadow::{Template, Tier, limits};
 
 use super::images::Image;
+use super::sieve::Sieve;
 use super::{journal, read};
 use crate::lock;
 use crate::route::Call;
@@ -36,12 +37,14 @@ pub struct Kernel {
     pub verdict: OnceLock<Verdict>,
     /// Its row in the tracker.
     pub row: OnceLock<usize>,
+    /// Set once the tracker has seen that it is never proved.
+    pub sieve: OnceLock<Option<Sieve>>,
 }
 
 impl Kernel {
     fn new(name: String, params: Vec<Range<usize>>) -> Self {
         let param_bytes = params.iter().map(|param| param.end).max().unwrap_or(0);
-        Self { name, params, param_bytes, verdict: OnceLock::new(), row: OnceLock::new() }
+        Self { name, params, param_bytes, verdict: OnceLock::new(), row: OnceLock::new(), sieve: OnceLock::new() }
     }
 
     #[inline]

@@ -18,6 +18,7 @@ use gpunap_shadow::{Tier, Write, limits};
 use super::graphs::Graph;
 use super::handles::{self, Kernel};
 use super::launches::Launch;
+use super::sieve::{self, Sieve};
 use super::tracker::tracker;
 use super::worker;
 use crate::lock;
@@ -25,6 +26,7 @@ use crate::lock;
 const LANES: usize = 16;
 const PAGE_EVENTS: usize = 1024;
 const PAGE_BYTES: usize = 128 << 10;
+const PAGE_WORDS: usize = 8 << 10;
 const PAGE_NODES: usize = 1024;
 
 /// Something that may have written.
@@ -47,19 +49,27 @@ pub enum Event {
 pub struct Page {
     pub events: Vec<Event>,
     pub bytes: Vec<u8>,
+    /// Launches that have been through a [`Sieve`], and have no event.
+    pub sifted: Vec<u64>,
     /// The size of the graphs that it replays for the first time. It may be all that keeps them alive.
     pub nodes: usize,
 }
 
 impl Page {
     pub fn new() -> Self {
-        Self { events: Vec::with_capacity(PAGE_EVENTS), bytes: Vec::with_capacity(PAGE_BYTES), nodes: 0 }
+        let (events, bytes) = (Vec::with_capacity(PAGE_EVENTS), Vec::with_capacity(PAGE_BYTES));
+        Self { events, bytes, sifted: Vec::with_capacity(PAGE_WORDS), nodes: 0 }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty() && self.sifted.is_empty()
     }
 
     #[inline]
     fn has_room(&self) -> bool {
         self.events.len() < self.events.capacity()
             && self.bytes.capacity() - self.bytes.len() >= limits::PARAM_BYTES
+            && self.sifted.capacity() - self.sifted.len() >= sieve::MOST_WORDS
             && self.nodes < PAGE_NODES
     }
 }
@@ -84,10 +94,16 @@ impl Hasher for HandleHasher {
     }
 }
 
+struct Known {
+    kernel: Arc<Kernel>,
+    /// A copy of the kernel's, which spares a launch a look at that.
+    sieve: Option<Sieve>,
+}
+
 struct Lane {
     page: Page,
     /// The kernels that have been launched through it since the last unload.
-    kernels: HashMap<Handle, Arc<Kernel>, BuildHasherDefault<HandleHasher>>,
+    kernels: HashMap<Handle, Known, BuildHasherDefault<HandleHasher>>,
 }
 
 #[repr(align(128))]
@@ -95,7 +111,7 @@ struct Apart(Mutex<Lane>);
 
 static ALL: [Apart; LANES] = [const {
     Apart(Mutex::new(Lane {
-        page: Page { events: Vec::new(), bytes: Vec::new(), nodes: 0 },
+        page: Page { events: Vec::new(), bytes: Vec::new(), sifted: Vec::new(), nodes: 0 },
         kernels: HashMap::with_hasher(BuildHasherDefault::new()),
     }))
 }; LANES];
@@ -143,16 +159,38 @@ pub unsafe fn note_launch(launch: &Launch) {
     let mut own = lane();
     loop {
         let Lane { page, kernels } = &mut *own;
-        if let Some(kernel) = kernels.get(&launch.function) {
-            // SAFETY: the caller vouches for the launch, and this is its kernel.
-            return page.events.push(unsafe { launch.event(kernel, &mut page.bytes) });
+        match kernels.get_mut(&launch.function) {
+            Some(Known { sieve: Some(sieve), .. }) if launch.pointers != 0 => {
+                // SAFETY: the caller vouches for the launch, and this is its kernel's sieve.
+                unsafe { sieve.note(launch.pointers, &mut page.sifted) };
+                return claim_ahead(&page.sifted);
+            }
+            Some(Known { kernel, sieve }) => {
+                *sieve = kernel.sieve.get().copied().flatten();
+                // SAFETY: the caller vouches for the launch, and this is its kernel.
+                page.events.push(unsafe { launch.event(kernel, &mut page.bytes) });
+                claim_ahead(&page.events);
+                return claim_ahead(&page.bytes);
+            }
+            None => {}
         }
         drop(own);
         // SAFETY: the driver has accepted the handle.
         let kernel = unsafe { handles::kernel(launch.function) };
         own = lane();
-        own.kernels.insert(launch.function, kernel);
+        own.kernels.insert(launch.function, Known { kernel, sieve: None });
     }
+}
+
+/// Fetches the cache lines that a list will grow into. The worker's core read them last, and unlocking the lane would
+/// otherwise wait for them.
+#[inline]
+fn claim_ahead<T>(list: &[T]) {
+    let end = list.as_ptr_range().end as usize;
+    // SAFETY: a prefetch neither faults nor changes anything, whatever the address.
+    unsafe {
+        std::arch::asm!("prefetchw [{0} + 64]", "prefetchw [{0} + 128]", in(reg) end, options(nostack, preserves_flags))
+    };
 }
 
 /// Has every lane look its kernels up again.
@@ -165,7 +203,7 @@ pub fn flush(tracker: &mut super::tracker::Tracker) {
     let mut taken = None;
     for lane in &ALL {
         let mut lane = lock(&lane.0);
-        if !lane.page.events.is_empty() {
+        if !lane.page.is_empty() {
             let page = taken.get_or_insert_with(Page::new);
             std::mem::swap(page, &mut lane.page);
             drop(lane);

@@ -19,7 +19,7 @@ pub struct Launch {
     block: [u32; 3],
     shared_bytes: u32,
     /// `kernelParams`: null, or a pointer to each parameter.
-    pointers: u64,
+    pub pointers: u64,
     /// Null, or a list of keys and values that names the packed parameters.
     extra: u64,
 }

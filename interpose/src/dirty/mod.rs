@@ -17,6 +17,7 @@ pub mod handles;
 pub mod images;
 mod journal;
 pub mod launches;
+mod sieve;
 mod tracker;
 pub mod trust;
 mod worker;

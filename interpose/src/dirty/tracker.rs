@@ -10,6 +10,7 @@ use super::chunks::Chunks;
 use super::graphs::Graph;
 use super::handles::{Kernel, Verdict};
 use super::journal::{Event, Page};
+use super::sieve::{self, Sieve, Sifted};
 use crate::lock;
 
 /// The most kernels that are counted apart, and how much of a name is kept.
@@ -78,7 +79,12 @@ impl Tracker {
             let outcome = self.mark(&event, &page.bytes);
             self.count(outcome);
         }
+        for Sifted { row, tier, pointers } in sieve::launches(&page.sifted) {
+            let bytes = self.guess(pointers.iter().copied());
+            self.count(Outcome { row, tier, bytes, is_final: true });
+        }
         page.bytes.clear();
+        page.sifted.clear();
         page.nodes = 0;
     }
 
@@ -120,15 +126,22 @@ impl Tracker {
                     tier => (tier, "with some arguments an index may wrap around, or has no bound"),
                 }
             }
-            Some(Verdict::Unproved(tier, reason)) => (*tier, reason.as_str()),
+            Some(Verdict::Unproved(tier, reason)) => {
+                kernel.sieve.get_or_init(|| Sieve::new(row, *tier, kernel.params()));
+                (*tier, reason.as_str())
+            }
             None => (Tier::Guessed, "it was launched before its analysis had finished"),
         };
         if tier == Tier::Guessed {
-            self.guesses += 1;
-            bytes = self.chunks.guess(params, self.guesses);
+            bytes = self.guess(params.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)));
         }
         self.explain(row, verdict.map(|_| tier), reason);
         Outcome { row, tier, bytes, is_final: verdict.is_some() }
+    }
+
+    fn guess(&mut self, words: impl Iterator<Item = u64>) -> u64 {
+        self.guesses += 1;
+        self.chunks.guess(words, self.guesses)
     }
 
     /// Counts a graph's nodes, and marks them once in an interval.

@@ -60,7 +60,7 @@ pub fn exchange(page: &mut Page) -> bool {
         return false;
     }
     let full = std::mem::replace(page, queue.spare.pop().unwrap_or_else(Page::new));
-    if !full.events.is_empty() {
+    if !full.is_empty() {
         queue.full.push_back(full);
         wake(queue);
     }
