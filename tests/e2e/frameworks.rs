@@ -7,6 +7,7 @@ cases! {
     cupy: gpu;
     triton: gpu;
     torch_profiler: gpu;
+    torch_profiler_between_traces: gpu;
     torch_graphs_on_expandable_segments: gpu;
     torch_graphs_on_stream_ordered_pools: gpu;
     torch_multiprocessing: gpu;
@@ -26,6 +27,11 @@ fn triton(world: World) {
 
 fn torch_profiler(world: World) {
     interrupt(&world, "profiler", 1);
+}
+
+/// PyTorch leaves CUPTI attached after a trace unless it is told otherwise.
+fn torch_profiler_between_traces(world: World) {
+    interrupt(&world.with("TEARDOWN_CUPTI", "1"), "traces", 1);
 }
 
 fn torch_graphs_on_expandable_segments(world: World) {

@@ -63,6 +63,23 @@ def use_profiler():
         assert any("elementwise" in event.name for event in trace.events()), "the profiler saw no kernel"
 
 
+def use_traces():
+    import torch
+    from torch.profiler import ProfilerActivity, profile
+
+    counts = torch.zeros(SIZE, dtype=torch.int32, device="cuda")
+    for step in itertools.count():
+        # One trace before the cycle, and some after it.
+        if step == 0 or select.select([sys.stdin], [], [], 0)[0]:
+            with profile(activities=[ProfilerActivity.CUDA]) as trace:
+                counts += 1
+                torch.cuda.synchronize()
+            assert any("elementwise" in event.name for event in trace.events()), "the profiler saw no kernel"
+        else:
+            counts += 1
+        yield extremes(counts)
+
+
 def use_graphs():
     import torch
 
