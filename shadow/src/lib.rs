@@ -35,6 +35,7 @@ mod exec;
 mod explain;
 mod hash;
 pub mod limits;
+mod pattern;
 mod program;
 mod ptx;
 mod symbolic;

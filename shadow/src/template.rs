@@ -1,7 +1,8 @@
 //! What a kernel writes, as a function of its launch.
 
-use crate::program::{Linear, NONE, Program};
-use crate::{Stride, Write, limits};
+use crate::pattern::Pattern;
+use crate::program::{Program, Slots};
+use crate::{Write, limits};
 
 /// How much is known about a launch's writes. The better tier is the smaller.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -40,89 +41,6 @@ pub struct Param {
     pub size: usize,
     /// Whether the PTX declares it a pointer. Many pointers are not declared so.
     pub is_pointer: bool,
-}
-
-/// The most axes that a pattern has.
-pub(crate) const AXES: usize = 16;
-
-/// The term `step * i` of an address, for `i` in `first..=last`.
-#[derive(Debug, Clone)]
-pub(crate) struct Axis {
-    pub step: Linear,
-    pub first: Linear,
-    pub last: Linear,
-}
-
-/// The addresses of a store, or of several neighbouring ones.
-#[derive(Debug, Clone)]
-pub(crate) struct Pattern {
-    /// Negative if no thread gets to the store.
-    pub reached: Linear,
-    /// At least zero if no integer on the way to the address wraps around.
-    pub exact: Linear,
-    /// The tier of a launch for which the addresses cannot be bounded.
-    pub fallback: Tier,
-    pub lowest: Linear,
-    pub highest: Linear,
-    pub width: u64,
-    /// The address is `base` plus one term for each axis.
-    pub base: Linear,
-    pub axes: Vec<Axis>,
-}
-
-impl Pattern {
-    pub fn for_each_value(&mut self, visit: &mut impl FnMut(&mut Linear)) {
-        let own = [&mut self.reached, &mut self.exact, &mut self.lowest, &mut self.highest, &mut self.base];
-        let axes = self.axes.iter_mut().flat_map(|axis| [&mut axis.step, &mut axis.first, &mut axis.last]);
-        own.into_iter().chain(axes).for_each(visit);
-    }
-
-    fn is_reached(&self, slots: &[i64]) -> bool {
-        !(NONE + 1..0).contains(&self.reached.get(slots))
-    }
-
-    /// The bytes from the lowest address to the highest, unless they are unbounded or wrap around.
-    fn window(&self, slots: &[i64]) -> Option<std::ops::Range<u64>> {
-        let (lowest, highest) = (self.lowest.get(slots), self.highest.get(slots));
-        if lowest == NONE || highest == NONE {
-            return None;
-        }
-        if lowest > highest {
-            return Some(0..0);
-        }
-        let is_sound = self.exact.get(slots) >= 0 && (lowest < 0) == (highest < 0);
-        Some(lowest as u64..(highest as u64).checked_add(self.width)?).filter(|_| is_sound)
-    }
-
-    fn has_empty_axis(&self, slots: &[i64]) -> bool {
-        self.axes.iter().any(|axis| (NONE + 1..axis.first.get(slots)).contains(&axis.last.get(slots)))
-    }
-
-    /// The sum of the axes, if they are all bounded.
-    fn lattice(&self, slots: &[i64]) -> Option<Write> {
-        let known = |value: Linear| Some(value.get(slots)).filter(|&value| value != NONE);
-        let mut start = known(self.base)?;
-        let (mut strides, mut count) = ([Stride::ONCE; AXES], 0);
-        for axis in &self.axes {
-            let (step, first, last) = (known(axis.step)?, known(axis.first)?, known(axis.last)?);
-            if first > last {
-                return Some(Write::contiguous(0, 0));
-            }
-            start = start.checked_add(step.checked_mul(if step < 0 { last } else { first })?)?;
-            strides[count] = Stride { step: step.unsigned_abs(), count: last.abs_diff(first) + 1 };
-            count += usize::from(first < last);
-        }
-        Some(Write::strided(start.try_into().ok()?, self.width, &mut strides[..count]))
-    }
-
-    fn write(&self, slots: &[i64]) -> Option<Write> {
-        let window = self.window(slots).filter(|window| !window.is_empty())?;
-        match self.lattice(slots) {
-            Some(write) => write.within(window),
-            None if self.has_empty_axis(slots) => None,
-            None => Some(Write::contiguous(window.start, window.end - window.start)),
-        }
-    }
 }
 
 /// A kernel's global writes as a function of its arguments and launch dimensions.
@@ -182,26 +100,35 @@ impl Template {
         match self.program.slots() {
             _ if self.tier != Tier::Proved => self.tier,
             0..=64 => self.fill_with::<64>(&dims, params, out),
-            65..=512 => self.fill_with::<512>(&dims, params, out),
+            65..=256 => self.fill_with::<256>(&dims, params, out),
+            257..=512 => self.fill_with::<512>(&dims, params, out),
+            513..=1024 => self.fill_with::<1024>(&dims, params, out),
             _ => self.fill_with::<{ limits::OPERATIONS }>(&dims, params, out),
         }
     }
 
     #[inline(never)]
     fn fill_with<const SLOTS: usize>(&self, dims: &[u32; 6], params: &[u8], out: &mut dyn FnMut(Write)) -> Tier {
-        let slots = &mut [0; SLOTS];
+        self.fill_in(&mut Slots::new(&mut [0; SLOTS]), dims, params, out)
+    }
+
+    #[inline(never)]
+    fn fill_in(&self, slots: &mut Slots, dims: &[u32; 6], params: &[u8], out: &mut dyn FnMut(Write)) -> Tier {
         self.program.run(dims, params, slots);
-        let reached = self.patterns.iter().filter(|pattern| pattern.is_reached(slots));
-        let unbounded = reached.clone().filter(|p| p.window(slots).is_none() && !p.has_empty_axis(slots));
+        let reached = self.patterns.iter().filter(|pattern| slots.may_hold(pattern.reached));
+        let unbounded = reached.clone().filter(|pattern| pattern.is_unbounded(slots));
         if let Some(tier) = unbounded.map(|pattern| pattern.fallback).max() {
             return tier;
         }
         let mut pending: Option<Write> = None;
-        for write in reached.filter_map(|pattern| pattern.write(slots)) {
-            match pending.and_then(|earlier| earlier.joined(&write)) {
-                Some(joined) => pending = Some(joined),
-                None => pending.replace(write).into_iter().for_each(&mut *out),
-            }
+        for pattern in reached {
+            pattern.for_each_write(slots, |write| match &mut pending {
+                Some(earlier) => match earlier.joined(&write) {
+                    Some(joined) => *earlier = joined,
+                    None => out(std::mem::replace(earlier, write)),
+                },
+                None => pending = Some(write),
+            });
         }
         pending.into_iter().for_each(out);
         Tier::Proved

@@ -77,7 +77,15 @@ impl Write {
         write
     }
 
+    /// The same bytes, `distance` further on.
+    #[inline]
+    pub(crate) fn moved(self, distance: u64) -> Self {
+        let [start, from, to] = [self.start, self.window.0, self.window.1].map(|at| at.saturating_add(distance));
+        Self { start, window: (from, to), ..self }
+    }
+
     /// The part inside `window`, if the hull has one.
+    #[inline]
     pub(crate) fn within(mut self, window: Range<u64>) -> Option<Self> {
         let (start, end) = (self.window.0.max(window.start), self.window.1.min(window.end));
         if start >= end {
@@ -127,6 +135,7 @@ impl Write {
     }
 
     /// One contiguous write for both, if they are contiguous and touch.
+    #[inline]
     pub(crate) fn joined(&self, other: &Self) -> Option<Self> {
         let (a, b) = (self.hull(), other.hull());
         let start = a.start.min(b.start);

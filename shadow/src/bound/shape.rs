@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use super::facts::ContextId;
 use super::{Bounder, fallback};
 use crate::exec::Store;
+use crate::pattern::{AXES, Axis, Pattern, Place};
 use crate::program::Linear;
 use crate::symbolic::Poly;
-use crate::template::{AXES, Axis, Pattern};
 use crate::{Error, Tier, limits};
 
 /// Stores at constant distances from one another, under the same facts.
@@ -34,11 +34,11 @@ impl Bounder {
             family.fallback = family.fallback.max(fallback(&self.terms, store.address).0);
             self.terms.check_steps()?;
         }
-        let mut patterns = Vec::new();
+        let (mut patterns, mut count) = (Vec::<Pattern>::new(), 0);
         for ((context, address), mut family) in families {
-            let pattern = self.pattern(context, address, &family);
+            let (mut pattern, place) = self.pattern(context, address, &family);
             self.terms.check_steps()?;
-            let is_hopeless = [pattern.exact, pattern.lowest, pattern.highest].contains(&Linear::NONE);
+            let is_hopeless = [pattern.exact, place.lowest, place.highest].contains(&Linear::NONE);
             if is_hopeless {
                 return Err(Error::Unsupported("an index has no bound that follows from the arguments".into()));
             }
@@ -49,29 +49,29 @@ impl Bounder {
                 is_near
             });
             for (start, end) in family.spans {
-                let [lowest, highest, base] = [pattern.lowest, pattern.highest, pattern.base].map(|at| at.plus(start));
-                patterns.push(Pattern { lowest, highest, base, width: (end - start) as u64, ..pattern.clone() });
-                Error::check_limit(patterns.len(), limits::WRITES, "distinct stores")?;
+                let [lowest, highest, base] = [place.lowest, place.highest, place.base].map(|at| at.plus(start));
+                let place = Place { lowest, highest, base };
+                pattern.width = (end - start) as u64;
+                match patterns.last_mut() {
+                    Some(last) if last.is_like(&pattern) => last.places.push(place),
+                    _ => patterns.push(Pattern { places: vec![place], ..pattern.clone() }),
+                }
+                count += 1;
+                Error::check_limit(count, limits::WRITES, "distinct stores")?;
             }
         }
         Ok(patterns)
     }
 
-    fn pattern(&mut self, context: ContextId, address: Poly, family: &Family) -> Pattern {
+    /// A pattern without width or places, and the place of `address`.
+    fn pattern(&mut self, context: ContextId, address: Poly, family: &Family) -> (Pattern, Place) {
         let (base, varying) = self.terms.split(address);
         let mut axes = self.axes(context, varying);
         let base = if axes.len() > AXES { Linear::NONE } else { self.value(base) };
         axes.truncate(AXES);
-        Pattern {
-            reached: self.contexts[context].reached,
-            exact: self.passes(context, &family.checks),
-            fallback: family.fallback,
-            lowest: self.lower(context, address),
-            highest: self.upper(context, address),
-            width: 0,
-            base,
-            axes,
-        }
+        let (reached, exact) = (self.contexts[context].reached, self.passes(context, &family.checks));
+        let place = Place { lowest: self.lower(context, address), highest: self.upper(context, address), base };
+        (Pattern { reached, exact, fallback: family.fallback, width: 0, axes, places: Vec::new() }, place)
     }
 
     /// Writes a varying polynomial as a sum of independent terms. A guarded index such as `%ctaid * %ntid + %tid`

@@ -3,9 +3,14 @@
 //! Values are `i64`, with [`NONE`] for "no bound". Whatever overflows or is undefined becomes `NONE`, so a value is
 //! either mathematically exact or absent.
 
+mod run;
+mod schedule;
+
 use crate::hash::FastMap;
+use crate::pattern::Pattern;
 use crate::symbolic::{Interval, gcd};
-use crate::template::{MAX_BLOCK, MAX_GRID, Pattern};
+use crate::template::{MAX_BLOCK, MAX_GRID};
+pub(crate) use run::{Program, Slots};
 
 pub(crate) const NONE: i64 = i64::MIN;
 
@@ -62,14 +67,6 @@ impl Linear {
     fn as_constant(self) -> Option<i64> {
         (self.slot == 0).then_some(self.offset)
     }
-
-    #[inline]
-    pub fn get(self, slots: &[i64]) -> i64 {
-        let value = slots[self.slot as usize];
-        let (scaled, overflow) = value.overflowing_mul(self.scale);
-        let (sum, carry) = scaled.overflowing_add(self.offset);
-        if (value == NONE) | overflow | carry { NONE } else { sum }
-    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -95,13 +92,15 @@ pub(crate) enum Op {
     Xor,
     /// Two to the power of `a`.
     Pow2,
+    /// `Div` by two to the power of `b`, which is a constant below 63.
+    Shift,
     /// The low `b` bits of `a`, as a signed or an unsigned number.
     Signed,
     Unsigned,
 }
 
 impl Op {
-    #[inline]
+    #[inline(always)]
     fn apply(self, a: i64, b: i64, params: &[u8]) -> Option<i64> {
         if a == NONE || b == NONE {
             return match self {
@@ -130,6 +129,7 @@ impl Op {
             Self::Or => Some(a | b),
             Self::Xor => Some(a ^ b),
             Self::Pow2 => (0..63).contains(&a).then(|| 1 << a),
+            Self::Shift => Some(a >> b),
             Self::Signed => Some(a << (64 - b) >> (64 - b)),
             Self::Unsigned => ((a as u64) << (64 - b) >> (64 - b)).try_into().ok(),
         }
@@ -138,24 +138,6 @@ impl Op {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 struct Operation(Op, Linear, Linear);
-
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Program(Vec<Operation>);
-
-impl Program {
-    pub fn slots(&self) -> usize {
-        FIXED_SLOTS + self.0.len()
-    }
-
-    /// Computes every slot. `slots` comes zeroed.
-    pub fn run(&self, dims: &[u32; 6], params: &[u8], slots: &mut [i64]) {
-        slots[1] = NONE;
-        slots[FIRST_DIM..FIXED_SLOTS].copy_from_slice(&dims.map(i64::from));
-        for (index, Operation(op, a, b)) in self.0.iter().enumerate() {
-            slots[FIXED_SLOTS + index] = op.apply(a.get(slots), b.get(slots), params).unwrap_or(NONE);
-        }
-    }
-}
 
 /// Builds a program, sharing equal operations and folding what it can.
 pub(crate) struct Builder {
@@ -281,26 +263,9 @@ impl Builder {
         self.emit(Op::Gate, condition, value.plus(-i128::from(value.offset))).plus(value.offset.into())
     }
 
-    /// Keeps the operations that `patterns` need, and renumbers their slots.
+    /// The program that computes what `patterns` need. Their slots are renumbered to match.
     pub fn finish(self, patterns: &mut [Pattern]) -> Program {
-        let mut needed = vec![false; self.ranges.len()];
-        patterns.iter_mut().for_each(|pattern| pattern.for_each_value(&mut |value| needed[value.slot as usize] = true));
-        for (index, Operation(_, a, b)) in self.operations.iter().enumerate().rev() {
-            if needed[FIXED_SLOTS + index] {
-                (needed[a.slot as usize], needed[b.slot as usize]) = (true, true);
-            }
-        }
-        let mut places: Vec<_> = (0..FIXED_SLOTS as u32).collect();
-        let mut program = Program::default();
-        for (Operation(op, a, b), &is_needed) in self.operations.into_iter().zip(&needed[FIXED_SLOTS..]) {
-            places.push(program.slots() as u32);
-            let moved = |value: Linear| Linear { slot: places[value.slot as usize], ..value };
-            program.0.extend(is_needed.then(|| Operation(op, moved(a), moved(b))));
-        }
-        for pattern in patterns {
-            pattern.for_each_value(&mut |value| value.slot = places[value.slot as usize]);
-        }
-        program
+        schedule::program(&self.operations, patterns)
     }
 }
 
