@@ -84,6 +84,7 @@ impl Program {
 
     /// Computes which patterns are reached, and the values of those that are.
     pub fn run(&self, dims: &[u32; 6], params: &[u8], slots: &mut Slots) {
+        // A local copy of the slice stays in registers.
         let slots = &mut Slots(slots.0);
         slots.0[1] = NONE;
         slots.0[FIRST_DIM..FIXED_SLOTS].copy_from_slice(&dims.map(i64::from));

@@ -3,10 +3,11 @@
 //! What only the patterns under one condition need goes into a section that is skipped with them. Within a section,
 //! operations of one kind are brought together, which saves dispatches and lets the CPU overlap independent ones.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::run::{Batch, Form, Program, Section};
 use super::{FIXED_SLOTS, Linear, Op, Operation};
+use crate::hash::FastMap;
 use crate::pattern::Pattern;
 
 /// The condition of what every launch needs.
@@ -75,36 +76,35 @@ fn cheapest(Operation(op, a, b): Operation) -> Operation {
     }
 }
 
-/// Reorders operations, given by rising slot, so that each still follows its operands. It keeps taking the kind of
-/// which most are ready, until none of that kind is.
+/// Reorders operations, given by rising slot, so that each still follows its operands. The first one that is left
+/// takes along all of its kind whose operands are there.
 fn in_batches(members: &[(usize, Operation)]) -> Vec<(usize, Operation)> {
-    let (mut users, mut waiting) = (vec![Vec::new(); members.len()], vec![0; members.len()]);
-    let (mut kinds, mut kind_of) = (Vec::new(), Vec::new());
-    for (index, &(_, Operation(op, a, b))) in members.iter().enumerate() {
+    let kinds: Vec<_> = members.iter().map(|&(_, Operation(op, a, b))| (op, Form::of(a, b))).collect();
+    let (mut users, mut missing) = (vec![Vec::new(); members.len()], vec![0_u8; members.len()]);
+    let mut ready = FastMap::<_, VecDeque<_>>::default();
+    for (index, &(_, Operation(_, a, b))) in members.iter().enumerate() {
         for operand in [a, b] {
             if let Ok(source) = members.binary_search_by_key(&(operand.slot as usize), |member| member.0) {
                 users[source].push(index);
-                waiting[index] += 1;
+                missing[index] += 1;
             }
         }
-        let kind = (op, Form::of(a, b));
-        kind_of.push(kinds.iter().position(|&known| known == kind).unwrap_or_else(|| {
-            kinds.push(kind);
-            kinds.len() - 1
-        }));
+        if missing[index] == 0 {
+            ready.entry(kinds[index]).or_default().push_back(index);
+        }
     }
-    let mut ready = vec![std::collections::VecDeque::new(); kinds.len()];
-    (0..members.len()).filter(|&index| waiting[index] == 0).for_each(|index| ready[kind_of[index]].push_back(index));
-    let mut order = Vec::with_capacity(members.len());
-    while let Some(kind) =
-        (0..ready.len()).filter(|&kind| !ready[kind].is_empty()).max_by_key(|&kind| ready[kind].len())
-    {
-        while let Some(index) = ready[kind].pop_front() {
+    let (mut order, mut is_taken) = (Vec::with_capacity(members.len()), vec![false; members.len()]);
+    for (first, kind) in kinds.iter().enumerate() {
+        if is_taken[first] {
+            continue;
+        }
+        while let Some(index) = ready.get_mut(kind).and_then(VecDeque::pop_front) {
             order.push(members[index]);
+            is_taken[index] = true;
             for &user in &users[index] {
-                waiting[user] -= 1;
-                if waiting[user] == 0 {
-                    ready[kind_of[user]].push_back(user);
+                missing[user] -= 1;
+                if missing[user] == 0 {
+                    ready.entry(kinds[user]).or_default().push_back(user);
                 }
             }
         }

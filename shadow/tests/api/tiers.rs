@@ -34,6 +34,32 @@ fn wrap_around_costs_the_proof_only_where_it_can_happen() {
 }
 
 #[test]
+fn stores_under_different_flags_share_their_arithmetic() {
+    let body = format!(
+        "mul.lo.s32 %r6, %r0, %r0; and.b32 %r7, %r1, 1; and.b32 %r8, %r1, 2;
+        setp.eq.s32 %p0, %r7, 0; @%p0 bra SECOND; add.s32 %r5, %r6, %r2; {STORE}
+        SECOND: setp.eq.s32 %p1, %r8, 0; @%p1 ret; mad.lo.s32 %r5, %r6, %r0, %r2; {STORE}"
+    );
+    let (square, cube) = ((40_000, 1024), (4_000_000, 1024));
+    for (flags, writes) in [(0, vec![]), (1, vec![square]), (2, vec![cube]), (3, vec![square, cube])] {
+        assert_eq!(proved(&launch(&body, 100, flags)), writes, "flags {flags}");
+    }
+    // Only the cube wraps around.
+    assert_eq!(proved(&launch(&body, 2000, 1)), [(16_000_000, 1024)]);
+    assert_eq!(launch(&body, 2000, 3).tier, Tier::Guessed);
+}
+
+#[test]
+fn stores_with_the_same_strides_keep_their_own_places_and_widths() {
+    let body = "mov.u32 %r5, %ctaid.x; mul.wide.s32 %rd1, %r5, %r1; add.s64 %rd1, %rd0, %rd1;
+        st.global.u32 [%rd1], 0; st.global.u32 [%rd1+10000], 0; st.global.u8 [%rd1+20000], 0;
+        cvt.s64.s32 %rd2, %r0; add.s64 %rd1, %rd1, %rd2; st.global.u8 [%rd1], 0;";
+    let row = [(0, 4), (10_000, 4), (20_000, 1), (30_000, 1)];
+    let writes: Vec<_> = (0..4).flat_map(|index| row.map(|(start, len)| (index * 50_000 + start, len))).collect();
+    assert_eq!(proved(&launch(body, 30_000, 50_000)), writes);
+}
+
+#[test]
 fn bulk_copies_and_matrix_stores_are_writes() {
     for copy in [
         "cp.async.bulk.global.shared::cta.bulk_group [%rd0+16], [%r1], %r0; cp.async.bulk.commit_group;",
