@@ -9,12 +9,11 @@ mod libraries;
 mod output;
 mod process;
 mod snapshot;
-mod units;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use gpunap_protocol::{Kind, Result};
+use gpunap_protocol::{Kind, Result, units};
 
 use commands::{completions, inspect, lib_path, restore, resume, run, status, suspend, switch, verify};
 

@@ -1,6 +1,5 @@
 //! What `/proc` says about processes.
 
-use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
@@ -59,18 +58,11 @@ pub fn all() -> Vec<u32> {
 
 /// `root` and every process below it, parents first.
 pub fn tree(root: u32) -> Vec<u32> {
-    let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
-    for pid in all() {
-        if let Some(parent) = stat(pid).and_then(|fields| fields.get(1)?.parse().ok()) {
-            children.entry(parent).or_default().push(pid);
-        }
-    }
-    let mut found = vec![root];
-    let mut next = 0;
-    while let Some(pid) = found.get(next) {
-        found.extend(children.remove(pid).unwrap_or_default());
-        next += 1;
-    }
+    let walk = || gpunap_criu::process_tree(root as i32).into_iter().map(|pid| pid as u32);
+    // The kernel's list of children can skip one whose sibling ends while it is read.
+    let mut found: Vec<u32> = walk().collect();
+    let skipped: Vec<u32> = walk().filter(|pid| !found.contains(pid)).collect();
+    found.extend(skipped);
     found
 }
 

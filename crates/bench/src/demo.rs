@@ -7,7 +7,7 @@ use gpunap_protocol::Bytes;
 
 use crate::cycle::{cycle, verify};
 use crate::launcher::{Launcher, Role, Spec, Subject};
-use crate::options::{Peer, parse_size};
+use crate::options::{Peer, some_size};
 use crate::report::{Cycle, Row};
 use crate::rig::Rig;
 use crate::{GIB, MIB, Result, say};
@@ -16,7 +16,7 @@ use crate::{GIB, MIB, Result, say};
 #[derive(clap::Args, Debug)]
 pub struct DemoArgs {
     /// GPU memory to fill [default: 8G or half of what is free, and 64M on the simulated driver]
-    #[arg(long, value_parser = parse_size)]
+    #[arg(long, value_parser = some_size)]
     size: Option<u64>,
     /// Use the simulated driver even if there is a GPU
     #[arg(long)]

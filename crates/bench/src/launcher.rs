@@ -54,7 +54,7 @@ impl Spec {
         Self {
             role,
             script: None,
-            args: vec![format!("--size={bytes}"), format!("--buffers={buffers}")],
+            args: vec![format!("--size={bytes}B"), format!("--buffers={buffers}")],
             bytes,
             snapshots: false,
         }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::value_parser;
+use gpunap_protocol::units;
 
 /// Options of `gpunap bench`.
 #[derive(clap::Args, Debug)]
@@ -26,7 +27,7 @@ pub struct BenchArgs {
     #[arg(long, default_value_t = 12, value_name = "N")]
     pub(crate) rounds: u32,
     /// Size of the random data [default: 32G, or 32M with --sim]
-    #[arg(long, value_parser = parse_size)]
+    #[arg(long, value_parser = some_size)]
     pub(crate) size: Option<u64>,
     /// The share of the GPU for vLLM, such as 0.5 [default: 34 GiB, and 0.9 in the case vllm-90]
     #[arg(long, value_name = "SHARE", value_parser = parse_share)]
@@ -84,19 +85,9 @@ impl Peer {
     }
 }
 
-/// Reads a size with an optional binary unit: `4096`, `64M`, `1.5GiB`.
-pub fn parse_size(text: &str) -> Result<u64, String> {
-    let (digits, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
-    let bits = match unit.to_ascii_lowercase().as_str() {
-        "" | "b" => Some(0),
-        "k" | "kib" => Some(10),
-        "m" | "mib" => Some(20),
-        "g" | "gib" => Some(30),
-        _ => None,
-    };
-    let size = digits.trim().parse::<f64>().ok().zip(bits).map(|(count, bits)| count * f64::from(1 << bits));
-    let size = size.filter(|size| (1.0..1e15).contains(size));
-    size.map(|size| size as u64).ok_or_else(|| "expected a size such as 64M or 32G".into())
+/// A size that is not zero.
+pub fn some_size(text: &str) -> Result<u64, String> {
+    Some(units::size(text)?).filter(|&size| size > 0).ok_or_else(|| "the size must be more than 0".into())
 }
 
 fn parse_share(text: &str) -> Result<f64, String> {
@@ -104,17 +95,4 @@ fn parse_share(text: &str) -> Result<f64, String> {
         .ok()
         .filter(|&share| share > 0.0 && share < 1.0)
         .ok_or_else(|| "expected a share between 0 and 1".into())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes() {
-        assert_eq!(["4096", "64M", "1.5GiB"].map(parse_size), [Ok(4096), Ok(64 << 20), Ok(3 << 29)]);
-        for bad in ["", "0", "-1G", "G", "3X", "nan", "1e30", "9999999999G"] {
-            assert!(parse_size(bad).is_err(), "{bad}");
-        }
-    }
 }

@@ -4,18 +4,7 @@ use std::fs;
 
 /// `root` and every process below it.
 pub fn tree(root: u32) -> Vec<u32> {
-    let parent = |pid: u32| {
-        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-        Some((pid, stat.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse::<u32>().ok()?))
-    };
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let parents: Vec<_> = entries.filter_map(|entry| parent(entry.file_name().to_str()?.parse().ok()?)).collect();
-    let (mut found, mut next) = (vec![root], 0);
-    while let Some(&pid) = found.get(next) {
-        found.extend(parents.iter().filter(|(_, parent)| *parent == pid).map(|(child, _)| child));
-        next += 1;
-    }
-    found
+    gpunap_criu::process_tree(root as i32).into_iter().map(|pid| pid as u32).collect()
 }
 
 /// The anonymous and shared memory of these processes, with a page that several map counted once.

@@ -11,6 +11,7 @@ pub mod job;
 pub mod keeper;
 pub mod socket;
 mod transfer;
+pub mod units;
 
 pub use channel::{Channel, MAX_DESCRIPTORS};
 pub use failure::{Failure, Kind, Result};

@@ -23,7 +23,7 @@ use std::time::Duration;
 use gpunap_driver::{Device, Primary, Process};
 use serde_json::{Value, json};
 
-use crate::options::parse_size;
+use crate::options::some_size;
 use crate::{Doing, Result};
 use data::Data;
 pub(crate) use probe::Gpu;
@@ -32,7 +32,7 @@ pub(crate) use probe::Gpu;
 #[derive(clap::Args, Debug)]
 pub struct WorkloadArgs {
     /// GPU memory to fill, such as 64M or 32G
-    #[arg(long, default_value = "64M", value_parser = parse_size)]
+    #[arg(long, default_value = "64M", value_parser = some_size)]
     size: u64,
     /// How many buffers to spread it over
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..))]
