@@ -78,26 +78,38 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     """The options of every workload."""
     options = argparse.ArgumentParser(description=description)
     options.add_argument(
-        "--rehearse", action="store_true", help="compute a tiny model on the CPU, beside a context on libcuda.so.1"
+        "--rehearse", action="store_true", help="be small enough for the simulated driver; a framework uses the CPU"
     )
     return options
+
+
+class Driver:
+    """The driver API, with the first GPU's primary context current."""
+
+    def __init__(self) -> None:
+        self.library = ctypes.CDLL("libcuda.so.1")
+        context = ctypes.c_void_p()
+        self("cuInit", 0)
+        self("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+        self("cuCtxSetCurrent", context)
+
+    def __call__(self, name: str, *args: Any) -> None:
+        """Calls a function. A Python integer is passed as 32 bits."""
+        if code := getattr(self.library, name)(*args):
+            raise RuntimeError(f"{name} gave CUDA error {code}")
+
+    def allocate(self, size: int) -> ctypes.c_uint64:
+        address = ctypes.c_uint64()
+        self("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(size))
+        return address
 
 
 def device(options: argparse.Namespace) -> str:
     """The device to compute on. A rehearsal also takes a context and a buffer, so that there is a job to suspend."""
     if not options.rehearse:
         return "cuda"
-    cuda = ctypes.CDLL("libcuda.so.1")
-    context, address, size = ctypes.c_void_p(), ctypes.c_uint64(), ctypes.c_size_t(8 << 20)
-    failed = (
-        cuda.cuInit(0)
-        or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
-        or cuda.cuCtxSetCurrent(context)
-        or cuda.cuMemAlloc_v2(ctypes.byref(address), size)
-        or cuda.cuMemsetD8_v2(address, 7, size)
-    )
-    if failed:
-        raise RuntimeError(f"CUDA error {failed}")
+    cuda, size = Driver(), 8 << 20
+    cuda("cuMemsetD8_v2", cuda.allocate(size), 7, ctypes.c_size_t(size))
     return "cpu"
 
 

@@ -14,13 +14,14 @@ use crate::workload::Gpu;
 use crate::{Doing, Result};
 
 const HUGE_PAGES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/huge_pages.so"));
-const SCRIPTS: [(&str, &str); 6] = [
+const SCRIPTS: [(&str, &str); 7] = [
     ("charts.py", include_str!("../../../bench/charts.py")),
     ("steer.py", include_str!("../../../bench/steer.py")),
     ("train.py", include_str!("../../../bench/train.py")),
     ("serve.py", include_str!("../../../bench/serve.py")),
     ("infer.py", include_str!("../../../bench/infer.py")),
     ("stencil.py", include_str!("../../../bench/stencil.py")),
+    ("stencil.ptx", include_str!("../../../bench/stencil.ptx")),
 ];
 
 pub struct Rig {

@@ -86,7 +86,7 @@ pub fn all() -> Vec<Case> {
         extra("vllm-90", "an idle vLLM on 90% of the GPU, to its first token, beside its sleep mode", server::Server),
         extra("inference", "generation with Transformers", script("infer.py", &[], 8)),
         extra("vision", "ResNet-50 training", script("train.py", &["vision"], 8)),
-        extra("stencil", "a seven-point stencil on doubles", script("stencil.py", &[], 8)),
+        extra("stencil", "a seven-point stencil on doubles, with kernels of its own", script("stencil.py", &[], 8)),
         extra(
             "snapshot",
             "the trainer's stall and restore for each of --stores, beside CRIU and PyTorch",
