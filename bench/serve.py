@@ -5,6 +5,9 @@ five requests of 1,155 input and 211 output tokens on average, which all begin w
 their output. `first` is one token for a prompt of 15. Besides the commands of steer.py:
 
     rewind        empties the prefix cache and starts again from the first round
+    change BYTES  changes every weight, fills the KV cache with noise until BYTES have changed, and empties the prefix
+                  cache; answers with the "bytes"
+    digest-all    a checksum of the weights and the KV cache
     sleep, wake   vLLM's own sleep mode at level 1; needs --sleep-mode
 """
 
@@ -13,7 +16,7 @@ import json
 import os
 import random
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +58,23 @@ def randomise(model: Any) -> None:
             parameter.data.normal_(0, 0.03)
 
 
+def memory(tensors: Iterable[Any]) -> list[Any]:
+    """The storage behind these tensors, each once, as flat bf16 tensors that may be written whatever their layout."""
+    import torch
+
+    storages = {it.untyped_storage().data_ptr(): it.untyped_storage() for it in tensors if it.dtype == torch.bfloat16}
+    if not storages:
+        raise RuntimeError("vLLM shows no bf16 tensors")
+    return [torch.empty(0, dtype=torch.bfloat16, device=it.device).set_(it) for it in storages.values()]
+
+
+def wait_for_gpu() -> None:
+    """vLLM works on streams of its own."""
+    import torch
+
+    torch.cuda.synchronize()
+
+
 def words(seed: str, count: int) -> list[int]:
     return random.Random(seed).choices(range(3, 128000), k=count)
 
@@ -86,13 +106,13 @@ class Engine(steer.Workload):
             # A fixed cache size skips the memory profile, which other processes on the GPU would upset. The share
             # is then only checked against what is free.
             kv_cache_memory_bytes=options.bytes - FIXED_BYTES,
-            gpu_memory_utilization=0.1,
+            gpu_memory_utilization=0.01,
             enable_prefix_caching=True,
             enable_sleep_mode=options.sleep_mode,
             compilation_config={"cudagraph_capture_sizes": [1, 2, 4, 8]},
         )
         self.llm.apply_model(randomise)
-        self.rounds = self.sprints = 0
+        self.rounds = self.sprints = self.changes = 0
         self.sprint()
 
     def generate(self, requests: list[tuple[list[int], int]]) -> list[Any]:
@@ -125,6 +145,34 @@ class Engine(steer.Workload):
     def digest(self) -> int:
         return int(self.llm.apply_model(lambda model: steer.checksum(model.parameters()))[0])
 
+    def weights(self) -> list[Any]:
+        return memory(self.llm.apply_model(lambda model: list(model.parameters()))[0])
+
+    def kv_cache(self) -> list[Any]:
+        return memory(self.llm.collective_rpc(lambda worker: worker.model_runner.kv_caches)[0])
+
+    def digest_all(self) -> steer.Answer:
+        wait_for_gpu()
+        return {"result": steer.checksum(self.weights() + self.kv_cache())}
+
+    def change(self, limit: str) -> steer.Answer:
+        import torch
+
+        self.rewind()
+        wait_for_gpu()
+        weights, layers = self.weights(), self.kv_cache()
+        for weight in weights:
+            # The last bit of the mantissa: the model stays a sound one however often this is done.
+            weight.view(torch.int16).bitwise_xor_(1)
+        changed = sum(weight.nbytes for weight in weights)
+        each = max(int(limit) - changed, 0) // len(layers) // 2
+        self.changes += 1
+        noise = torch.Generator(layers[0].device).manual_seed(self.changes)
+        for layer in layers:
+            changed += layer[:each].normal_(generator=noise).nbytes
+        wait_for_gpu()
+        return {"bytes": changed}
+
     def rewind(self) -> None:
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("the prefix cache could not be emptied")
@@ -136,6 +184,8 @@ class Engine(steer.Workload):
     def commands(self) -> dict[str, Callable[..., steer.Answer | None]]:
         return {
             "rewind": self.rewind,
+            "change": self.change,
+            "digest-all": self.digest_all,
             "sleep": lambda: steer.timed(self.llm.sleep),
             "wake": lambda: steer.timed(self.llm.wake_up),
         }
@@ -146,8 +196,8 @@ def main() -> None:
     parser.add_argument("--bytes", type=int, default=34 << 30, help="GPU memory for weights and KV cache")
     parser.add_argument("--sleep-mode", action="store_true", help="enable vLLM's sleep mode")
     options = parser.parse_args()
-    if options.bytes < FIXED_BYTES + 2**31:
-        parser.error("the model and a KV cache need at least 17.5 GiB")
+    if options.bytes < FIXED_BYTES + 2**29:
+        parser.error("the model and a KV cache need at least 16 GiB")
     steer.serve(lambda: Engine(options))
 
 

@@ -148,10 +148,7 @@ class Zero2(Trainer):
     sprint_steps = 10
 
     def __init__(self, options: argparse.Namespace) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_PORT=str(port))
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         import deepspeed
         import torch
 
@@ -159,6 +156,10 @@ class Zero2(Trainer):
             # On the CPU, DeepSpeed would compile an extension that one rank has no use for.
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self.model = llama(*TINY) if options.rehearse else llama(1024, 3072, 4, 16, 4096)
+        # At the last moment, since others that start beside this one may be given the same port until it is in use.
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
         self.engine, self.optimizer, *_ = deepspeed.initialize(
             model=self.model,
             optimizer=torch.optim.AdamW(self.model.parameters(), lr=3e-4),

@@ -1,14 +1,55 @@
 //! The demo, the benchmark and their workload.
 
+use std::os::unix::fs::PermissionsExt;
+
 use serde_json::Value;
 
-use crate::support::World;
+use crate::support::{MIB, World, eventually, exit, number};
 
 cases! {
     the_demo_verifies_and_quotes_no_simulated_speed: sim;
     the_demo_times_the_driver_alone: gpu;
     the_benchmark_runs_on_the_simulated_driver: sim;
+    the_stencil_survives_cycles_and_its_launches_are_proved: sim;
+    jobs_are_switched_whether_or_not_they_fit_together: sim;
+    the_cost_is_measured_on_processes_of_every_kind: sim;
+    a_hang_names_its_step_and_leaves_the_results_so_far: sim;
+    the_async_checkpoint_is_timed_on_a_later_call_too: criu;
     the_workload_notices_damage: sim;
+}
+
+fn bench_words(world: &World, options: &str) -> String {
+    format!("bench --sim --json {} {options}", world.path("results.json").display())
+}
+
+fn results(world: &World) -> Value {
+    std::fs::read_to_string(world.path("results.json")).map_or(Value::Null, |text| text.parse().unwrap())
+}
+
+/// The rows of a benchmark in which all pass.
+fn passed_rows(world: &World, options: &str) -> Vec<Value> {
+    world.gpunap(&bench_words(world, options)).ok();
+    let results = results(world);
+    let rows = results["rows"].as_array().unwrap();
+    assert!(rows.iter().all(|row| row["status"] == "ok") && results["unfinished"].is_null(), "{results}");
+    rows.clone()
+}
+
+/// The option for an interpreter whose every script only answers, and runs `before_answer` on `$name`.
+fn fake_python(world: &World, before_answer: &str) -> String {
+    let script = format!(
+        r#"#!/bin/sh
+echo '{{"answer":"ready"}}'
+while read -r name rest; do
+    {before_answer}
+    printf '{{"answer":"%s","result":[1],"seconds":1}}\n' "$name"
+done
+"#
+    );
+    let path = world.path("python");
+    std::fs::write(&path, script).unwrap();
+    std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o755)).unwrap();
+    format!("--python {}", path.display())
 }
 
 fn the_demo_verifies_and_quotes_no_simulated_speed(world: World) {
@@ -30,6 +71,64 @@ fn the_benchmark_runs_on_the_simulated_driver(world: World) {
     let results: Value = std::fs::read_to_string(file).unwrap().parse().unwrap();
     let rows = results["rows"].as_array().unwrap();
     assert!(rows.len() >= 3 && rows.iter().all(|row| row["cycles"].as_array().unwrap().len() == 2), "{results}");
+}
+
+fn the_stencil_survives_cycles_and_its_launches_are_proved(world: World) {
+    let rows = passed_rows(&world, "--only stencil --peers gpunap --cycles 2");
+    let [row] = &rows[..] else { panic!("{rows:?}") };
+    assert_eq!(row["cycles"].as_array().unwrap().len(), 2);
+    let explained = &row["facts"]["explain"]["processes"][0];
+    let (kernels, last) = (&explained["kernels"], &explained["last_checkpoint"]);
+    assert!(number(kernels, "launches") > 2 && kernels["proved"] == kernels["launches"], "{explained}");
+    assert!(number(last, "changed_bytes") > MIB && last["missed_bytes"] == 0, "{last}");
+}
+
+fn jobs_are_switched_whether_or_not_they_fit_together(world: World) {
+    let rows = passed_rows(&world, "--only switch,switch-tight --size 32M");
+    assert_eq!(rows.iter().map(|row| &row["variant"]).collect::<Vec<_>>(), ["suspend, resume", "at once"].repeat(2));
+    for turn in rows.iter().flat_map(|row| [&row["cycles"][0], &row["cycles"][1]]) {
+        assert!(["out", "back"].iter().all(|way| number(&turn[way], "moved_bytes") >= 32 * MIB), "{turn}");
+        assert_ne!(turn["out"]["pid"], turn["back"]["pid"]);
+    }
+    assert_eq!(rows[1]["cycles"][0]["out"]["overlapped"], true);
+    assert!(number(&rows[3]["facts"], "free_beside_one_job_bytes") < 32 * MIB);
+}
+
+fn the_cost_is_measured_on_processes_of_every_kind(world: World) {
+    let rows = passed_rows(&world, "--only launch --copies 2 --rounds 2");
+    let processes = rows[0]["facts"]["processes"].as_array().unwrap();
+    for (kind, mode) in [("plain", None), ("control", None), ("verified", Some("verified")), ("scan", Some("scan"))] {
+        let own = processes.iter().filter(|process| process["kind"] == kind);
+        assert_eq!(own.map(|process| process["dirty"]["mode"].as_str()).collect::<Vec<_>>(), [mode; 2], "{kind}");
+    }
+    let text = rows[0].to_string();
+    assert!(!text.contains("seconds") && !text.contains("ratio"), "a simulated speed: {text}");
+}
+
+fn a_hang_names_its_step_and_leaves_the_results_so_far(world: World) {
+    let python = fake_python(&world, "read -r never");
+    let options = format!("--only random,trainer --peers cuda-checkpoint --size 8M --timeout 10 {python}");
+    let running = world.begin(&mut world.command(&bench_words(&world, &options)));
+    let mut so_far = Value::Null;
+    eventually("the run says where it is", || {
+        so_far = results(&world);
+        so_far["unfinished"]["step"] == "the undisturbed run"
+    });
+    assert!(so_far["unfinished"]["case"] == "trainer" && so_far["rows"][0]["status"] == "ok", "{so_far}");
+    let outcome = running.finish();
+    let steps = ["random, cuda-checkpoint: cycle 2\n", "trainer: the undisturbed run\n"];
+    assert!(steps.iter().all(|step| outcome.stderr.contains(step)), "{outcome}");
+    assert_eq!(outcome.status.code(), Some(exit::FAILED));
+    let failure = results(&world)["rows"][1]["failure"].to_string();
+    assert!(failure.contains("the undisturbed run: the workload did not answer 'work' in time"), "{failure}");
+}
+
+fn the_async_checkpoint_is_timed_on_a_later_call_too(world: World) {
+    let (python, store) = (fake_python(&world, ""), world.path(""));
+    let options = format!("--peers framework --cycles 1 --peer-cycles 1 --stores {} {python}", store.display());
+    let rows = passed_rows(&world, &format!("--only snapshot {options}"));
+    let calls = rows.iter().map(|row| (row["peer"].as_str().unwrap(), row["cycles"].as_array().unwrap().len()));
+    assert_eq!(calls.collect::<Vec<_>>(), [("torch.save", 1), ("PyTorch async", 2)]);
 }
 
 fn the_workload_notices_damage(world: World) {

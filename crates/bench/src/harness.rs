@@ -1,5 +1,6 @@
 //! `gpunap bench`: chooses the cases, and gives each what it needs.
 
+use std::fmt::Display;
 use std::process::Command;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use serde_json::{Value, json};
 use crate::cases::{self, Case};
 use crate::launcher::{Launcher, Role, Subject};
 use crate::options::{BenchArgs, Peer};
+use crate::progress::Progress;
 use crate::report::{Report, Row};
 use crate::rig::Rig;
 use crate::{GIB, MIB, Result, procfs, say};
@@ -19,6 +21,7 @@ pub struct Bench<'a> {
     pub rig: &'a Rig,
     pub launcher: Launcher<'a>,
     report: Report,
+    progress: Progress,
     case: (usize, &'static str),
 }
 
@@ -40,9 +43,31 @@ impl Bench<'_> {
         if Role::from(peer) == Role::Plain { self.args.peer_cycles } else { self.args.cycles }
     }
 
+    /// Begins a step of `row`: names it on stderr, gives it a time limit and saves the results so far.
+    pub fn step(&self, row: &Row, step: impl Display) {
+        self.begin(row, &step.to_string(), 2 * self.rig.limit);
+    }
+
+    /// [`Self::step`] for one that starts workloads and waits for their keeper.
+    pub fn start_step(&self, row: &Row, step: impl Display) {
+        self.begin(row, &step.to_string(), 4 * self.rig.limit);
+    }
+
+    fn begin(&self, row: &Row, step: &str, limit: Duration) {
+        let words: Vec<&str> = [self.case.1, &row.variant, &row.peer].into_iter().filter(|it| !it.is_empty()).collect();
+        self.progress.begin(&words.join(", "), step, limit);
+        self.report.save_unfinished(self.case.1, row, step);
+    }
+
+    /// A failure, with the name of the current step.
+    pub fn blame(&self, cause: &str) -> String {
+        self.progress.blame(cause)
+    }
+
     /// The current case's next workload in this role.
     pub fn take(&mut self, role: Role) -> Result<Subject> {
-        self.launcher.take(self.case.0, role)
+        self.start_step(&Row::default(), "starting a workload");
+        self.launcher.take(self.case.0, role).map_err(|cause| self.blame(&cause))
     }
 
     pub fn add(&mut self, row: Row) {
@@ -61,8 +86,9 @@ impl Bench<'_> {
             Ok(ready) => {
                 row.bytes = ready.spec.bytes;
                 row.fact("ready", &ready.ready);
+                self.progress.forget();
                 if let Err(cause) = measure(self, ready, &mut row) {
-                    row.failure = Some(format!("{cause}\n{}", ready.job.stderr()));
+                    row.failure = Some(format!("{}\n{}", self.blame(&cause), ready.job.stderr()));
                     *subject = Err("the workload failed in an earlier row".into());
                 } else if ready.spec.role == Role::Keeper && row.cycles.iter().any(|cycle| cycle.out["keeper"] == false)
                 {
@@ -97,11 +123,17 @@ pub fn bench(args: BenchArgs) -> Result<()> {
         rig: &rig,
         launcher: Launcher::new(&rig, &args.python, run_options, args.early),
         report: Report::begin(machine(&rig), rig.gpu.simulated, args.json.as_deref())?,
-        case: (0, ""),
+        progress: Progress::new(!rig.gpu.simulated),
+        case: (0, "bench"),
     };
+    bench.step(&Row::default(), "finding out what can run here");
     let mut obstacles = Vec::new();
     for (index, case) in chosen.iter().enumerate() {
-        obstacles.push(case.plan(&bench).map(|specs| bench.launcher.plan(index, specs)).err());
+        let planned = case.plan(&bench).map(|specs| match case.kind.is_alone() {
+            true => bench.launcher.reserve(index),
+            false => bench.launcher.plan(index, specs),
+        });
+        obstacles.push(planned.err());
     }
     for (index, (case, obstacle)) in chosen.iter().zip(obstacles).enumerate() {
         bench.case = (index, case.name);
@@ -111,6 +143,7 @@ pub fn bench(args: BenchArgs) -> Result<()> {
         }
         bench.launcher.finish(index);
     }
+    drop(bench.progress);
     let outcome = bench.report.end();
     let Some((folder, json)) = args.charts.as_ref().zip(args.json.as_ref()) else { return outcome };
     let drawn = rig.run(Command::new(&args.python).arg(rig.path("charts.py")).arg(json).arg("--to").arg(folder));

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{self, Receiver};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use gpunap_criu::Restored;
@@ -14,6 +15,17 @@ use serde_json::Value;
 use crate::{Doing, Result, command, procfs};
 
 const POLL: Duration = Duration::from_millis(10);
+
+/// The workloads that may be killed, and have not been seen to end.
+fn mortal() -> MutexGuard<'static, Vec<u32>> {
+    static PIDS: Mutex<Vec<u32>> = Mutex::new(Vec::new());
+    PIDS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Kills every workload that [`Job::kill`] would.
+pub fn kill_all() {
+    mortal().iter().flat_map(|&pid| procfs::tree(pid)).for_each(command::kill);
+}
 
 /// An answer, and when it arrived.
 pub struct Answer {
@@ -41,6 +53,7 @@ impl Job {
     /// Starts `command` with its stderr in `log`. No answer may take longer than `limit`.
     pub fn start(command: Command, log: &Path, limit: Duration) -> Result<Self> {
         Self::connect(log, limit, |streams| spawn(command, streams).map(Process::Child))
+            .inspect(|job| mortal().push(job.pid()))
     }
 
     /// Starts a command that brings a job back and stands in for it.
@@ -83,7 +96,11 @@ impl Job {
 
     fn ended(&mut self) -> Option<ExitStatus> {
         match &mut self.process {
-            Process::Child(child) | Process::Restorer(child) => child.try_wait().ok()?,
+            Process::Child(child) => {
+                let mut mortal = mortal();
+                child.try_wait().ok()?.inspect(|_| mortal.retain(|&pid| pid != child.id()))
+            }
+            Process::Restorer(child) => child.try_wait().ok()?,
             Process::Restored(job) => job.try_wait().ok()?,
         }
     }
@@ -115,7 +132,7 @@ impl Job {
             }
             // One more turn after the exit collects a last answer.
             ended = self.ended();
-            if Instant::now() > deadline {
+            if ended.is_none() && Instant::now() > deadline {
                 return Err(format!("the workload did not answer '{name}' in time (see --timeout)"));
             }
         }

@@ -6,6 +6,8 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use gpunap_engine::host;
+use gpunap_protocol::dirty::Mode;
 use serde_json::{Value, json};
 
 use crate::job::Job;
@@ -15,6 +17,8 @@ use crate::{GIB, Result, procfs};
 
 /// An allowance for a process's context and code.
 const CONTEXT_BYTES: u64 = 3 * GIB / 2;
+/// An allowance for the host memory of a framework's process.
+const FRAMEWORK_BYTES: u64 = 5 * GIB;
 const PREPARE_LIMIT: Duration = Duration::from_secs(30);
 
 /// Which process of a case serves a peer.
@@ -22,8 +26,12 @@ const PREPARE_LIMIT: Duration = Duration::from_secs(30);
 pub enum Role {
     Keeper,
     InProcess,
-    /// Without the preload.
+    /// Without the preload, for the driver's own checkpoint.
     Plain,
+    /// With nothing preloaded at all, and never checkpointed.
+    Bare,
+    /// Under the preload in this mode, and never checkpointed. It has no keeper, whose preparing would disturb others.
+    Preload(Mode),
 }
 
 impl From<Peer> for Role {
@@ -94,7 +102,10 @@ pub struct Launcher<'a> {
     /// Each with the number of its case, in the order in which they will be taken.
     waiting: VecDeque<(usize, Spec)>,
     started: VecDeque<(usize, Role, Result<Subject>)>,
+    /// The cases that no other's workloads may start before the end of.
+    alone: Vec<usize>,
     used: Rc<Cell<[u64; 2]>>,
+    host_bytes: u64,
     room: [u64; 2],
     count: usize,
 }
@@ -102,14 +113,31 @@ pub struct Launcher<'a> {
 impl<'a> Launcher<'a> {
     pub fn new(rig: &'a Rig, python: &'a Path, run_options: Vec<String>, early: bool) -> Self {
         // The rest of the host's memory is for the peers' copies and for stores on tmpfs.
-        let room = [rig.gpu.free_bytes.saturating_sub(GIB), procfs::host_memory("MemAvailable:") / 5 * 2];
+        let host_bytes = host::available();
+        let room = [rig.gpu.free_bytes.saturating_sub(GIB), host_bytes / 5 * 2];
         let room = if rig.gpu.simulated { [4 * CONTEXT_BYTES, room[1]] } else { room };
-        let (waiting, started, used) = Default::default();
-        Self { rig, python, run_options, early, waiting, started, used, room, count: 0 }
+        let (waiting, started, alone, used) = Default::default();
+        Self { rig, python, run_options, early, waiting, started, alone, used, host_bytes, room, count: 0 }
     }
 
     pub fn plan(&mut self, case: usize, specs: Vec<Spec>) {
         self.waiting.extend(specs.into_iter().map(|spec| (case, spec)));
+    }
+
+    /// Keeps the GPU empty for a case that starts its workloads with [`Self::start_together`].
+    pub fn reserve(&mut self, case: usize) {
+        self.alone.push(case);
+    }
+
+    /// How many of this workload may run at once.
+    pub fn capacity(&self, spec: &Spec) -> usize {
+        // More would start no sooner than in two waves, and make a round long enough for the machine to drift.
+        const MOST: u64 = 24;
+        if self.rig.gpu.simulated {
+            return 6;
+        }
+        let on_host = if spec.script.is_some() { self.host_bytes / FRAMEWORK_BYTES } else { MOST };
+        (self.room[0] / spec.needs()[0]).min(on_host).min(MOST) as usize
     }
 
     /// Whether these fit on the GPU at once.
@@ -137,24 +165,41 @@ impl<'a> Launcher<'a> {
         self.started.retain(|entry| entry.0 != case);
     }
 
+    /// Starts these side by side, and waits for them all.
+    pub fn start_together(&mut self, specs: Vec<Spec>) -> Result<Vec<Subject>> {
+        self.start_all(specs).collect()
+    }
+
     /// Starts `first` and as many after it as fit, and waits for them all.
-    fn start_wave(&mut self, first: (usize, Spec)) {
-        let (case, mut next, mut wave) = (first.0, Some(first), Vec::new());
-        while let Some((owner, spec)) = next.take() {
+    fn start_wave(&mut self, (case, first): (usize, Spec)) {
+        let (mut owners, mut specs) = (vec![(case, first.role)], vec![first]);
+        while let Some((owner, spec)) = self.waiting.front() {
+            let is_due = *owner == case || self.early && !self.alone.iter().any(|alone| (case..*owner).contains(alone));
+            let needed = |kind: usize| specs.iter().chain([spec]).map(|spec| spec.needs()[kind]).sum::<u64>();
+            if !is_due || (0..2).any(|kind| self.used.get()[kind] + needed(kind) > self.room[kind]) {
+                break;
+            }
+            owners.push((*owner, spec.role));
+            specs.extend(self.waiting.pop_front().map(|(_, spec)| spec));
+        }
+        let subjects: Vec<_> = self.start_all(specs).collect();
+        self.started.extend(owners.into_iter().zip(subjects).map(|((owner, role), subject)| (owner, role, subject)));
+    }
+
+    /// Starts all at once. Each item then waits for its workload to be ready.
+    fn start_all(&mut self, specs: Vec<Spec>) -> impl Iterator<Item = Result<Subject>> {
+        let mut jobs = Vec::new();
+        for (index, spec) in specs.iter().enumerate() {
+            // Two vLLMs that compile at once must not share a cache; one that starts later finds the first one's.
+            let cache = specs[..index].iter().filter(|other| other.script == spec.script).count();
+            jobs.push(self.spawn(spec, cache));
+        }
+        jobs.into_iter().zip(specs).map(|(job, spec)| {
             let needs = spec.needs();
             self.used.update(|[gpu, host]| [gpu + needs[0], host + needs[1]]);
-            // Two vLLMs that compile at once must not share a cache; one that starts later finds the first one's.
-            let cache = wave.iter().filter(|(_, other, ..): &&(_, Spec, _, _)| other.script == spec.script).count();
-            let job = self.spawn(&spec, cache);
-            wave.push((owner, spec, job, Lease(self.used.clone(), needs)));
-            let fits = |spec: &Spec| (0..2).all(|kind| self.used.get()[kind] + spec.needs()[kind] <= self.room[kind]);
-            if self.waiting.front().is_some_and(|(owner, spec)| (self.early || *owner == case) && fits(spec)) {
-                next = self.waiting.pop_front();
-            }
-        }
-        for (owner, spec, job, lease) in wave {
-            self.started.push_back((owner, spec.role, job.and_then(|job| self.await_ready(job, spec, lease))));
-        }
+            let lease = Lease(self.used.clone(), needs);
+            self.await_ready(job?, spec, lease)
+        })
     }
 
     fn spawn(&mut self, spec: &Spec, cache: usize) -> Result<Job> {
@@ -166,13 +211,16 @@ impl<'a> Launcher<'a> {
             }
             Role::Keeper => rig.preloaded(&self.run_options, program),
             Role::InProcess => rig.preloaded(&[&self.run_options[..], &["--no-keeper".into()]].concat(), program),
-            Role::Plain => rig.bare(program),
+            Role::Preload(mode) => rig.preloaded(&[format!("--dirty={mode}"), "--no-keeper".into()], program),
+            Role::Plain | Role::Bare => rig.bare(program),
         };
         if spec.role == Role::Plain {
             rig.make_tunable(&mut command);
         }
         if let Some(script) = spec.script {
             command.arg(rig.path(script)).args(rig.gpu.simulated.then_some("--rehearse"));
+            // A seed of its own would give each process dictionaries that are a little faster or slower.
+            command.env("PYTHONHASHSEED", "0");
             for variable in ["VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"] {
                 command.env(variable, rig.path(&format!("cache-{cache}")).join(variable));
             }

@@ -4,14 +4,17 @@
 
 mod cases;
 mod command;
+mod cores;
 mod cycle;
 mod demo;
+mod effects;
 mod harness;
 mod job;
 mod launcher;
 mod options;
 mod pages;
 mod procfs;
+mod progress;
 mod report;
 mod rig;
 mod stats;

@@ -17,19 +17,22 @@ pub struct BenchArgs {
     /// What to measure [default: what suits each case]
     #[arg(long, value_delimiter = ',', value_name = "PEER,...")]
     pub(crate) peers: Vec<Peer>,
-    /// Cycles for gpunap, the first included
+    /// Cycles for gpunap and calls of PyTorch's async checkpoint (at least 2), the first included
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub(crate) cycles: u32,
     /// Cycles for the slow peers and for stores on a disk
     #[arg(long, default_value_t = 2, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub(crate) peer_cycles: u32,
-    /// Interleaved rounds that compare throughput with and without the preload; 0 for none
-    #[arg(long, default_value_t = 12, value_name = "N")]
+    /// Processes of each kind where the preload's cost is measured: verified, scan, and two kinds without it
+    #[arg(long, default_value_t = 3, value_name = "N", value_parser = value_parser!(u32).range(2..=1000))]
+    pub(crate) copies: u32,
+    /// Timed turns of each of those processes
+    #[arg(long, default_value_t = 16, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
     pub(crate) rounds: u32,
     /// Size of the random data [default: 32G, or 32M with --sim]
     #[arg(long, value_parser = some_size)]
     pub(crate) size: Option<u64>,
-    /// The share of the GPU for vLLM, such as 0.5 [default: 34 GiB, and 0.9 in the case vllm-90]
+    /// The share of the GPU for vLLM, such as 0.5 [default: 34 GiB, and 0.9 in vllm-90 and switch-vllm]
     #[arg(long, value_name = "SHARE", value_parser = parse_share)]
     pub(crate) vllm_share: Option<f64>,
     /// How gpunap finds changed data; passed to `gpunap run`
@@ -44,10 +47,10 @@ pub struct BenchArgs {
     /// The interpreter that has the frameworks
     #[arg(long, default_value = "python3", value_name = "PATH")]
     pub(crate) python: PathBuf,
-    /// The longest wait for one command or answer. A workload's start may take three times as long
+    /// The longest wait for one command or answer. A step may take twice as long, a workload's start three times
     #[arg(long, default_value_t = 100, value_name = "SECONDS", value_parser = value_parser!(u32).range(1..))]
     pub(crate) timeout: u32,
-    /// Write all results to this file, anew after every row
+    /// Write all results to this file, anew at every step
     #[arg(long, value_name = "FILE")]
     pub(crate) json: Option<PathBuf>,
     /// Also draw the charts into this folder; needs matplotlib in --python

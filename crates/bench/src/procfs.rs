@@ -16,7 +16,7 @@ pub fn memory(pids: &[u32]) -> u64 {
     pids.iter().map(one).sum()
 }
 
-/// A figure of `/proc/meminfo`, such as `MemAvailable:`.
+/// A figure of `/proc/meminfo`, such as `MemTotal:`.
 pub fn host_memory(key: &str) -> u64 {
     field(&fs::read_to_string("/proc/meminfo").unwrap_or_default(), key).unwrap_or(0)
 }

@@ -130,7 +130,7 @@ pub struct Report {
 impl Report {
     pub fn begin(machine: Value, simulated: bool, file: Option<&Path>) -> Result<Self> {
         let report = Self { machine, simulated, file: file.map(Path::to_owned), rows: Vec::new() };
-        report.save()?;
+        report.save(Value::Null)?;
         let head = ["case", "peer", "size", "moved", "1st out", "1st back", "later out", "later back", "host", "check"];
         say(report.line(head.map(String::from)));
         Ok(report)
@@ -149,12 +149,21 @@ impl Report {
         }
         self.rows.push(row);
         // The last save reports a failure; until then the table has the results.
-        let _ = self.save();
+        let _ = self.save(Value::Null);
+    }
+
+    /// Saves the results with the row that is being measured, so that a run that is killed says where it was.
+    pub fn save_unfinished(&self, case: &str, row: &Row, step: &str) {
+        if self.file.is_some() {
+            let mut row = row.json();
+            (row["case"], row["status"], row["step"]) = (case.into(), "unfinished".into(), step.into());
+            let _ = self.save(row);
+        }
     }
 
     /// Fails if any row did.
     pub fn end(self) -> Result<()> {
-        self.save()?;
+        self.save(Value::Null)?;
         match self.rows.iter().filter(|row| row.failure.is_some()).count() {
             0 => Ok(()),
             failed => Err(format!("{failed} of {} rows failed", self.rows.len())),
@@ -165,15 +174,16 @@ impl Report {
         let [case, peer, size, moved, first_out, first_back, out, back, host, check] = cells;
         let times = format!(" {first_out:>7} {first_back:>8} {out:>11} {back:>11}");
         format!(
-            "{case:<26} {peer:<22} {size:>9} {moved:>9}{} {host:>9}  {check}",
+            "{case:<36} {peer:<22} {size:>9} {moved:>9}{} {host:>9}  {check}",
             if self.simulated { "" } else { &times }
         )
     }
 
-    fn save(&self) -> Result<()> {
+    fn save(&self, unfinished: Value) -> Result<()> {
         let Some(file) = &self.file else { return Ok(()) };
         let rows: Vec<Value> = self.rows.iter().map(Row::json).collect();
         let mut all = json!({"format": 1, "simulated": self.simulated, "machine": self.machine, "rows": rows});
+        all["unfinished"] = unfinished;
         if self.simulated {
             remove_speeds(&mut all);
         }

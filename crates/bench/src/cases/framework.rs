@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use gpunap_protocol::Bytes;
 use serde_json::Value;
 
-use super::{Kind, VLLM, interleave, partner, spread};
+use super::{Kind, VLLM, partner};
 use crate::Result;
 use crate::cycle::cycle;
 use crate::harness::Bench;
@@ -29,14 +29,20 @@ impl Script {
     }
 
     pub fn spec(self, bench: &Bench, role: Role) -> Spec {
-        let gpu = &bench.rig.gpu;
-        let mut args: Vec<String> = self.args.iter().map(|&arg| arg.into()).collect();
-        let mut bytes = if gpu.simulated { 8 << 20 } else { self.bytes };
-        if self.is_vllm() {
-            bytes = bench.args.vllm_share.map_or(bytes, |share| (gpu.total_bytes as f64 * share) as u64);
-            args.push(format!("--bytes={bytes}"));
+        let args = self.args.iter().map(|&arg| arg.into()).collect();
+        let bytes = if bench.rig.gpu.simulated { 8 << 20 } else { self.bytes };
+        let spec = Spec { role, script: Some(self.file), args, bytes, snapshots: false };
+        match bench.args.vllm_share {
+            _ if !self.is_vllm() || !self.args.is_empty() => spec,
+            Some(share) => self.with_share(bench, role, share),
+            None => Spec { args: vec![format!("--bytes={bytes}")], ..spec },
         }
-        Spec { role, script: Some(self.file), args, bytes, snapshots: false }
+    }
+
+    /// vLLM on this share of the GPU.
+    pub fn with_share(self, bench: &Bench, role: Role, share: f64) -> Spec {
+        let bytes = (bench.rig.gpu.total_bytes as f64 * share) as u64;
+        Spec { role, script: Some(self.file), args: vec![format!("--bytes={bytes}")], bytes, snapshots: false }
     }
 }
 
@@ -47,6 +53,14 @@ pub struct Reference(Vec<Value>);
 impl Reference {
     pub fn take(job: &mut Job, commands: &[&str]) -> Result<Self> {
         commands.iter().map(|command| job.ask(command)).collect::<Result<_>>().map(Self)
+    }
+
+    /// Takes it from the workload without gpunap, as a step of its own. A failure ends that workload.
+    pub fn of_plain(bench: &Bench, plain: &mut Result<Subject>, commands: &[&str]) -> Result<Self> {
+        let job = &mut partner(plain)?.job;
+        bench.step(&Row::default(), "the undisturbed run");
+        let taken = Self::take(job, commands).map_err(|cause| format!("{}\n{}", bench.blame(&cause), job.stderr()));
+        taken.inspect_err(|cause| *plain = Err(cause.clone()))
     }
 
     /// Takes it from vLLM itself, which then starts over.
@@ -107,6 +121,7 @@ pub fn idle_cycle(
     row: &mut Row,
     then: impl FnOnce(&mut Job) -> Result<()>,
 ) -> Result<()> {
+    bench.step(row, format_args!("cycle {}", row.cycles.len() + 1));
     let before = subject.job.ask("digest")?;
     cycle(bench.rig, subject, peer, &[], row)?;
     then(&mut subject.job)?;
@@ -155,6 +170,7 @@ impl Framework {
         mut reference: Reference,
         row: &mut Row,
     ) -> Result<()> {
+        bench.step(row, "a round before any checkpoint");
         let mut verdict = reference.check(0, &subject.job.ask("work")?);
         if verdict.is_err() && self.0.is_vllm() {
             // torch.compile tunes by timing, so two processes may have kernels that round differently.
@@ -166,6 +182,7 @@ impl Framework {
         }
         let last = bench.args.cycles as usize + 1;
         for round in 1..last {
+            bench.step(row, format_args!("cycle {round}"));
             reference.start_round(&mut subject.job, round)?;
             cycle(bench.rig, subject, peer, &[], row)?;
             let resumed = Instant::now();
@@ -177,26 +194,16 @@ impl Framework {
             verdict = verdict.and(reference.check(round, &answer.fields));
         }
         note_moved(row);
+        bench.step(row, "a round after the last cycle");
         if row.cycles.iter().any(|cycle| !cycle.mid_work) {
             row.notes.push("a round had ended before its suspend took hold".into());
         }
         if let Ok((_, explanation)) = bench.rig.control("explain", subject.job.pid(), &[]) {
             row.fact("explain", explanation);
         }
-        verdict.and(reference.check(last, &subject.job.ask("work")?))
-    }
-
-    fn throughput(bench: &Bench, pair: [&mut Subject; 2], row: &mut Row) -> Result<()> {
-        let pairs = interleave(bench.args.rounds, pair, |one| number(&one.job.ask("time")?, "seconds"))?;
-        let ratio = spread(pairs.iter().map(|[with, without]| with / without))?;
-        let [median, low, high] = [ratio.median, ratio.lower_quartile, ratio.upper_quartile].map(|r| 100.0 * (r - 1.0));
-        row.speed_notes.push(format!(
-            "the preload changes the time for the same work by {median:+.2}% (quartiles {low:+.2} to {high:+.2}, {} rounds)",
-            ratio.count
-        ));
-        row.fact("time_ratio", ratio);
-        row.fact("seconds_with_and_without", pairs);
-        Ok(())
+        let answer = subject.job.ask("work")?;
+        bench.step(row, "comparing with the undisturbed run");
+        verdict.and(reference.check(last, &answer))
     }
 
     /// Measures the driver alone on the undisturbed job, and ends that.
@@ -221,10 +228,7 @@ impl Kind for Framework {
     fn run(&self, bench: &mut Bench) {
         let peers = self.peers(bench);
         let mut plain = bench.take(Role::Plain);
-        let reference = partner(&mut plain).and_then(|plain| {
-            Reference::take(&mut plain.job, &Self::commands(bench))
-                .map_err(|cause| format!("{cause}\n{}", plain.job.stderr()))
-        });
+        let reference = Reference::of_plain(bench, &mut plain, &Self::commands(bench));
         let mut plain = Some(plain);
         let mut tracked = None;
         let spec = self.0.spec(bench, Role::Plain);
@@ -239,13 +243,6 @@ impl Kind for Framework {
                 tracked = Some(row.bytes);
                 outcome
             });
-            if let Some(plain) = plain.as_mut().filter(|_| peer == Gpunap && bench.args.rounds > 0 && subject.is_ok()) {
-                let row = Row { warm: true, ..Row::new(peer.label(), "running") };
-                bench.row(row, &mut subject, |bench, subject, row| {
-                    row.bytes = 0;
-                    Self::throughput(bench, [subject, partner(plain)?], row)
-                });
-            }
         }
         if let Some(plain) = plain {
             Self::driver_rows(bench, &peers, plain, tracked);

@@ -1,9 +1,11 @@
 //! The cases.
 
+mod cost;
 mod framework;
 mod random;
 mod server;
 mod snapshot;
+mod switch;
 
 use gpunap_protocol::Bytes;
 
@@ -13,7 +15,9 @@ use crate::options::Peer;
 use crate::report::Row;
 use crate::stats::Spread;
 use crate::{GIB, Result};
+use cost::Cost;
 use framework::{Framework, Script};
+use switch::Switch;
 
 pub struct Case {
     pub name: &'static str,
@@ -27,6 +31,11 @@ pub struct Case {
 pub trait Kind {
     /// The workloads that [`Self::run`] will take, in order, or why the case cannot run here.
     fn specs(&self, bench: &Bench) -> Result<Vec<Spec>>;
+
+    /// Whether it needs the GPU to itself. It then starts its workloads itself, and takes none.
+    fn is_alone(&self) -> bool {
+        false
+    }
 
     fn run(&self, bench: &mut Bench);
 }
@@ -56,6 +65,8 @@ impl Case {
 const TRAINER: Script = Script { file: "train.py", args: &["full"], bytes: 14 * GIB };
 const DEEPSPEED: Script = Script { file: "train.py", args: &["deepspeed"], bytes: 4 * GIB };
 const VLLM: Script = Script { file: "serve.py", args: &[], bytes: 34 * GIB };
+/// With a KV cache for 4,096 tokens, so that several fit on a GPU.
+const SMALL_VLLM: Script = Script { args: &["--bytes=17179869184"], bytes: 17 * GIB, ..VLLM };
 
 pub fn all() -> Vec<Case> {
     fn usual(name: &'static str, about: &'static str, kind: impl Kind + 'static) -> Case {
@@ -70,7 +81,7 @@ pub fn all() -> Vec<Case> {
         usual("random", "random data in one buffer, all changed between cycles", random(1, &[32])),
         usual("random-1600", "the same in 1,600 buffers", random(1600, &[32])),
         usual("sweep", "0 to 100% changed, contiguous and scattered; the cost of fingerprints", random::Sweep),
-        usual("launch", "the time that the preload adds to a kernel launch", random::Launch),
+        usual("launch", "the time that the preload adds to a kernel launch", Cost(None)),
         usual("trainer", "a PyTorch trainer, suspended in mid-step", Framework(TRAINER)),
         usual(
             "trainer-expandable",
@@ -82,7 +93,12 @@ pub fn all() -> Vec<Case> {
         usual("vllm", "vLLM on an 8 B model, with five requests between cycles", Framework(VLLM)),
         extra("sizes", "random data of 3, 10, 20 and 30 GiB, in proportion to --size", random(1, &[3, 10, 20, 30])),
         extra("random-64", "random data of twice --size", random(1, &[64])),
-        extra("switch", "`gpunap switch` against a suspend and a resume, all data changed", random::Switch),
+        extra("cost-trainer", "the time that the preload adds to the trainer's steps", Cost(Some(TRAINER))),
+        extra("cost-deepspeed", "the same for DeepSpeed", Cost(Some(DEEPSPEED))),
+        extra("cost-vllm", "the same for vLLM's decoding", Cost(Some(SMALL_VLLM))),
+        extra("switch", "`gpunap switch` against a suspend and a resume, all data changed", Switch::Roomy),
+        extra("switch-tight", "the same where the two jobs do not fit together", Switch::Tight),
+        extra("switch-vllm", "the same for two vLLMs on 90% of the GPU: serving, and all changed", Switch::Servers),
         extra("vllm-90", "an idle vLLM on 90% of the GPU, to its first token, beside its sleep mode", server::Server),
         extra("inference", "generation with Transformers", script("infer.py", &[], 8)),
         extra("vision", "ResNet-50 training", script("train.py", &["vision"], 8)),
@@ -124,25 +140,6 @@ fn each_peer(
             });
         }
     }
-}
-
-/// Pairs of a figure, with the preload and without, taken in alternating order so that drift favours neither.
-fn interleave(
-    rounds: u32,
-    [with, without]: [&mut Subject; 2],
-    figure: impl Fn(&mut Subject) -> Result<f64>,
-) -> Result<Vec<[f64; 2]>> {
-    let mut pairs = Vec::new();
-    for round in 0..=rounds {
-        pairs.push(if round % 2 == 0 {
-            [figure(with)?, figure(without)?]
-        } else {
-            let second = figure(without)?;
-            [figure(with)?, second]
-        });
-    }
-    // The first pair only warms both up.
-    Ok(pairs.split_off(1))
 }
 
 fn spread(samples: impl IntoIterator<Item = f64>) -> Result<Spread> {

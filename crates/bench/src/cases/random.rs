@@ -2,10 +2,9 @@
 
 use std::ffi::OsStr;
 
-use super::{Kind, each_peer, interleave, partner, roles, spread};
+use super::{Kind, each_peer, roles};
 use crate::cycle::{cycle, verify};
 use crate::harness::Bench;
-use crate::job::number;
 use crate::launcher::{Role, Spec, Subject};
 use crate::options::Peer::{self, CudaCheckpoint, Gpunap, InProcess, Tuned};
 use crate::report::{Cycle, Row};
@@ -20,6 +19,7 @@ fn changed_cycle(
     full: bool,
     row: &mut Row,
 ) -> Result<()> {
+    bench.step(row, format_args!("cycle {}", row.cycles.len() + 1));
     row.fact("dirty_bytes", &subject.job.ask(&format!("dirty {dirty}"))?["bytes"]);
     let options: &[&OsStr] = if full { &["--full".as_ref()] } else { &[] };
     cycle(bench.rig, subject, peer, options, row)?;
@@ -124,85 +124,5 @@ impl Kind for Sweep {
 
     fn run(&self, bench: &mut Bench) {
         Self::peers(bench).into_iter().for_each(|peer| Self::one_peer(bench, peer));
-    }
-}
-
-/// Launches of an empty kernel, with the preload and without.
-pub struct Launch;
-
-impl Kind for Launch {
-    fn specs(&self, _: &Bench) -> Result<Vec<Spec>> {
-        Ok([Role::Keeper, Role::Plain].map(|role| Spec::random(role, 8 * MIB, 1)).into())
-    }
-
-    fn run(&self, bench: &mut Bench) {
-        let (mut with, mut without) = (bench.take(Role::Keeper), bench.take(Role::Plain));
-        bench.row(Row { warm: true, ..Row::new(Gpunap.label(), "") }, &mut with, |bench, with, row| {
-            // What the preload does at a launch may depend on there being a checkpoint to compare with.
-            changed_cycle(bench, with, Gpunap, "0", false, &mut Row { warm: true, ..Row::default() })?;
-            let command = if bench.rig.gpu.simulated { "launch 100" } else { "launch 5000" };
-            let pairs =
-                interleave(30, [with, partner(&mut without)?], |one| number(&one.job.ask(command)?, "nanoseconds"))?;
-            let added = spread(pairs.iter().map(|[with, without]| with - without))?;
-            let bare = spread(pairs.iter().map(|pair| pair[1]))?;
-            row.speed_notes.push(format!(
-                "the preload adds {:.0} ns (quartiles {:.0} to {:.0}) to a launch of {:.0} ns",
-                added.median, added.lower_quartile, added.upper_quartile, bare.median
-            ));
-            row.fact("added_nanoseconds", added);
-            row.fact("bare_nanoseconds", bare);
-            verify(&mut with.job)
-        });
-    }
-}
-
-/// Two jobs take turns on the GPU, each changing all its data in its turn.
-pub struct Switch;
-
-impl Switch {
-    /// Hands the GPU from the first of `pair` to the second, which then takes its place.
-    fn turn(bench: &Bench, pair: &mut [&mut Subject; 2], at_once: bool, row: &mut Row) -> Result<()> {
-        let (rig, out, back) = (bench.rig, pair[0].job.pid(), pair[1].job.pid());
-        pair[0].job.ask("dirty 100")?;
-        row.cycles.push(if at_once {
-            let (out_seconds, out) = rig.control("switch", out, &[back.to_string().as_ref()])?;
-            Cycle { out_seconds, out, ..Cycle::default() }
-        } else {
-            let ((out_seconds, out), (seconds, back)) =
-                (rig.control("suspend", out, &[])?, rig.control("resume", back, &[])?);
-            Cycle { out_seconds, out, back_seconds: Some(seconds), back, ..Cycle::default() }
-        });
-        pair.swap(0, 1);
-        verify(&mut pair[0].job)
-    }
-}
-
-impl Kind for Switch {
-    fn specs(&self, bench: &Bench) -> Result<Vec<Spec>> {
-        let specs = vec![Spec::random(Role::Keeper, bench.size(), 1); 2];
-        if bench.launcher.holds(&specs) { Ok(specs) } else { Err("two jobs of --size do not fit on the GPU".into()) }
-    }
-
-    fn run(&self, bench: &mut Bench) {
-        let (mut first, mut second) = (bench.take(Role::Keeper), bench.take(Role::Keeper));
-        let mut apart = None;
-        for (at_once, variant) in [(false, "suspend, resume"), (true, "at once")] {
-            bench.row(Row { warm: true, ..Row::new(Gpunap.label(), variant) }, &mut first, |bench, first, row| {
-                let mut pair = [first, partner(&mut second)?];
-                if !at_once {
-                    changed_cycle(bench, pair[0], Gpunap, "0", false, &mut Row { warm: true, ..Row::default() })?;
-                    bench.rig.control("suspend", pair[1].job.pid(), &[])?;
-                }
-                // An even number, so that the first job has the GPU again afterwards.
-                let turns = (bench.args.cycles - 1).max(1).next_multiple_of(2);
-                (0..turns).try_for_each(|_| Self::turn(bench, &mut pair, at_once, row))?;
-                let whole = spread(row.cycles.iter().map(|turn| turn.out_seconds + turn.back_seconds.unwrap_or(0.0)))?;
-                if let Some(ratio) = apart.replace(whole.median).map(|apart| whole.median / apart) {
-                    row.fact("switch_time_ratio", ratio);
-                    row.speed_notes.push(format!("a switch takes {:.0}% of a suspend and a resume", 100.0 * ratio));
-                }
-                Ok(())
-            });
-        }
     }
 }

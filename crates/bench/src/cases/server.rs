@@ -20,9 +20,11 @@ impl Server {
     }
 
     fn measure(bench: &Bench, subject: &mut Subject, peer: Peer, row: &mut Row) -> Result<()> {
+        bench.step(row, "a token before any checkpoint");
         let token = subject.job.ask("first")?;
         let mut waits = Vec::new();
         for _ in 0..bench.cycles(peer) {
+            bench.step(row, "five requests");
             subject.job.ask("work")?;
             idle_cycle(bench, subject, peer, row, |job| {
                 let start = Instant::now();
@@ -48,16 +50,10 @@ impl Server {
 impl Kind for Server {
     fn specs(&self, bench: &Bench) -> Result<Vec<Spec>> {
         let peers = Self::peers(bench);
-        let bytes = (bench.rig.gpu.total_bytes as f64 * bench.args.vllm_share.unwrap_or(0.9)) as u64;
         let spec = |role| {
-            let sleep = (role == Role::Plain && peers.contains(&Framework)).then(|| "--sleep-mode".into());
-            Spec {
-                role,
-                snapshots: false,
-                script: Some(VLLM.file),
-                args: sleep.into_iter().chain([format!("--bytes={bytes}")]).collect(),
-                bytes,
-            }
+            let mut spec = VLLM.with_share(bench, role, bench.args.vllm_share.unwrap_or(0.9));
+            spec.args.extend((role == Role::Plain && peers.contains(&Framework)).then(|| "--sleep-mode".into()));
+            spec
         };
         Ok(roles(&peers).into_iter().map(spec).collect())
     }

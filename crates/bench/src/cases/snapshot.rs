@@ -8,7 +8,7 @@ use gpunap_protocol::Bytes;
 use serde_json::Value;
 
 use super::framework::{Reference, Script};
-use super::{Kind, TRAINER, VLLM, partner};
+use super::{Kind, TRAINER, VLLM};
 use crate::harness::Bench;
 use crate::job::{Job, number};
 use crate::launcher::{Role, Spec, Subject};
@@ -26,9 +26,8 @@ fn with_criu(specs: Vec<Spec>) -> Result<Vec<Spec>> {
     Ok(specs.into_iter().map(|spec| Spec { snapshots: true, ..spec }).collect())
 }
 
-fn reference(plain: &mut Result<Subject>, rounds: &[&str]) -> Result<Reference> {
-    let job = &mut partner(plain)?.job;
-    Reference::take(job, &[rounds, &AFTERWARDS].concat()).map_err(|cause| format!("{cause}\n{}", job.stderr()))
+fn reference(bench: &Bench, plain: &mut Result<Subject>, rounds: &[&str]) -> Result<Reference> {
+    Reference::of_plain(bench, plain, &[rounds, &AFTERWARDS].concat())
 }
 
 fn snapshot<'a>(bench: &Bench, job: &Job, folder: &Path, row: &'a mut Row) -> Result<&'a mut Cycle> {
@@ -42,7 +41,8 @@ fn snapshot<'a>(bench: &Bench, job: &Job, folder: &Path, row: &'a mut Row) -> Re
 }
 
 /// Kills the job, and puts `gpunap restore` in its place.
-fn crash(bench: &Bench, subject: &mut Subject, folder: &Path) -> Result<()> {
+fn crash(bench: &Bench, subject: &mut Subject, folder: &Path, row: &Row) -> Result<()> {
+    bench.step(row, "the restore");
     subject.job.kill();
     let mut command = bench.rig.gpunap();
     command.arg("restore").arg(folder.join("store"));
@@ -93,6 +93,7 @@ impl Stall {
         let folder = folder_in(store)?;
         let (rounds, on_disk) = (bench.args.cycles, !is_tmpfs(store));
         if on_disk && !bench.rig.gpu.simulated {
+            bench.step(row, "measuring the disk");
             row.speed_notes.push(match direct_rates(folder.path(), 2 * GIB) {
                 Ok([write, read]) => {
                     row.facts.extend([
@@ -105,19 +106,21 @@ impl Stall {
             });
         }
         for round in 0..rounds {
+            bench.step(row, format_args!("round {} of {rounds}", round + 1));
             reference.check(round as usize, &subject.job.ask("work")?)?;
             if !on_disk || rounds - round <= bench.args.peer_cycles {
                 snapshot(bench, &subject.job, folder.path(), row)?;
             }
         }
         note_writing(row);
-        crash(bench, subject, folder.path())?;
+        crash(bench, subject, folder.path(), row)?;
         time_restore(&mut subject.job, "finished step", reference, rounds as usize, row)
     }
 
     /// PyTorch's own ways, by the workload's `command`.
-    fn pytorch(bench: &Bench, subject: &mut Subject, command: &str, row: &mut Row) -> Result<()> {
-        for _ in 0..bench.args.peer_cycles {
+    fn pytorch(bench: &Bench, subject: &mut Subject, command: &str, calls: u32, row: &mut Row) -> Result<()> {
+        for call in 1..=calls {
+            bench.step(row, format_args!("call {call} of {calls}"));
             let folder = folder_in(&bench.args.stores[0])?;
             let out = subject.job.ask(&format!("{command} {}", folder.path().join("state").display()))?;
             row.cycles.push(Cycle { out_seconds: number(&out, "seconds")?, out, ..Cycle::default() });
@@ -134,6 +137,7 @@ impl Stall {
         let (images, work) = (folder.path().join("images"), folder.path());
         rig.huge_pages(false)?;
         let dump = |row: &mut Row| {
+            bench.step(row, format_args!("dump {}", row.cycles.len() + 1));
             let _ = std::fs::remove_dir_all(&images);
             let prepared = criu.prepare_dump(pid as i32, &images, work).doing("starting CRIU")?;
             let start = Instant::now();
@@ -148,6 +152,7 @@ impl Stall {
         for _ in 1..bench.args.peer_cycles {
             tree = dump(row)?;
         }
+        bench.step(row, "the restore");
         let reference = Reference::take(&mut subject.job, &AFTERWARDS)?;
         subject.job.kill();
         let restore =
@@ -170,7 +175,7 @@ impl Kind for Stall {
 
     fn run(&self, bench: &mut Bench) {
         let mut plain = bench.take(Role::Plain);
-        let reference = reference(&mut plain, &vec!["work"; bench.args.cycles as usize]);
+        let reference = reference(bench, &mut plain, &vec!["work"; bench.args.cycles as usize]);
         for store in Self::stores(bench) {
             let mut subject = bench.take(Role::Keeper);
             bench.row(Row::new(Gpunap.label(), medium(store)), &mut subject, |bench, subject, row| {
@@ -180,9 +185,11 @@ impl Kind for Stall {
         let medium = medium(&bench.args.stores[0]);
         let peers = bench.peers(&[Framework, CudaCheckpoint], &[]);
         if peers.contains(&Framework) {
-            for (peer, command) in [("torch.save", "save"), ("PyTorch async", "save-async")] {
+            // The async checkpoint's first call is several times as slow as those that a job goes on to make.
+            let (few, several) = (bench.args.peer_cycles, bench.args.cycles.max(2));
+            for (peer, command, calls) in [("torch.save", "save", few), ("PyTorch async", "save-async", several)] {
                 bench.row(Row::new(peer, medium), &mut plain, |bench, subject, row| {
-                    Self::pytorch(bench, subject, command, row)
+                    Self::pytorch(bench, subject, command, calls, row)
                 });
             }
         }
@@ -202,7 +209,9 @@ impl Kind for Crash {
 
     fn run(&self, bench: &mut Bench) {
         let rounds = [&["work"][..], &[Self::ROUND; Self::SNAPSHOTS]].concat();
-        let reference = reference(&mut bench.take(Role::Plain), &rounds);
+        let mut plain = bench.take(Role::Plain);
+        let reference = reference(bench, &mut plain, &rounds);
+        drop(plain);
         let (mut subject, store) = (bench.take(Role::Keeper), &bench.args.stores[0]);
         bench.row(Row::new(Gpunap.label(), medium(store)), &mut subject, |bench, subject, row| {
             Self::measure(bench, subject, store, &reference?, row)
@@ -217,8 +226,10 @@ impl Crash {
 
     fn measure(bench: &Bench, subject: &mut Subject, store: &Path, reference: &Reference, row: &mut Row) -> Result<()> {
         let folder = folder_in(store)?;
+        bench.step(row, "a round before any snapshot");
         reference.check(0, &subject.job.ask("work")?)?;
         for round in 1..=Self::SNAPSHOTS {
+            bench.step(row, format_args!("snapshot {round}"));
             subject.job.send(Self::ROUND)?;
             subject.job.expect("busy")?;
             let cycle = snapshot(bench, &subject.job, folder.path(), row)?;
@@ -227,7 +238,7 @@ impl Crash {
             reference.check(round, &answer)?;
         }
         note_writing(row);
-        crash(bench, subject, folder.path())?;
+        crash(bench, subject, folder.path(), row)?;
         // The job has finished its last round since the snapshot, and the restored copy does so again.
         let job = &mut subject.job;
         job.send(AFTERWARDS[0])?;
@@ -253,6 +264,7 @@ impl Kind for WarmStart {
     fn run(&self, bench: &mut Bench) {
         let (mut subject, store) = (bench.take(Role::Keeper), &bench.args.stores[0]);
         bench.row(Row::new(Gpunap.label(), medium(store)), &mut subject, |bench, subject, row| {
+            bench.step(row, "the undisturbed run");
             let folder = folder_in(store)?;
             let cache = subject.ready["versions"]["compile cache"].as_str().unwrap_or("unknown");
             let cold = number(&subject.ready, "start_seconds")?;
@@ -260,9 +272,10 @@ impl Kind for WarmStart {
                 .push(format!("its cold start took {cold:.1} s, with no weights to read (compile cache: {cache})"));
             let reference = Reference::take_and_rewind(&mut subject.job, &[&["work"][..], &AFTERWARDS].concat())?;
             reference.check(0, &subject.job.ask("work")?)?;
+            bench.step(row, "the snapshot");
             snapshot(bench, &subject.job, folder.path(), row)?;
             note_writing(row);
-            crash(bench, subject, folder.path())?;
+            crash(bench, subject, folder.path(), row)?;
             time_restore(&mut subject.job, "token", &reference, 1, row)
         });
     }

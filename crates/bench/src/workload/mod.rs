@@ -20,11 +20,11 @@ mod probe;
 use std::io::{BufRead, Write};
 use std::time::Duration;
 
-use gpunap_driver::{Device, Primary, Process};
+use gpunap_driver::{Device, DeviceBuffer, Primary, Process};
 use serde_json::{Value, json};
 
 use crate::options::some_size;
-use crate::{Doing, Result};
+use crate::{Doing, MIB, Result};
 use data::Data;
 pub(crate) use probe::Gpu;
 
@@ -40,6 +40,9 @@ pub struct WorkloadArgs {
     /// Only describe the GPU and measure its link, as JSON
     #[arg(long, group = "errand")]
     probe: bool,
+    /// Only take all GPU memory but this much, until stdin ends
+    #[arg(long, value_name = "SIZE", group = "errand", value_parser = some_size)]
+    leave: Option<u64>,
     /// Only have the driver lock and checkpoint this process
     #[arg(long, value_name = "PID", group = "errand")]
     checkpoint: Option<i32>,
@@ -63,6 +66,13 @@ pub fn workload(args: WorkloadArgs) -> Result<()> {
     let current = primary.context().enter().doing("opening the GPU")?;
     if args.probe {
         return answer("probe", json!(probe::describe(Device(0), &current)?));
+    }
+    if let Some(leave) = args.leave {
+        let free = || current.free_memory().doing("describing the GPU");
+        let size = free()?.saturating_sub(leave) / (2 * MIB) * (2 * MIB);
+        let _held = (size > 0).then(|| DeviceBuffer::new(size)).transpose().doing("filling the GPU")?;
+        answer("ready", json!({"bytes": size, "free_bytes": free()?}))?;
+        return std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).map(drop).doing("reading stdin");
     }
     let mut data = Data::new(args.size, args.buffers)?;
     answer("ready", json!({"pid": std::process::id(), "bytes": data.bytes(), "buffers": args.buffers}))?;
