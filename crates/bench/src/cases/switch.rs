@@ -108,7 +108,9 @@ impl Switch {
     fn spec(self, bench: &Bench) -> Spec {
         match self {
             Self::Servers => VLLM.with_share(bench, Role::Keeper, bench.args.vllm_share.unwrap_or(SHARE)),
-            _ => Spec::random(Role::Keeper, bench.size(), 1),
+            Self::Roomy => Spec::random(Role::Keeper, bench.size(), 1),
+            // The room is handed over buffer by buffer, so a job of one buffer could only wait for all of it.
+            Self::Tight => Spec::random(Role::Keeper, bench.size(), (bench.size() / (2 * MIB)).clamp(1, 64)),
         }
     }
 
