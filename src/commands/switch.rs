@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use gpunap_protocol::job::{Need, Report, Request, ResumeOptions, State, SuspendOptions};
-use gpunap_protocol::{Failure, Kind, Result};
+use gpunap_protocol::{Failure, Kind, Result, keeper};
 use serde::Serialize;
 
 use super::resume;
@@ -63,6 +63,12 @@ fn switch(args: &Args) -> Result<Switched> {
     unsafe { room::adopt_environment(&waiting.members[0].status.driver) };
     let (vacating, leaving) = std::io::pipe()?;
     let job = paused(args.out, args.timeout)?;
+    // A keeper that made its context later could take room that the incoming job's driver has counted on.
+    job.each(|member| {
+        let keeper = member.keeper()?;
+        keeper.set_timeout(Some(args.timeout))?;
+        keeper.ask::<()>(&keeper::Request::Open { pid: member.pid })
+    });
     let (out, early) = std::thread::scope(|scope| {
         let early = scope.spawn(|| come_in_early(waiting, vacating.as_fd(), started));
         let out = hand_off(&job, started);
@@ -70,19 +76,18 @@ fn switch(args: &Args) -> Result<Switched> {
         (out, early.join().unwrap_or_else(|_| Err(Kind::Failed.because("internal error"))))
     });
     let overlapped = matches!(early, Ok(Some(_)));
-    let incoming = match (&out, early) {
-        (Ok(_), Ok(Some((incoming, account)))) => incoming.proceed().map(|()| account),
-        (Ok(_), Err(failure)) if failure.kind != Kind::NoGpuMemory => Err(failure),
-        (Ok(_), _) => resume::resume(args.incoming, ResumeOptions::default(), started, Duration::ZERO),
-        (Err(failure), early) => {
-            if let Ok(Some((incoming, _))) = early {
-                incoming.each(|member| member.ask::<Report>(&Request::Suspend(SuspendOptions::default())));
-            }
-            Err(failure.clone())
-        }
+    let (incoming, account) = match early {
+        Ok(Some((incoming, account))) => (Some(incoming), Ok(account)),
+        Err(failure) if failure.kind != Kind::NoGpuMemory => (None, Err(failure)),
+        _ => (None, out.as_ref().map_err(Failure::clone).and_then(|_| come_in_late(args.incoming, started))),
     };
-    let incoming = incoming.map_err(|failure| go_back(job, failure))?;
-    Ok(Switched { seconds: started.elapsed().as_secs_f64(), overlapped, out: out?, incoming })
+    let finish = || {
+        let (out, account) = (out?, account?);
+        incoming.as_ref().map_or(Ok(()), Job::proceed)?;
+        Ok(Switched { seconds: started.elapsed().as_secs_f64(), overlapped, out, incoming: account })
+    };
+    // If the incoming job cannot be put back, it stays paused until the other has its memory.
+    finish().map_err(|failure| go_back(job, incoming.iter().fold(failure, put_back)))
 }
 
 fn suspended(pid: u32) -> Result<Job> {
@@ -105,18 +110,17 @@ fn hand_off(job: &Job, started: Instant) -> Result<Account> {
 fn come_in_early(job: Job, vacating: BorrowedFd, started: Instant) -> Result<Option<(Job, Account)>> {
     // Only a keeper can take the room buffer by buffer.
     let is_kept = job.needs().all(|need| need.kept || need.tracked_bytes == 0);
-    let first_part = |need: &Need| Need { tracked_bytes: CUSHION.min(need.tracked_bytes / 4), ..need.clone() };
-    let first_parts: Vec<Need> = job.needs().map(first_part).collect();
+    let first_parts: Vec<Need> = job.members.iter().flat_map(|member| first_part(&member.status.needs)).collect();
     let is_piecemeal = loop {
         if room::check(job.needs(), job.is_simulated()).is_ok() {
             break false;
         } else if is_kept && room::check(first_parts.iter(), job.is_simulated()).is_ok() {
             break true;
-        } else if room::is_vacated(vacating, LOOK_AGAIN) {
+        } else if room::is_closed(vacating, LOOK_AGAIN) {
             return Ok(None);
         }
     };
-    if room::is_vacated(vacating, Duration::ZERO) {
+    if room::is_closed(vacating, Duration::ZERO) {
         return Ok(None);
     }
     // The old connections may have been idle for too long.
@@ -134,6 +138,25 @@ fn come_in_early(job: Job, vacating: BorrowedFd, started: Instant) -> Result<Opt
     let reports = job.all_or_nothing(resume, &Request::Suspend(SuspendOptions::default()))?;
     let account = Account::new("resumed", &job, started, first, reports);
     Ok(Some((job, account)))
+}
+
+/// The room that a process's driver waits for. How its state is spread over its GPUs is not known, so each may get all.
+fn first_part(needs: &[Need]) -> impl Iterator<Item = Need> {
+    let driver_bytes = needs.iter().map(|need| need.driver_bytes).sum();
+    needs.iter().map(move |it| Need { tracked_bytes: CUSHION.min(it.tracked_bytes / 4), driver_bytes, ..it.clone() })
+}
+
+fn come_in_late(pid: u32, started: Instant) -> Result<Account> {
+    resume::resume(pid, ResumeOptions::default(), started, Duration::ZERO)
+}
+
+/// Suspends the incoming job again, and adds to `failure` if that does not work.
+fn put_back(failure: Failure, job: &Job) -> Failure {
+    let outcomes = job.each(|member| member.ask::<Report>(&Request::Suspend(SuspendOptions::default())));
+    match outcomes.into_iter().find_map(Result::err) {
+        Some(second) => failure.and(format_args!("{} could not be suspended again: {second}", job.root)),
+        None => failure,
+    }
 }
 
 /// Lets the outgoing job run again, and adds to `failure` how that went.

@@ -68,8 +68,8 @@ pub fn check<'a>(needs: impl Iterator<Item = &'a Need>, simulated: bool) -> Resu
     })
 }
 
-/// Whether the job that was making room is done, which it shows by closing `pipe`. Waits up to `patience`.
-pub fn is_vacated(pipe: BorrowedFd, patience: Duration) -> bool {
+/// Whether the other end of a pipe or socket on which nothing is sent has closed. Waits up to `patience` for that.
+pub fn is_closed(pipe: BorrowedFd, patience: Duration) -> bool {
     let mut watched = libc::pollfd { fd: pipe.as_raw_fd(), events: libc::POLLIN, revents: 0 };
     // SAFETY: it points to one entry.
     unsafe { libc::poll(&mut watched, 1, patience.as_millis() as i32) > 0 }

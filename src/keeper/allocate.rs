@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use gpunap_driver::{Physical, Properties, code};
 use gpunap_engine::Lane;
 use gpunap_protocol::keeper::{Event, Order};
-use gpunap_protocol::{MAX_DESCRIPTORS, Result};
+use gpunap_protocol::{Kind, MAX_DESCRIPTORS, Result};
 
 use super::transfer::Events;
 use crate::job::room;
@@ -38,7 +38,13 @@ pub fn all(lane: &Lane, order: &Order, room: Room, events: &Events, created: mps
     };
     let (mut vacating, mut free, mut heard) = (room.vacating, 0, Instant::now());
     let mut create = |size: u64, remaining: u64| -> Result<Physical> {
+        // The job that was leaving may be on its way back, and need the room.
+        let is_wanted = || match room.vacating.is_some() && events.are_unheard() {
+            true => Err(Kind::NoJob.because("the job has hung up")),
+            false => Ok(()),
+        };
         while let Some(pipe) = vacating {
+            is_wanted()?;
             if free < size + to_spare {
                 free = current.free_memory()?;
             }
@@ -49,7 +55,7 @@ pub fn all(lane: &Lane, order: &Order, room: Room, events: &Events, created: mps
                     created => return Ok(created?),
                 }
             }
-            if room::is_vacated(pipe, Duration::from_millis(1)) {
+            if room::is_closed(pipe, Duration::from_millis(1)) {
                 vacating = None;
                 check_room(remaining)?;
             } else if heard.elapsed() > HEARTBEAT {
@@ -57,6 +63,7 @@ pub fn all(lane: &Lane, order: &Order, room: Room, events: &Events, created: mps
                 heard = Instant::now();
             }
         }
+        is_wanted()?;
         Ok(Physical::create(size, &properties)?)
     };
     if room.vacating.is_none() {

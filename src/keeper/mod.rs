@@ -141,6 +141,10 @@ impl Keeper {
             }
             Request::Attach => lock(&self.attached).push(life(None)?),
             Request::Prepare { gpu, bytes } => self.tenant(life(None)?, &gpu)?.expect(bytes),
+            Request::Open { pid } => {
+                let mut tenants = self.all().into_iter().filter(|(life, _)| life.pid == pid);
+                tenants.try_for_each(|(_, tenant)| tenant.using(&self.gpus, false, |_, _| Ok(())))?;
+            }
             Request::Forget => {
                 let caller = life(None)?;
                 self.all().into_iter().filter(|(life, _)| *life == caller).for_each(|(_, tenant)| tenant.forget());

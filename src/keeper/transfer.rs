@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Mutex, mpsc};
+use std::time::Duration;
 
 use gpunap_driver::Physical;
 use gpunap_engine::{Lane, Shelf, Window, host};
@@ -11,6 +12,7 @@ use gpunap_protocol::{Channel, Failure, Kind, Result, Transfer};
 
 use super::allocate::{self, Room};
 use super::lock;
+use crate::job::room;
 
 /// Sends events from several threads.
 pub struct Events<'a>(Mutex<&'a Channel>);
@@ -18,6 +20,11 @@ pub struct Events<'a>(Mutex<&'a Channel>);
 impl Events<'_> {
     pub fn send(&self, event: Event, descriptors: &[BorrowedFd]) -> Result<()> {
         lock(&self.0).send_with(&Ok::<_, Failure>(event), descriptors)
+    }
+
+    /// Whether the job has hung up. It sends nothing after its request for a load.
+    pub fn are_unheard(&self) -> bool {
+        room::is_closed(lock(&self.0).stream().as_fd(), Duration::ZERO)
     }
 
     fn progress(&self, bytes: u64) {
@@ -62,6 +69,9 @@ pub fn save(
     if needs_confirming {
         // A process that ran on during the save has left chunks that their fingerprints do not describe.
         told.and_then(|()| channel.receive::<()>()).inspect_err(|_| shelf.clear())?;
+    } else if piecemeal {
+        // So has one that gave up waiting.
+        told?;
     }
     // The caller may be reading the shelf until it hangs up.
     let _ = channel.receive::<()>();

@@ -97,6 +97,7 @@ fn memory_that_went_with_its_lender_is_zeros_only_by_force(world: World) {
     signal(lender.pid, libc::SIGKILL);
     eventually("the lender is gone", || borrower.status()["sharing"]["peers"] == serde_json::json!([]));
     borrower.gpunap("resume").refused(exit::DAMAGED, "resume --force");
+    borrower.suspend("");
     borrower.resume("--force");
     borrower.obey("assume 0 0 4M 0; verify; fill 0 1M 2M 5");
     borrower.cycle();

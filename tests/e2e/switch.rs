@@ -10,6 +10,8 @@ cases! {
     the_incoming_job_is_loaded_before_the_other_has_left: sim;
     a_keeper_that_dies_halfway_loses_nothing: sim;
     a_command_that_dies_halfway_loses_nothing: sim;
+    an_incoming_job_that_dies_gives_the_gpu_back: sim;
+    keepers_that_were_released_take_their_room_again: sim;
     each_call_fails_in_the_outgoing_job: sim;
     each_call_fails_in_the_incoming_job: sim;
     each_call_fails_in_the_outgoing_keeper: sim;
@@ -145,6 +147,29 @@ fn a_command_that_dies_halfway_loses_nothing(world: World) {
     pair.swap();
     pair.out.verify();
     pair.turn();
+}
+
+fn an_incoming_job_that_dies_gives_the_gpu_back(world: World) {
+    let pair = Pair::crowded(world);
+    let keeper = pair.incoming.keeper();
+    let leaving = Fault::hang().call("cuCheckpointProcessCheckpoint").arm(pair.out.pid).unwrap();
+    let coming = Fault::hang().call("cuMemGetInfo").arm(keeper).unwrap();
+    let command = pair.begin();
+    assert!(coming.wait(PATIENCE).is_some());
+    signal(pair.incoming.pid, libc::SIGKILL);
+    drop((coming, leaving));
+    let outcome = command.finish();
+    assert!(!outcome.status.success() && outcome.stderr.contains("runs again"), "{outcome}");
+    pair.out.verify();
+}
+
+fn keepers_that_were_released_take_their_room_again(world: World) {
+    let mut pair = Pair::crowded(world);
+    for _ in 0..2 {
+        pair.out.keeper();
+        [&pair.out, &pair.incoming].iter().for_each(|job| _ = job.gpunap("keeper release").ok());
+        assert_eq!(pair.turn()["out"]["keeper"], true);
+    }
 }
 
 fn each_call_fails_in_the_outgoing_job(world: World) {

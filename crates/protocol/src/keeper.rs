@@ -39,6 +39,11 @@ pub enum Request {
         /// The caller's tracked bytes there.
         bytes: u64,
     },
+    /// Takes now the GPU memory that a save of a process's will need. Answers with `()`.
+    Open {
+        /// The process.
+        pid: u32,
+    },
     /// Saves buffers. Answers with `()`, receives their descriptors, then sends [`Event`]s. The host copy stays as
     /// it is until the connection closes. A caller that saves for another process then confirms with `()` that the
     /// process was paused all along; otherwise the host copy is dropped.

@@ -53,7 +53,9 @@ impl Control {
 
     /// Frees a context's thread stacks, and returns their size. They hold nothing while the GPU is idle, yet make up
     /// half of what the driver would save. It is only a saving, so a failure is no error.
-    pub fn shrink_stacks(&mut self, context: Context, device: Device) -> u64 {
+    ///
+    /// On a GPU that `is_crowded` by a job that is allocating, the free memory does not tell their size.
+    pub fn shrink_stacks(&mut self, context: Context, device: Device, is_crowded: bool) -> u64 {
         let mut shrink = || {
             let current = context.enter()?;
             let (limit, before) = (current.stack_limit()?, current.free_memory()?);
@@ -63,7 +65,8 @@ impl Control {
                 current.set_stack_limit(0)?;
                 self.limits.push((context, limit));
             }
-            Ok::<u64, gpunap_driver::Error>(current.free_memory()?.saturating_sub(before).min(limit * threads as u64))
+            let freed = if is_crowded { u64::MAX } else { current.free_memory()?.saturating_sub(before) };
+            Ok::<u64, gpunap_driver::Error>(freed.min(limit * threads as u64))
         };
         shrink().unwrap_or(0)
     }

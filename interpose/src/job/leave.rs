@@ -99,7 +99,7 @@ impl Machine {
         }
         let mut report = Report::default();
         let left = host::catch(|| {
-            timed(&mut report, "shrink stacks", || self.shrink_stacks());
+            timed(&mut report, "shrink stacks", || self.shrink_stacks(false));
             self.vacate_and_leave(memory, &mut report)
         });
         // If the caller is gone, it may never have had the descriptors.
@@ -177,7 +177,7 @@ impl Machine {
         }
         report.keeper = !channels.is_empty();
         let (left, finished) = beside_keepers(&channels, &mut report, |report, saved| {
-            timed(report, "shrink stacks", || self.shrink_stacks());
+            timed(report, "shrink stacks", || self.shrink_stacks(plan.hand_off));
             self.save_here(memory, orders.into_iter().collect(), plan.folder, report)?;
             self.vacate_and_leave(memory, report)?;
             if plan.hand_off {
@@ -232,10 +232,11 @@ impl Machine {
         Ok(())
     }
 
-    fn shrink_stacks(&mut self) {
+    fn shrink_stacks(&mut self, is_crowded: bool) {
         for gpu in &mut self.gpus {
             let on_it = self.contexts.iter().filter(|(_, device)| *device == gpu.device);
-            gpu.stack_bytes = on_it.map(|&(context, device)| self.control.shrink_stacks(context, device)).sum();
+            gpu.stack_bytes =
+                on_it.map(|&(context, device)| self.control.shrink_stacks(context, device, is_crowded)).sum();
         }
     }
 
@@ -246,6 +247,8 @@ impl Machine {
             return Err(Kind::NoHostMemory
                 .because(format_args!("the driver has {staged} to save, and the host has {available} free")));
         }
+        // Again, since borrowers ask for their buffers as they prepare.
+        memory.await_borrowers();
         timed(report, "unmap", || residence::vacate(memory, self.shelved()))?;
         timed(report, "driver checkpoint", || self.control.leave())?;
         report.driver_staging_bytes = self.control.staging_bytes;

@@ -30,7 +30,7 @@ use gpunap_protocol::job::{Phase, Report, Sharing, State};
 use gpunap_protocol::{Channel, Kind, Result, Transfer, keeper};
 
 use crate::gate;
-use crate::memory::memory;
+use crate::memory::{is_alive, memory};
 use crate::sharing::held;
 use control::Control;
 use drain::Drain;
@@ -78,7 +78,7 @@ impl Machine {
                 return Err(failure);
             }
         }
-        Ok(Sharing { own_pid: std::process::id(), peers: self.sharers.iter().copied().collect() })
+        Ok(Sharing { own_pid: std::process::id(), peers: self.sharers.iter().copied().filter(is_alive).collect() })
     }
 
     fn take_stock(&mut self) -> Result<()> {

@@ -124,7 +124,7 @@ pub fn replace_lost(memory: &mut Memory, context: Context) -> Result<()> {
 /// Takes over the borrowed buffers that their lenders have freed or left behind, since nobody else would save them.
 /// Imported ones rule the checkpoint out instead.
 pub fn adopt_orphans() {
-    for (id, lender) in borrowed(|_| true) {
+    for (id, lender) in borrowed(|buffer| buffer.physical.is_some()) {
         if ipc::borrow(lender).is_err_and(|failure| failure.kind == Kind::NoJob) {
             memory().buffers.entry(id).and_modify(|buffer| match buffer.imported {
                 true => buffer.blocker = Some(ORPHANED),
