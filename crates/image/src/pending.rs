@@ -172,11 +172,6 @@ impl Pending {
         Ok(needed)
     }
 
-    /// The size of all chunks that [`add_buffer`](Self::add_buffer) has asked for.
-    pub fn needed_bytes(&self) -> u64 {
-        self.packs.iter().map(|pack| chunk_bytes(pack.owners.len() as u32)).sum()
-    }
-
     /// Writes every needed chunk that is not written yet, in parallel and without copying. `source` gives a chunk's
     /// [`CHUNK`] bytes; the I/O is direct if they are page-aligned.
     pub fn write_from_memory<'a>(&self, source: impl Fn(BufferKey, u32) -> &'a [u8] + Sync) -> Result<()> {

@@ -13,7 +13,7 @@ use crate::fsutil::Locked;
 use crate::layout::{self, Layout};
 use crate::manifest::{Buffer, Manifest, Place};
 use crate::pack::Pack;
-use crate::{BufferKey, CHUNK, Damage, Error, Result, Summary, Tag, ZERO_TAG, chunk_bytes, files, fsutil};
+use crate::{BufferKey, CHUNK, Damage, Error, Result, Summary, Tag, chunk_bytes, files, fsutil};
 
 /// An open snapshot, which any number of threads may read. Pruning leaves it alone until it is dropped.
 #[derive(Debug)]
@@ -77,14 +77,9 @@ impl Snapshot {
         self.manifest.files.iter().map(|file| (file.name.as_str(), file.size))
     }
 
-    /// The tag of each chunk of a buffer. Chunks of zeros have [`ZERO_TAG`].
+    /// The tag of each chunk of a buffer. Chunks of zeros have [`crate::ZERO_TAG`].
     pub fn tags(&self, key: BufferKey) -> Result<&[Tag]> {
         Ok(&self.buffer(key)?.tags)
-    }
-
-    /// The indexes of the buffer's chunks that are stored, which leaves out those of zeros.
-    pub fn stored_chunks(&self, key: BufferKey) -> Result<Vec<u32>> {
-        Ok((0..).zip(self.tags(key)?).filter(|(_, tag)| **tag != ZERO_TAG).map(|(chunk, _)| chunk).collect())
     }
 
     /// Reads a range or a slice of chunk indexes into `out`, which has [`CHUNK`] bytes for each, and checks them. Neighbours
@@ -150,15 +145,6 @@ impl Snapshot {
         fsutil::leave_mark(&self.layout.damage_mark(pack));
         let damage = Damage::new(&self.layout.pack(pack), problem).at(chunk_bytes(place.slot)).in_snapshot(self.id());
         Damage { buffer: Some(key), chunk: Some(chunk), ..damage }
-    }
-
-    /// Records that a stored chunk passed its checksum but failed a test of the caller's, so that no later snapshot reuses
-    /// it. Gives the damage with its file and place.
-    pub fn report_damage(&self, key: BufferKey, chunk: u32, problem: &str) -> Result<Damage> {
-        match self.place(key, chunk)? {
-            place if place.is_stored() => Ok(self.condemn(key, chunk, place, problem)),
-            _ => Err(Error::Invalid(format!("chunk {chunk} of {key} is zeros and is not stored"))),
-        }
     }
 
     /// Checks all files in parallel and gives their folder, to be read in place while this snapshot is open.

@@ -114,7 +114,7 @@ fn a_snapshot_does_not_build_on_a_broken_one() {
 
 #[test]
 fn chunks_found_damaged_are_written_again() {
-    let finders: [fn(&Store); 4] = [
+    let finders: [fn(&Store); 3] = [
         |store| {
             flip(&store.path().join("packs/1-0.pack"), 7, 7);
             assert_eq!(store.verify(None).unwrap().len(), 1);
@@ -128,7 +128,6 @@ fn chunks_found_damaged_are_written_again() {
             assert_eq!(store.verify(Some(&fits)).unwrap(), []);
             assert_eq!(store.verify(Some(&|chunk| chunk.chunk != 1)).unwrap()[0].chunk, Some(1));
         },
-        |store| assert_eq!(store.snapshot(1).unwrap().report_damage(A, 1, "wrong").unwrap().offset, Some(chunks(1))),
     ];
     for find in finders {
         let (_folder, writer) = new_store();

@@ -50,7 +50,8 @@ pub fn exercise(store: &Store) -> bool {
     let mut whole = snapshot.verified_files_dir().map_err(expected).is_ok();
     let mut out = vec![0; 4 * CHUNK];
     for (key, _) in snapshot.buffers() {
-        for batch in snapshot.stored_chunks(key).unwrap().chunks(4) {
+        let stored = (0..).zip(snapshot.tags(key).unwrap()).filter(|(_, tag)| **tag != gpunap_image::ZERO_TAG);
+        for batch in stored.map(|(chunk, _)| chunk).collect::<Vec<u32>>().chunks(4) {
             whole &= snapshot.read_chunks(key, batch, &mut out[..batch.len() * CHUNK]).map_err(expected).is_ok();
         }
     }
