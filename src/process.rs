@@ -66,6 +66,12 @@ pub fn tree(root: u32) -> Vec<u32> {
     found
 }
 
+/// The processes above it, its parent first.
+pub fn ancestors(pid: u32) -> impl Iterator<Item = u32> {
+    let parent = |&pid: &u32| stat(pid)?.get(1)?.parse().ok().filter(|&parent| parent != 0);
+    std::iter::successors(parent(&pid), parent)
+}
+
 /// Its effective user.
 pub fn user(pid: u32) -> Option<u32> {
     read(pid, "status")?.lines().find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().nth(1)?.parse().ok())

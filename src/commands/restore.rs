@@ -36,7 +36,9 @@ pub fn run(args: Args) -> Result<()> {
     let store = open_private(&args.dir)?;
     let options = Options { snapshot: args.snapshot, device_map: args.device_map, keeper_budget: args.keeper_budget };
     let criu = find_criu()?;
-    if Record::of(&store).is_ok_and(|record| record.is_some_and(|record| record.finished)) {
+    let record = Record::of(&store).unwrap_or_default().unwrap_or_default();
+    record.check_ended(&store)?;
+    if record.finished && store.ids().is_ok_and(|ids| !ids.is_empty()) {
         output::note(format_args!("the job of {} has finished; its last part runs again", args.dir.display()));
     }
     let undertaker = Undertaker::hire()?;

@@ -8,7 +8,7 @@ use gpunap_protocol::Result;
 use crate::output::{self, Format};
 use crate::process::{self, Life};
 use crate::snapshot::take::{Options, Taken, find, take};
-use crate::snapshot::{find_criu, open_writer, store_failure};
+use crate::snapshot::{find_criu, open_writer, record, store_failure};
 use crate::units;
 
 #[derive(clap::Args)]
@@ -59,6 +59,7 @@ fn snapshot(args: &Args) -> Result<Taken> {
     drop(find(root)?);
     let criu = find_criu()?;
     let writer = open_writer(&args.to)?;
+    record::check_owner(&writer, root)?;
     let taken = take(&criu, &writer, root, Options { stop: args.stop, timeout: args.timeout })?;
     if let Some(Err(error)) = args.keep.map(|keep| writer.prune(keep as usize)) {
         output::note(store_failure(error).during("cannot remove old snapshots"));

@@ -62,6 +62,9 @@ fn verify(folder: &Path) -> Result<Verdict> {
         _ => true,
     };
     damage.extend(store.verify(Some(&fits)).map_err(store_failure)?);
+    if listed.is_empty() && damage.is_empty() {
+        return Err(Kind::NoJob.because(format_args!("{} holds no snapshot", folder.display())));
+    }
     let whole = listed
         .iter()
         .map(|info| info.id)

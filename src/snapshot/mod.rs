@@ -4,6 +4,7 @@ pub mod bring_back;
 mod fill;
 mod mailbox;
 mod parked;
+pub mod record;
 pub mod supervise;
 pub mod take;
 pub mod undertaker;
@@ -20,7 +21,7 @@ use gpunap_protocol::{Failure, Item, Kind, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::output;
-use crate::process::Life;
+pub use record::Record;
 
 /// What a snapshot records besides CRIU's files and the GPU buffers. `docs/format.md` describes it.
 #[derive(Serialize, Deserialize)]
@@ -35,6 +36,9 @@ pub struct Metadata {
     /// Whether the job was to be ended after this snapshot.
     #[serde(default)]
     pub stop: bool,
+    /// The root process.
+    #[serde(default)]
+    pub root: Option<record::Run>,
 }
 
 /// A `libgpunap.so` that the job has loaded.
@@ -56,18 +60,6 @@ pub struct Process {
     pub needs: Vec<Need>,
 }
 
-/// What a store records of its job as a whole.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Record {
-    /// The command that `gpunap run` was given.
-    pub command: Vec<String>,
-    /// Whether it has ended with status 0.
-    pub finished: bool,
-    /// The root process that last ran it, and the boot in which it did.
-    pub running: Option<(Life, String)>,
-}
-
 impl Metadata {
     /// Reads it from a snapshot's JSON.
     pub fn parse(value: &serde_json::Value) -> Result<Self> {
@@ -82,17 +74,6 @@ impl Library {
             Kind::Unsupported.because(format_args!("cannot read the job's library {path}: {error}"))
         })?;
         Ok(Self { path, hash: format!("{:032x}", xxhash_rust::xxh3::xxh3_128(&bytes)) })
-    }
-}
-
-impl Record {
-    /// The record of a store, if it has one.
-    pub fn of(store: &Store) -> Result<Option<Self>> {
-        let parse = |value| {
-            serde_json::from_value(value)
-                .map_err(|error| Kind::Damaged.because(format_args!("the job record cannot be read: {error}")))
-        };
-        store.job_record().map_err(store_failure)?.map(parse).transpose()
     }
 }
 

@@ -16,7 +16,7 @@ use serde_json::json;
 use super::mailbox::Doorbell;
 use super::take::{self, Taken, kill_tree};
 use super::undertaker::Undertaker;
-use super::{Metadata, Record, bring_back, criu_failure, exit_code, open_private, open_writer, store_failure};
+use super::{Metadata, Record, bring_back, criu_failure, exit_code, open_private, open_writer, record, store_failure};
 use crate::process::{self, Life};
 use crate::{output, units};
 
@@ -158,7 +158,7 @@ pub fn supervise(
             Root::Restored(unsafe { bring_back::restore(criu, &store, &options, &undertaker) }?)
         };
         let forwarding = root.forward_signals(plan.on_signal.as_slice())?;
-        supervisor.record(false, Life::of(root.pid()));
+        supervisor.record(false, Some(root.pid()));
         drop(undertaker);
         let Some(status) = supervisor.watch(&mut root)? else { return Ok(STOPPED) };
         drop(forwarding);
@@ -198,10 +198,6 @@ fn listen(warning: Option<i32>) {
     }
 }
 
-fn boot() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
-}
-
 impl Supervisor<'_> {
     /// Makes sure that the folder is new or this job's, and locks other supervisors out until the result is dropped.
     fn claim(&self) -> Result<File> {
@@ -212,18 +208,15 @@ impl Supervisor<'_> {
         if let Err(std::fs::TryLockError::WouldBlock) = lock.try_lock() {
             return Err(Kind::Busy.because(format_args!("another `gpunap run` is using {folder}")));
         }
-        let newest = store.list().map_err(store_failure)?.into_iter().rev().find_map(|info| info.summary);
-        let taken_by_hand = || newest.as_ref().and_then(|summary| Metadata::parse(&summary.metadata).ok());
+        let newest = record::newest(&store)?;
         let record = Record::of(&store)
             .map_err(|failure| match failure.kind {
                 Kind::Damaged => failure.and("if the job has not finished, remove the store's file `job` to continue"),
                 _ => failure,
             })?
-            .or_else(|| taken_by_hand().map(|it| Record { command: it.command, ..Record::default() }));
+            .or_else(|| newest.as_ref().map(|it| Record { command: it.command.clone(), ..Record::default() }));
+        record.iter().try_for_each(|record| record.check_ended(&store))?;
         match record {
-            Some(Record { running: Some((life, booted)), .. }) if booted == boot() && life.goes_on() => {
-                refuse(format!("the job of {folder} still runs as process {}", life.pid))
-            }
             Some(Record { command, .. }) if command != self.command && newest.is_some() => refuse(format!(
                 "{folder} holds snapshots of another command ({}); use another folder, or `gpunap restore {folder}`",
                 command.join(" ")
@@ -246,8 +239,8 @@ impl Supervisor<'_> {
         }
     }
 
-    fn record(&self, finished: bool, root: Option<Life>) {
-        let record = Record { command: self.command.clone(), finished, running: root.map(|life| (life, boot())) };
+    fn record(&self, finished: bool, root: Option<u32>) {
+        let record = Record { command: self.command.clone(), finished, running: root.and_then(record::run_of) };
         if let Err(failure) =
             self.writer().and_then(|writer| writer.set_job_record(&json!(record)).map_err(store_failure))
         {

@@ -85,8 +85,15 @@ fn take_in(criu: &Criu, writer: &Writer, root: u32, options: Options, work: &Pat
             let chunks = write_chunks(&mut pending, &stall.lodgers, &processes);
             chunks.and(pages.join().unwrap_or_else(|_| Err(Kind::Failed.because("internal error while writing pages"))))
         })?;
-        let metadata =
-            Metadata { command: process::command(root), driver, libraries, processes, tree, stop: options.stop };
+        let metadata = Metadata {
+            command: process::command(root),
+            driver,
+            libraries,
+            processes,
+            tree,
+            stop: options.stop,
+            root: super::record::run_of(root),
+        };
         pending.commit(json!(metadata)).map_err(store_failure)
     };
     let committed = write().map_err(|failure| stall.abandon(failure))?;

@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::snapshot_support::{Site, flip, hear, is_alive, processes, restored, until};
-use crate::support::{World, eventually, exit, signal};
+use crate::support::{World, eventually, exit, programs, signal};
 
 cases! {
     snapshots_are_periodic_and_the_same_line_continues: criu;
@@ -11,6 +11,7 @@ cases! {
     a_job_without_snapshots_restarts_from_the_beginning: criu;
     a_warning_saves_and_stops_the_job: criu;
     a_stop_by_hand_is_no_crash: criu;
+    a_store_takes_no_other_job: criu;
     a_job_that_outlives_its_supervisor_is_not_started_twice: criu;
 }
 
@@ -70,6 +71,9 @@ fn a_job_without_snapshots_restarts_from_the_beginning(world: World) {
     let outcome = run("echo started; exit 4");
     assert_eq!((outcome.status.code(), &*outcome.stdout), (Some(4), "started\nstarted\nstarted\n"));
     assert_eq!(run("echo mended").ok(), "mended\n");
+    ["verify STORE", "restore STORE"].map(|words| site.gpunap(words)).into_iter().for_each(|outcome| {
+        outcome.refused(exit::NO_JOB, "holds no snapshot");
+    });
     site.gpunap("run --to STORE --sim -- no-such-program").refused(127, "cannot run");
 }
 
@@ -105,6 +109,20 @@ fn a_stop_by_hand_is_no_crash(world: World) {
     site.spin(&job);
 }
 
+fn a_store_takes_no_other_job(world: World) {
+    let site = Site::new(world);
+    let owner = site.start(site.trainer("--to STORE", ""));
+    site.spin(&owner);
+    let other = site.world.start(&mut site.world.under_with("--snapshots", programs::puppet())).ready("alloc 0 2M");
+    let intrude = || site.gpunap(&format!("snapshot {} --to STORE --keep 1", other.pid));
+    intrude().refused(exit::WRONG_STATE, "another command");
+    site.snapshot(&owner, "--stop");
+    fs::remove_file(site.store.join("job")).unwrap();
+    intrude().refused(exit::WRONG_STATE, "another command");
+    assert_eq!(site.ids(), [1]);
+    other.verify();
+}
+
 fn a_job_that_outlives_its_supervisor_is_not_started_twice(world: World) {
     let site = Site::new(world);
     let line = || site.trainer("--every 200ms --to STORE", "");
@@ -115,6 +133,7 @@ fn a_job_that_outlives_its_supervisor_is_not_started_twice(world: World) {
     eventually("the supervisor has ended", || !is_alive(first.pid));
     site.spin(&first);
     site.world.run(&mut line()).refused(exit::WRONG_STATE, &format!("still runs as process {root}"));
+    site.gpunap("restore STORE").refused(exit::WRONG_STATE, "still runs");
     signal(root, libc::SIGKILL);
     eventually("the job has ended", || !is_alive(root));
     let second = site.start(line());

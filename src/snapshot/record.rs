@@ -1,0 +1,81 @@
+//! Whose a store is. It holds the snapshots of one job, since a restore takes the newest and pruning the oldest.
+
+use std::path::PathBuf;
+
+use gpunap_image::Store;
+use gpunap_protocol::{Kind, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{Metadata, store_failure};
+use crate::process::{self, Life};
+
+/// A process, and the boot in which it ran.
+pub type Run = (Life, String);
+
+/// The live process with this pid.
+pub fn run_of(pid: u32) -> Option<Run> {
+    Some((Life::of(pid)?, std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()))
+}
+
+/// What a store records of its job as a whole.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    /// The command that `gpunap run` was given.
+    pub command: Vec<String>,
+    /// Whether it has ended with status 0.
+    pub finished: bool,
+    /// The root process that last ran it.
+    pub running: Option<Run>,
+}
+
+impl Record {
+    /// The record of a store, if it has one.
+    pub fn of(store: &Store) -> Result<Option<Self>> {
+        let parse = |value| {
+            serde_json::from_value(value)
+                .map_err(|error| Kind::Damaged.because(format_args!("the job record cannot be read: {error}")))
+        };
+        store.job_record().map_err(store_failure)?.map(parse).transpose()
+    }
+
+    /// Fails if the job still runs, so that no second copy takes its files.
+    pub fn check_ended(&self, store: &Store) -> Result<()> {
+        match &self.running {
+            Some((life, _)) if life.goes_on() && run_of(life.pid) == self.running => Err(Kind::WrongState
+                .because(format_args!("the job of {} still runs as process {}", store.path().display(), life.pid))),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The metadata of a store's newest readable snapshot.
+pub fn newest(store: &Store) -> Result<Option<Metadata>> {
+    let summaries = store.list().map_err(store_failure)?.into_iter().rev().filter_map(|info| info.summary);
+    Ok(summaries.into_iter().find_map(|summary| Metadata::parse(&summary.metadata).ok()))
+}
+
+/// Whether a process runs below a `gpunap restore` of this store.
+fn is_restored_from(store: &Store, pid: u32) -> bool {
+    let Ok(folder) = store.path().canonicalize() else { return false };
+    process::ancestors(pid).filter(|&above| process::is_supervisor(above)).any(|above| {
+        let (words, start) = (process::command(above), PathBuf::from(format!("/proc/{above}/cwd")));
+        words.get(1).is_some_and(|verb| verb == "restore")
+            && words.iter().skip(2).any(|word| start.join(word).canonicalize().is_ok_and(|path| path == folder))
+    })
+}
+
+/// Fails if a store is another job's than that at `root`. A process may change its command line as it runs.
+pub fn check_owner(store: &Store, root: u32) -> Result<()> {
+    let recorded = Record::of(store).unwrap_or_default().map(|record| (record.command, record.running));
+    let owners: Vec<_> = recorded.into_iter().chain(newest(store)?.map(|it| (it.command, it.root))).collect();
+    let (command, run) = (process::command(root), run_of(root));
+    match owners.first().filter(|_| !is_restored_from(store, root)) {
+        Some((other, _)) if !owners.iter().any(|owner| owner.0 == command || run.is_some() && owner.1 == run) => {
+            let (folder, other) = (store.path().display(), other.join(" "));
+            Err(Kind::WrongState
+                .because(format_args!("{folder} is the folder of another command ({other}); use a new one")))
+        }
+        _ => Ok(()),
+    }
+}
