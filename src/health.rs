@@ -10,7 +10,7 @@ use gpunap_protocol::job::State;
 use gpunap_protocol::{Bytes, Result};
 use serde::Serialize;
 
-use crate::job::{self, Job, Member, room};
+use crate::job::{Job, Member, room};
 
 /// Descriptors that a checkpoint needs besides one for each buffer.
 const SPARE_FILES: u64 = 128;
@@ -169,10 +169,9 @@ fn limit(process: impl Display, name: &str, which: usize) -> Option<u64> {
 /// What a suspend of `job` would meet. Its processes and their sharing are judged by the very code that a suspend asks.
 pub fn job(job: &Job) -> Vec<Finding> {
     let mut findings: Vec<Finding> = job.members.iter().flat_map(member).collect();
-    let sharing = job.members.iter().map(|member| member.status.sharing.clone()).collect();
-    findings.push(match job::outsider(sharing) {
-        Some(failure) => Finding::blocks("sharing", failure),
-        None => Finding::ok("sharing", "no GPU memory is shared with another job"),
+    findings.push(match job.check_whole() {
+        Err(failure) => Finding::blocks("sharing", failure),
+        Ok(()) => Finding::ok("sharing", "no GPU memory is shared with another job"),
     });
     let on_gpu = job.members.iter().filter(|member| matches!(member.status.state, State::Running | State::Paused));
     let need = |Member { status, .. }: &Member| {

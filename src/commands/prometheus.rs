@@ -26,10 +26,15 @@ const STATES: [State; 8] = {
 };
 
 /// The metrics of processes, each given with its pid and name, and of their keepers.
-pub fn text<'a>(processes: impl Iterator<Item = (u32, &'a str, &'a Status)>, keepers: &[keeper::Status]) -> String {
+pub fn text<'a>(
+    processes: impl Iterator<Item = (u32, &'a str, &'a Status)>,
+    silent: usize,
+    keepers: &[keeper::Status],
+) -> String {
     let processes: Vec<_> =
         processes.map(|(pid, name, status)| (format!("pid=\"{pid}\",name=\"{}\"", escaped(name)), status)).collect();
     let mut lines = family("processes", "CUDA processes under gpunap.", [(String::new(), processes.len())]);
+    lines.extend(family("silent_processes", "Further ones that do not answer.", [(String::new(), silent)]));
     let states = processes.iter().flat_map(|(labels, status)| {
         STATES.map(|state| (format!("{labels},state=\"{state}\""), u8::from(status.state == state)))
     });
@@ -72,7 +77,8 @@ mod tests {
         let driver = Driver { version: 13000, ..Driver::default() };
         let running = Status { checkpoints: 3, driver, ..Status::default() };
         let parked = Status { state: State::Snapshotting, ..Status::default() };
-        let text = text([(7, "a\"b\\c\n", &running), (8, "p", &parked)].into_iter(), &[]);
+        let text = text([(7, "a\"b\\c\n", &running), (8, "p", &parked)].into_iter(), 1, &[]);
+        assert!(text.contains("\ngpunap_silent_processes 1\n"));
         assert!(text.contains("\ngpunap_processes 2\n"));
         assert!(text.contains(r#"gpunap_checkpoints_total{pid="7",name="a\"b\\c\n"} 3"#));
         assert!(text.contains(r#"gpunap_state{pid="8",name="p",state="snapshotting"} 1"#));

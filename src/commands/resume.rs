@@ -27,6 +27,9 @@ pub struct Args {
     /// Wait for the GPU to have room, for ever or for this long
     #[arg(long, value_name = "DURATION", num_args = 0..=1, require_equals = true, default_missing_value = "3650d", value_parser = units::duration)]
     wait: Option<Duration>,
+    /// The same, where it follows `--wait` after a space.
+    #[arg(hide = true, value_name = "DURATION", requires = "wait", value_parser = units::duration)]
+    spaced_wait: Option<Duration>,
     /// Go ahead despite a failed check, shared memory that is lost, or too little room for the driver's state. If the driver then fails, the job is lost
     #[arg(long, conflicts_with_all = ["wait", "check"])]
     force: bool,
@@ -46,7 +49,7 @@ pub fn run(args: Args) -> Result<()> {
         // SAFETY: this is the only thread.
         unsafe { room::adopt_environment(&job.members[0].status.driver) };
         drop(job);
-        resume(args.pid, options, started, args.wait.unwrap_or_default())
+        resume(args.pid, options, started, args.spaced_wait.or(args.wait).unwrap_or_default())
     }))
 }
 
@@ -68,7 +71,8 @@ pub fn resume(pid: u32, options: ResumeOptions, started: Instant, wait: Duration
             Err(failure) if failure.kind == Kind::NoGpuMemory && !room_checked => continue,
             Err(failure) if failure.kind == Kind::NoGpuMemory && started.elapsed() < wait => {}
             Err(failure) if failure.kind == Kind::NoGpuMemory => {
-                return Err(failure.and("the job stays suspended: free some memory, or use `gpunap resume --wait`"));
+                let advice = if wait.is_zero() { "use `gpunap resume --wait`" } else { "wait longer" };
+                return Err(failure.and(format_args!("the job stays suspended: free some memory, or {advice}")));
             }
             outcome => return outcome.map_err(|failure| job.aftermath(failure)),
         }

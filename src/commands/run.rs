@@ -32,8 +32,6 @@ pub struct Args {
     /// Make the job fit for `gpunap snapshot`: check for CRIU now, and hide io_uring, which CRIU cannot save
     #[arg(long)]
     snapshots: bool,
-    #[command(flatten)]
-    plan: Plan,
     /// How to find changed memory: verified (fingerprints, skipped where memory is proved clean), shadow
     /// (predictions alone while all are proved) or scan (fingerprints alone, no launch tracking)
     #[arg(long, value_name = "MODE", env = dirty::VARIABLE, default_value_t)]
@@ -41,6 +39,9 @@ pub struct Args {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+    // Last, since its heading holds for all that follows.
+    #[command(flatten)]
+    plan: Plan,
 }
 
 /// What SIGPIPE did when this process started. Rust's runtime changes it before `main`.

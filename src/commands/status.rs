@@ -3,7 +3,7 @@
 use std::fmt;
 
 use gpunap_protocol::job::{State, Status};
-use gpunap_protocol::{Bytes, Result, keeper, socket};
+use gpunap_protocol::{Bytes, Kind, Result, keeper, socket};
 use serde::Serialize;
 
 use crate::job::{Job, Member};
@@ -38,32 +38,44 @@ struct Row {
 #[derive(Serialize)]
 struct Overview {
     processes: Vec<Row>,
+    /// Processes that do not answer.
+    silent: Vec<u32>,
     /// The first of `keepers`. One job seldom has more.
     keeper: Option<keeper::Status>,
     keepers: Vec<keeper::Status>,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let members = match args.pid {
-        Some(pid) => Job::find(pid).map(|job| job.members),
+    let overview = match args.pid {
+        Some(pid) => Job::find(pid).map(|job| overview(job.members, Vec::new())),
         None => Ok(everyone()),
     };
     if args.prometheus {
-        let Overview { processes, keepers, .. } = overview(members?);
+        let Overview { processes, silent, keepers, .. } = overview?;
         let processes = processes.iter().map(|row| (row.pid, row.name.as_str(), &row.status));
-        return args.format.show(Ok(super::prometheus::text(processes, &keepers)));
+        return args.format.show(Ok(super::prometheus::text(processes, silent.len(), &keepers)));
     }
-    args.format.show(members.map(overview))
+    args.format.show(overview)
 }
 
-fn everyone() -> Vec<Member> {
+fn everyone() -> Overview {
     let names = socket::job_names();
     let visible = |&pid: &u32| socket::user() == 0 || process::user(pid) == Some(socket::user());
-    let found = process::all().into_iter().filter(visible).filter_map(|pid| Member::find(pid, &names));
-    found.filter_map(|member| member.map_err(crate::output::note).ok()).collect()
+    let (mut members, mut silent) = (Vec::new(), Vec::new());
+    for pid in process::all().into_iter().filter(visible) {
+        match Member::find(pid, &names) {
+            Some(Ok(member)) => members.push(member),
+            Some(Err(failure)) => {
+                silent.extend((failure.kind == Kind::Timeout).then_some(pid));
+                crate::output::note(failure);
+            }
+            None => {}
+        }
+    }
+    overview(members, silent)
 }
 
-fn overview(members: Vec<Member>) -> Overview {
+fn overview(members: Vec<Member>, silent: Vec<u32>) -> Overview {
     let mut keepers: Vec<keeper::Status> = Vec::new();
     let mut row = |member: Member| {
         let keeper = member.keeper_status();
@@ -79,12 +91,12 @@ fn overview(members: Vec<Member>) -> Overview {
         Row { pid: member.pid, name: process::name(member.pid), status: Status { host_bytes, ..member.status } }
     };
     let processes = members.into_iter().map(&mut row).collect();
-    Overview { processes, keeper: keepers.first().cloned(), keepers }
+    Overview { processes, silent, keeper: keepers.first().cloned(), keepers }
 }
 
 impl fmt::Display for Overview {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.processes.is_empty() {
+        if self.processes.is_empty() && self.silent.is_empty() {
             return f.write_str("No process uses CUDA under gpunap. Start one with `gpunap run -- COMMAND`.");
         }
         write!(
@@ -101,6 +113,7 @@ impl fmt::Display for Overview {
             let dirty = status.dirty.predicted_bytes.map_or("-".into(), |bytes| Bytes(bytes).to_string());
             write!(f, "\n{pid:>8}  {name:15}  {state:15}  {tracked:>10}  {dirty:>15}  {driver:>14}  {host:>16}")?;
         }
+        self.silent.iter().try_for_each(|&pid| write!(f, "\n{pid:>8}  {:15}  not answering", process::name(pid)))?;
         for Row { pid, status, .. } in &self.processes {
             if status.state == State::Locked {
                 write!(

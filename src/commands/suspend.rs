@@ -28,7 +28,7 @@ pub struct Args {
     /// Have the next resume prove that every chunk is as it was
     #[arg(long)]
     check: bool,
-    /// Keep the data in an unnamed file in this folder, not in memory
+    /// Keep the data in an unnamed file in this folder, not in memory. The resume then checks it
     #[arg(long, value_name = "DIR")]
     to: Option<PathBuf>,
     /// How long to wait for the job's GPU work to end

@@ -282,7 +282,7 @@ fn each<T: Send>(members: Vec<&Member>, work: impl Fn(&Member) -> Result<T> + Sy
 }
 
 /// The refusal for a job that shares GPU memory with a process outside it.
-pub fn outsider(sharing: Vec<Sharing>) -> Option<Failure> {
+fn outsider(sharing: Vec<Sharing>) -> Option<Failure> {
     let inside: BTreeSet<u32> = sharing.iter().map(|member| member.own_pid).collect();
     let (pid, peer) = sharing
         .iter()

@@ -129,7 +129,9 @@ fn idle_connections_do_no_harm(world: World) {
 fn a_stopped_job_is_explained(world: World) {
     let job = world.puppet("alloc 0 4M");
     signal(job.pid, libc::SIGSTOP);
+    let status = world.begin(&mut world.command("status --json"));
     job.gpunap("suspend").refused(exit::TIMEOUT, "kill -CONT");
+    assert!(status.finish().json()["silent"].as_array().unwrap().contains(&job.pid.into()));
     signal(job.pid, libc::SIGCONT);
     job.verify();
 }

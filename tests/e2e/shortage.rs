@@ -24,6 +24,7 @@ fn resume_on_a_filled_gpu_fails_cleanly_or_waits(world: World) {
         job.gpunap(words).refused(exit::NO_GPU_MEMORY, "stays suspended");
         assert_eq!((job.state(), job.is_on_gpu()), ("suspended".into(), false));
     }
+    world.gpunap(&format!("resume {} --wait 0.1s", job.pid)).refused(exit::NO_GPU_MEMORY, "wait longer");
     let mut waiting = world.begin(&mut world.command(&format!("resume --wait {}", job.pid)));
     std::thread::sleep(Duration::from_millis(300));
     assert!(!waiting.has_ended(), "{}", waiting.finish());

@@ -88,9 +88,11 @@ impl Peer {
     }
 }
 
-/// A size that is not zero.
+/// A size that gpunap moves itself.
 pub fn some_size(text: &str) -> Result<u64, String> {
-    Some(units::size(text)?).filter(|&size| size > 0).ok_or_else(|| "the size must be more than 0".into())
+    Some(units::size(text)?)
+        .filter(|&size| size > 1 << 20)
+        .ok_or_else(|| "the size must be more than 1 MiB, since less is left to the driver".into())
 }
 
 fn parse_share(text: &str) -> Result<f64, String> {

@@ -15,7 +15,8 @@ use crate::spawn::{self, Place};
 use crate::{Pid, procfs};
 
 const SETTING: &str = "GPUNAP_CRIU";
-const HOW_TO_GET: &str = "install CRIU 4.2 or later, or name it in GPUNAP_CRIU (scripts/get-criu fetches one)";
+const HOW_TO_GET: &str =
+    "install CRIU 4.2 or later, or name it in GPUNAP_CRIU (scripts/get-criu in gpunap's repository fetches one)";
 
 /// A CRIU program of version 4 or later.
 #[derive(Clone, Debug)]
