@@ -73,7 +73,7 @@ impl Disk {
     fn new(world: World) -> Self {
         let folder = world.path("disk");
         fs::create_dir(&folder).unwrap();
-        world.run(world.bare("mount").args(["-t", "tmpfs", "-o", "size=48m,mode=700", "tmpfs"]).arg(&folder)).ok();
+        world.run(world.bare("mount").args(["-t", "tmpfs", "-o", "size=96m,mode=700", "tmpfs"]).arg(&folder)).ok();
         let mut site = Site::new(world);
         site.store = folder.join("store");
         Self(site)
@@ -81,7 +81,7 @@ impl Disk {
 
     fn leave_free(&self, bytes: u64) {
         let mut filler = fs::File::create(self.0.world.path("disk/filler")).unwrap();
-        filler.write_all(&vec![0; 48 << 20]).unwrap_err();
+        filler.write_all(&vec![0; 97 << 20]).unwrap_err();
         filler.set_len(filler.metadata().unwrap().len().saturating_sub(bytes)).unwrap();
     }
 }
