@@ -68,7 +68,7 @@ pub fn tree(root: u32) -> Vec<u32> {
 
 /// The processes above it, its parent first.
 pub fn ancestors(pid: u32) -> impl Iterator<Item = u32> {
-    let parent = |&pid: &u32| stat(pid)?.get(1)?.parse().ok().filter(|&parent| parent != 0);
+    let parent = |&pid: &u32| gpunap_criu::parent_of(pid as i32).map(|it| it as u32).filter(|&it| it != 0);
     std::iter::successors(parent(&pid), parent)
 }
 

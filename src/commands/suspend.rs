@@ -58,10 +58,7 @@ pub fn paused(pid: u32, timeout: Duration) -> Result<Job> {
 /// Suspends a paused job, or lets it run on.
 fn leave(job: Job, options: SuspendOptions, folder: Option<File>, started: Instant) -> Result<Account> {
     let drain = phase("drain", started);
-    let suspend = |member: &Member| {
-        member.channel()?.send_with(&Request::Suspend(options), folder.as_ref().map(File::as_fd).as_slice())?;
-        member.channel()?.receive()?
-    };
+    let suspend = |member: &Member| member.ask_with(&Request::Suspend(options), folder.as_ref().map(File::as_fd));
     let undo = Request::Resume(ResumeOptions { room_checked: true, ..ResumeOptions::default() });
     let reports = job.showing_progress("suspending", || job.all_or_nothing(suspend, &undo)).map_err(|failure| {
         let _ = job.proceed();

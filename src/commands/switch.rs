@@ -131,10 +131,7 @@ fn come_in_early(job: Job, vacating: BorrowedFd, started: Instant) -> Result<Opt
         first = phase("find room, driver restore", started);
     }
     let request = Request::Resume(ResumeOptions { room_checked: true, ..ResumeOptions::default() });
-    let resume = |member: &Member| {
-        member.channel()?.send_with(&request, &[vacating])?;
-        member.channel()?.receive()?
-    };
+    let resume = |member: &Member| member.ask_with(&request, Some(vacating));
     let reports = job.all_or_nothing(resume, &Request::Suspend(SuspendOptions::default()))?;
     let account = Account::new("resumed", &job, started, first, reports);
     Ok(Some((job, account)))

@@ -6,6 +6,7 @@ mod rendezvous;
 pub mod room;
 
 use std::collections::BTreeSet;
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use gpunap_engine::host;
@@ -73,6 +74,12 @@ impl Member {
     /// Sends a request, and waits for its answer.
     pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
         self.channel()?.ask(request)
+    }
+
+    /// The same, with a descriptor if there is one.
+    pub fn ask_with<T: DeserializeOwned>(&self, request: &Request, descriptor: Option<BorrowedFd>) -> Result<T> {
+        self.channel()?.send_with(request, descriptor.as_slice())?;
+        self.channel()?.receive()?
     }
 
     /// Connects to its keeper.

@@ -42,8 +42,11 @@ impl Record {
     /// Fails if the job still runs, so that no second copy takes its files.
     pub fn check_ended(&self, store: &Store) -> Result<()> {
         match &self.running {
-            Some((life, _)) if life.goes_on() && run_of(life.pid) == self.running => Err(Kind::WrongState
-                .because(format_args!("the job of {} still runs as process {}", store.path().display(), life.pid))),
+            Some((life, _)) if run_of(life.pid) == self.running => Err(Kind::WrongState.because(format_args!(
+                "the job of {} still runs as process {}",
+                store.path().display(),
+                life.pid
+            ))),
             _ => Ok(()),
         }
     }
@@ -51,8 +54,8 @@ impl Record {
 
 /// The metadata of a store's newest readable snapshot.
 pub fn newest(store: &Store) -> Result<Option<Metadata>> {
-    let summaries = store.list().map_err(store_failure)?.into_iter().rev().filter_map(|info| info.summary);
-    Ok(summaries.into_iter().find_map(|summary| Metadata::parse(&summary.metadata).ok()))
+    let mut summaries = store.list().map_err(store_failure)?.into_iter().rev().filter_map(|info| info.summary);
+    Ok(summaries.find_map(|summary| Metadata::parse(&summary.metadata).ok()))
 }
 
 /// Whether a process runs below a `gpunap restore` of this store.
@@ -70,8 +73,9 @@ pub fn check_owner(store: &Store, root: u32) -> Result<()> {
     let recorded = Record::of(store).unwrap_or_default().map(|record| (record.command, record.running));
     let owners: Vec<_> = recorded.into_iter().chain(newest(store)?.map(|it| (it.command, it.root))).collect();
     let (command, run) = (process::command(root), run_of(root));
-    match owners.first().filter(|_| !is_restored_from(store, root)) {
-        Some((other, _)) if !owners.iter().any(|owner| owner.0 == command || run.is_some() && owner.1 == run) => {
+    let is_known = owners.iter().any(|owner| owner.0 == command || run.is_some() && owner.1 == run);
+    match owners.first() {
+        Some((other, _)) if !is_known && !is_restored_from(store, root) => {
             let (folder, other) = (store.path().display(), other.join(" "));
             Err(Kind::WrongState
                 .because(format_args!("{folder} is the folder of another command ({other}); use a new one")))

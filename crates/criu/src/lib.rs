@@ -52,7 +52,7 @@ mod worker;
 pub use dump::{Captured, PreparedDump};
 pub use error::{Error, Result};
 pub use io_uring::forbid_io_uring;
-pub use procfs::{descendants, process_tree};
+pub use procfs::{descendants, parent_of, process_tree};
 pub use restore::{RESTORE_LOG, RESTORE_PID_FILE};
 pub use restored::{Restored, RestoredProcess};
 pub use signals::Forwarding;

@@ -53,7 +53,8 @@ pub(crate) fn status(pid: Pid, key: &str) -> Option<String> {
     value(&text(format!("/proc/{pid}/status")), key).map(str::to_owned)
 }
 
-pub(crate) fn parent_of(pid: Pid) -> Option<Pid> {
+/// A process's parent, which is 0 outside its pid namespace.
+pub fn parent_of(pid: Pid) -> Option<Pid> {
     status(pid, "PPid")?.parse().ok()
 }
 
