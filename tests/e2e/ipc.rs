@@ -16,6 +16,7 @@ cases! {
     a_handle_may_be_closed_and_opened_during_a_capture: sim;
     shared_buffers_leave_the_low_descriptors_free: sim;
     a_dma_buf_is_refused: sim;
+    an_export_from_a_pool_is_refused: sim, gpu;
 }
 
 fn share(lender: &Job, borrower: &Job, buffer: u32, size: u64) {
@@ -144,4 +145,11 @@ fn a_dma_buf_is_refused(world: World) {
         job.obey("verify; free 0");
         job.cycle();
     }
+}
+
+fn an_export_from_a_pool_is_refused(world: World) {
+    let job = world.puppet("shareable-pool; pool 0 4M; pool 1 4M; export 0");
+    job.gpunap("suspend").refused(exit::UNSUPPORTED, "stream-ordered pool");
+    job.obey("verify; free 0");
+    job.gpunap("doctor").ok();
 }

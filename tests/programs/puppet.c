@@ -14,6 +14,7 @@
  *   unmap B, map B, remap B, handle B    for VMM: see the functions below
  *   export B, open B SIZE HANDLE   CUDA IPC; `free` closes
  *   dma-buf B                      exports it as for a network card
+ *   shareable-pool                 later `pool` buffers come from one that can be shared; `export` exports those too
  *   dead B OFFSET SIZE, withdraw   gpunap.h; they answer with its result
  *   churn THREADS, rounds, calm    threads that allocate, launch, check and free; the fewest rounds that one has made
  *   rank N PAUSE_US FILE           a thread whose GPU work waits for that of rank 1 - N, step by step
@@ -43,6 +44,7 @@ static struct Buffer {
 
 static struct { Handle context, kernel, stream; } devices[DEVICES];
 static int device;
+static Handle pool;
 static char answer[256];
 
 #define SAY(...) snprintf(answer, sizeof answer, __VA_ARGS__)
@@ -88,7 +90,8 @@ static void allocate(struct Buffer *buffer, enum Kind kind, size_t size, const c
     enter(device);
     *buffer = (struct Buffer){.kind = kind, .device = device, .mapped = 1, .size = size, .mirror = malloc(size)};
     if (kind == PLAIN) MUST(cuMemAlloc_v2(&buffer->address, size));
-    if (kind == POOL) MUST(cuMemAllocAsync(&buffer->address, size, devices[device].stream));
+    if (kind == POOL && pool) MUST(cuMemAllocFromPoolAsync(&buffer->address, size, pool, devices[device].stream));
+    if (kind == POOL && !pool) MUST(cuMemAllocAsync(&buffer->address, size, devices[device].stream));
     if (kind == MANAGED) MUST(cuMemAllocManaged(&buffer->address, size, 1));
     if (kind == VMM) {
         MUST(cuMemAddressReserve(&buffer->address, size, 0, 0, 0));
@@ -327,9 +330,12 @@ static void obey_on(struct Buffer *buffer, const char *name, uint64_t a, uint64_
         use_handle(buffer);
     } else if (IS("export")) {
         IpcHandle handle;
-        MUST(cuIpcGetMemHandle(&handle, buffer->address));
+        MUST((buffer->kind == POOL ? cuMemPoolExportPointer : cuIpcGetMemHandle)(&handle, buffer->address));
         answer[2] = ' ';
         for (int i = 0; i < 64; i++) sprintf(answer + 3 + 2 * i, "%02x", handle.bytes[i]);
+    } else if (IS("shareable-pool")) {
+        struct { Properties first; unsigned char rest[56]; } properties = {{1, 1, {1, device}}};
+        MUST(cuMemPoolCreate(&pool, &properties));
     } else if (IS("dma-buf")) {
         int descriptor;
         MUST(cuMemGetHandleForAddressRange(&descriptor, buffer->address, buffer->size, 1, 0));

@@ -22,7 +22,7 @@ pub enum Kind {
     /// A module's variable.
     Variable(Arc<Block>),
     /// From `cuMemAllocAsync`; `freed` once its release has been queued.
-    Pool { block: Arc<Block>, freed: bool },
+    Pool { block: Arc<Block>, pool: Handle, freed: bool },
     /// From `cuIpcOpenMemHandle`.
     Ipc { block: Arc<Block>, name: String, opens: u32 },
     /// From `cuMemMap`, with each device's access flags.

@@ -45,7 +45,7 @@ fn attribute(space: &Space, region: &Region, attribute: u32, address: u64) -> u6
         }
         (16, Kind::Mapped { access, .. }) => Context::get(top()).map_or(0, |context| access[context.device].into()),
         (16, _) => READ_WRITE.into(),
-        (17, Kind::Pool { .. }) => super::pool::pool_of(device),
+        (17, Kind::Pool { pool, .. }) => *pool,
         (18, _) => block.map_or(region.len, |block| block.len),
         (19, _) => region.start,
         (20, _) => block.map_or(region.born, |block| block.id),

@@ -1,17 +1,16 @@
-//! Stream-ordered allocation from each device's default pool, which never caches what is freed.
+//! Stream-ordered allocation. A pool never caches what is freed.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use gpunap_simctl::ledger::MAX_DEVICES;
-
 use crate::abi::{In, Out, entry_points};
 use crate::block::Block;
-use crate::error::{INVALID_VALUE, NOT_SUPPORTED, Result, ensure};
-use crate::settings::{device, settings};
+use crate::error::{INVALID_VALUE, NOT_SUPPORTED, Result, ensure, valid};
+use crate::settings::device;
 use crate::space::{Kind, footprint, space};
 use crate::stream::Stream;
-use crate::table::Handle;
+use crate::table::{Handle, Table};
 use crate::work::Work;
 
 // `CUmemPool_attribute`.
@@ -19,32 +18,52 @@ const RELEASE_THRESHOLD: u32 = 4;
 const RESERVED_NOW: u32 = 5;
 const USED_NOW: u32 = 7;
 
-static THRESHOLDS: [AtomicU64; MAX_DEVICES] = [const { AtomicU64::new(0) }; MAX_DEVICES];
-
-pub fn pool_of(device: usize) -> Handle {
-    0x00fe_0000_0000 + device as u64 * 16
+/// How `CUmemPoolProps` begins.
+#[repr(C)]
+struct Properties {
+    kind: u32,
+    handle_types: u32,
+    location: u32,
+    ordinal: i32,
 }
 
-fn device_of(pool: Handle) -> Result<usize> {
-    (0..settings()?.devices).find(|&device| pool_of(device) == pool).ok_or(INVALID_VALUE)
+#[derive(Default)]
+struct Pool {
+    device: usize,
+    is_default: bool,
+    is_shareable: bool,
+    threshold: AtomicU64,
 }
 
-/// Allocates on `device`, or else on the stream's.
-fn allocate(len: u64, device: Option<usize>, stream: Handle) -> Result<u64> {
+static POOLS: Table<Pool> = Table::new();
+
+fn get(pool: Handle) -> Result<Arc<Pool>> {
+    POOLS.get(pool).map_err(|_| INVALID_VALUE)
+}
+
+fn default_of(device: usize) -> Handle {
+    let create = || Pool { device, is_default: true, ..Pool::default() };
+    POOLS.find_or_add(|pool| pool.is_default && pool.device == device, create)
+}
+
+/// Allocates from `pool`, or else from the default one of the stream's device.
+fn allocate(len: u64, pool: Option<Handle>, stream: Handle) -> Result<u64> {
     let stream = Stream::get(stream)?;
+    let pool = pool.unwrap_or_else(|| default_of(stream.context.device));
+    let device = get(pool)?.device;
     ensure(stream.capturing().is_none(), NOT_SUPPORTED)?;
     if len == 0 {
         return Ok(0);
     }
-    let create = || Block::new(device.unwrap_or(stream.context.device), footprint(len)?.1);
+    let create = || Block::new(device, footprint(len)?.1);
     // Memory whose release is queued in this stream is the caller's to use again.
     let block = create().or_else(|_| stream.enqueue([])?.wait().and_then(|()| create()))?;
-    space().place(len, None, Kind::Pool { block, freed: false })
+    space().place(len, None, Kind::Pool { block, pool, freed: false })
 }
 
-fn bytes_in_pool(device: usize, with_freed: bool) -> u64 {
+fn bytes_in_pool(wanted: Handle, with_freed: bool) -> u64 {
     let size = |kind: &Kind| match kind {
-        Kind::Pool { block, freed } if block.device == device && (with_freed || !freed) => block.len,
+        Kind::Pool { block, pool, freed } if *pool == wanted && (with_freed || !freed) => block.len,
         _ => 0,
     };
     space().regions().map(|region| size(&region.kind)).sum()
@@ -59,7 +78,7 @@ entry_points! {
 
     fn cuMemAllocFromPoolAsync @ 11020 | cuMemAllocFromPoolAsync_ptsz @ 11020:
         (out: Out<u64>, len: u64, pool: Handle, stream: Handle) {
-        out.set_with(|| allocate(len, Some(device_of(pool)?), stream))
+        out.set_with(|| allocate(len, Some(pool), stream))
     }
 
     fn cuMemFreeAsync @ 11020 | cuMemFreeAsync_ptsz @ 11020: (address: u64, stream: Handle) {
@@ -82,24 +101,47 @@ entry_points! {
     }
 
     fn cuDeviceGetDefaultMemPool @ 11020 | cuDeviceGetMemPool @ 11020: (out: Out<Handle>, ordinal: i32) {
-        out.set(pool_of(device(ordinal)?))
+        out.set(default_of(device(ordinal)?))
+    }
+
+    fn cuMemPoolCreate @ 11020: (out: Out<Handle>, properties: In<Properties>) {
+        const PINNED: u32 = 1;
+        const ON_DEVICE: u32 = 1;
+        let Properties { kind, handle_types, location, ordinal } = properties.get()?;
+        valid(kind == PINNED)?;
+        ensure(location == ON_DEVICE && handle_types <= 1, NOT_SUPPORTED)?;
+        let pool = Pool { device: device(ordinal)?, is_shareable: handle_types != 0, ..Pool::default() };
+        out.set_with(|| Ok(POOLS.add(pool)))
+    }
+
+    fn cuMemPoolDestroy @ 11020: (pool: Handle) {
+        valid(!get(pool)?.is_default)?;
+        POOLS.remove(pool).map(drop)
+    }
+
+    fn cuMemPoolExportPointer @ 11020: (out: Out<[u64; 8]>, address: u64) {
+        let Kind::Pool { pool, freed: false, .. } = space().starting_at(address)?.kind else {
+            return Err(INVALID_VALUE);
+        };
+        valid(get(pool)?.is_shareable)?;
+        out.set([address; 8])
     }
 
     fn cuMemPoolTrimTo @ 11020: (pool: Handle, _keep: u64) {
-        device_of(pool).map(drop)
+        get(pool).map(drop)
     }
 
     fn cuMemPoolSetAttribute @ 11020: (pool: Handle, attribute: u32, value: In<u64>) {
         ensure(attribute == RELEASE_THRESHOLD, NOT_SUPPORTED)?;
-        THRESHOLDS[device_of(pool)?].store(value.get()?, SeqCst);
+        get(pool)?.threshold.store(value.get()?, SeqCst);
         Ok(())
     }
 
     fn cuMemPoolGetAttribute @ 11020: (pool: Handle, attribute: u32, out: Out<u64>) {
-        let device = device_of(pool)?;
+        let threshold = get(pool)?.threshold.load(SeqCst);
         match attribute {
-            RELEASE_THRESHOLD => out.set(THRESHOLDS[device].load(SeqCst)),
-            RESERVED_NOW | USED_NOW => out.set(bytes_in_pool(device, attribute == RESERVED_NOW)),
+            RELEASE_THRESHOLD => out.set(threshold),
+            RESERVED_NOW | USED_NOW => out.set(bytes_in_pool(pool, attribute == RESERVED_NOW)),
             _ => Err(NOT_SUPPORTED),
         }
     }
