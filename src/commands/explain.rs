@@ -65,8 +65,17 @@ pub fn run(args: Args) -> Result<()> {
         (Some(kernel), Some(grid), Some(block)) => {
             args.format.show(launch(&args.target, kernel, grid, block, &args.args.unwrap_or_default().0))
         }
-        _ => args.format.show(job(&args.target)),
+        _ => args.format.show(job(pid(&args.target))),
     }
+}
+
+/// Anything but a pid is a mistake in the command line, and ends the command as clap does.
+fn pid(target: &Path) -> u32 {
+    super::pid(&target.to_string_lossy()).unwrap_or_else(|_| {
+        let target = target.display();
+        let advice = format!("{target} is not a process id; for a file, give --kernel, --grid and --block\n");
+        clap::Error::raw(clap::error::ErrorKind::ValueValidation, advice).exit()
+    })
 }
 
 #[derive(Serialize)]
@@ -159,12 +168,7 @@ struct Overview {
     processes: Vec<Process>,
 }
 
-fn job(target: &Path) -> Result<Overview> {
-    let pid = super::pid(&target.to_string_lossy()).map_err(|_| {
-        let target = target.display();
-        Kind::Failed
-            .because(format_args!("{target} is not a process id; for a file, give --kernel, --grid and --block"))
-    })?;
+fn job(pid: u32) -> Result<Overview> {
     let ask = |member: &crate::job::Member| {
         let explanation: Explanation = member.ask(&Request::Explain)?;
         let launch_shares = Shares::of(explanation.kernels);

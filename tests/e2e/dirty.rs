@@ -274,5 +274,5 @@ fn a_file_is_explained_without_a_gpu(world: World) {
     assert_eq!(run(&text.as_bytes()[..150], &format!("{launch} --json")).json()["tier"], "unknown");
     run(text.as_bytes(), "--kernel clean --grid 1 --block 1").refused(exit::FAILED, "the module has clear");
     run(text.as_bytes(), "--kernel clear --grid 1 --block 1 --args 1").refused(exit::FAILED, "takes 2 argument(s)");
-    run(text.as_bytes(), "").refused(exit::FAILED, "give --kernel");
+    run(text.as_bytes(), "").refused(exit::USAGE, "give --kernel");
 }
