@@ -194,6 +194,7 @@ fn member(Member { pid, status, .. }: &Member) -> Vec<Finding> {
         State::Failed => Finding::blocks("process", format!("the driver has lost the GPU state of process {pid}")),
         State::Locked => Finding::blocks("process", format!("cuda-checkpoint has locked process {pid}")),
         _ => Finding::ok("process", detail)
+            .warn_if(status.state == State::Suspended, "it has to be resumed before another suspend")
             .warn_if(
                 limit(pid, "open files", 1).is_some_and(|most| most < files),
                 format_args!("the keeper and snapshots need it to have a hard limit of {files} open files"),

@@ -44,6 +44,10 @@ fn passes_a_sound_job(world: World) {
     assert!(check(&report, "process").contains(&format!("{} is running", job.pid)));
     assert!(job.gpunap("doctor").ok().ends_with("Nothing blocks a suspend.\n"));
     assert_eq!(world.run(&mut on_machine(&world)).json()["can_suspend"], true);
+    job.suspend("");
+    let finding = check(&job.gpunap("doctor --json").json(), "process");
+    assert!(finding.starts_with("warning") && finding.contains("has to be resumed"), "{finding}");
+    job.resume("");
     job.verify();
 }
 
