@@ -33,6 +33,12 @@ pub static SIM: Library = Library {
     bytes: include_bytes!(concat!(env!("OUT_DIR"), "/libcuda_sim.so")),
 };
 
+/// The simulated driver's path, unless a setting would make its `cuInit` fail, which could not say why.
+pub fn simulated_driver() -> Result<PathBuf> {
+    gpunap_simctl::Machine::from_environment().map_err(|reason| Kind::Failed.because(reason))?;
+    SIM.path()
+}
+
 impl Library {
     /// The library's path. It is written there if it is missing or differs.
     pub fn path(&self) -> Result<PathBuf> {

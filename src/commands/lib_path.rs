@@ -2,7 +2,7 @@
 
 use gpunap_protocol::Result;
 
-use crate::libraries::{PRELOAD, SIM};
+use crate::libraries::{PRELOAD, simulated_driver};
 use crate::output;
 
 #[derive(clap::Args)]
@@ -14,6 +14,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    output::line(if args.sim { &SIM } else { &PRELOAD }.path()?.display());
+    output::line(if args.sim { simulated_driver() } else { PRELOAD.path() }?.display());
     Ok(())
 }

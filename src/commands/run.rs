@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use gpunap_protocol::job::Driver;
 use gpunap_protocol::{Result, dirty, keeper};
 
-use crate::libraries::{PRELOAD, SIM};
+use crate::libraries::{PRELOAD, simulated_driver};
 use crate::snapshot::supervise::{Plan, supervise};
 use crate::{output, snapshot, units};
 
@@ -82,7 +82,7 @@ impl Args {
         // Last, so that the calls of other preloads pass through ours on their way to the driver.
         program.env("LD_PRELOAD", joined([std::env::var_os("LD_PRELOAD"), Some(PRELOAD.path()?.into())]));
         if self.sim {
-            let folder = SIM.path()?.parent().map(OsString::from);
+            let folder = simulated_driver()?.parent().map(OsString::from);
             program.env("LD_LIBRARY_PATH", joined([folder, std::env::var_os("LD_LIBRARY_PATH")]));
         }
         program.env(dirty::VARIABLE, self.dirty.to_string());

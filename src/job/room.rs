@@ -27,7 +27,7 @@ pub unsafe fn adopt_environment(driver: &Driver) {
 
 /// Loads and initialises the kind of driver that a job has. The job's own word for its path is not trusted.
 pub fn load_driver(simulated: bool) -> Result<()> {
-    let path = simulated.then(|| crate::libraries::SIM.path()).transpose()?;
+    let path = simulated.then(crate::libraries::simulated_driver).transpose()?;
     gpunap_driver::load(path.as_deref().map(Path::new))
         .map_err(|reason| Kind::Unsupported.because(format_args!("no NVIDIA driver: {reason}")))?;
     Ok(gpunap_driver::init()?)

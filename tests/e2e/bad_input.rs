@@ -5,6 +5,7 @@ use crate::support::{World, exit, programs};
 cases! {
     a_pid_that_is_gone: sim;
     words_that_make_no_sense: sim;
+    a_malformed_setting_of_the_simulator: sim;
     a_process_without_cuda: sim;
     a_process_without_the_preload: sim, gpu;
     the_wrong_state: sim_both, gpu;
@@ -34,6 +35,19 @@ fn words_that_make_no_sense(world: World) {
         assert!(outcome.status.code() == Some(exit::USAGE) && outcome.stderr.contains(cause), "{outcome}");
     }
     assert_eq!(job.state(), "running");
+}
+
+fn a_malformed_setting_of_the_simulator(world: World) {
+    for (name, value, advice) in [
+        ("GPUNAP_SIM_MEMORY", "8G", "a number of bytes"),
+        ("GPUNAP_SIM_DEVICES", "17", "a number from 0 to 16"),
+        ("GPUNAP_SIM_FRESH", "ones", "garbage or zero"),
+    ] {
+        for words in [&["run", "--sim", "--", "true"][..], &["demo", "--sim"]] {
+            let outcome = world.run(world.plain(World::binary()).args(words).env(name, value));
+            outcome.refused(exit::FAILED, &format!("{name} is {value:?}, and should be {advice}"));
+        }
+    }
 }
 
 fn a_process_without_cuda(world: World) {

@@ -1,23 +1,25 @@
 //! The `GPUNAP_SIM_*` environment variables, read once.
 
 use std::env;
+use std::ops::Deref;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::OnceLock;
 
-use gpunap_simctl::ledger::MAX_DEVICES;
+use gpunap_simctl::Machine;
 
-use crate::error::{INVALID_DEVICE, INVALID_VALUE, Result, valid};
+use crate::error::{INVALID_DEVICE, INVALID_VALUE, Result};
 
 pub struct Settings {
     pub dir: PathBuf,
-    pub devices: usize,
-    pub memory: u64,
-    pub version: i32,
-    pub exclusive: bool,
-    pub fresh_is_zero: bool,
-    pub mps: bool,
-    pub mig: bool,
+    machine: Machine,
+}
+
+impl Deref for Settings {
+    type Target = Machine;
+
+    fn deref(&self) -> &Machine {
+        &self.machine
+    }
 }
 
 /// The settings, or `INVALID_VALUE` if one is malformed.
@@ -43,27 +45,5 @@ fn read() -> Result<Settings> {
         Some(dir) => std::path::absolute(dir)?,
         None => gpunap_simctl::default_dir()?,
     };
-    let devices = parse("GPUNAP_SIM_DEVICES", 1)?;
-    let exclusive = parse("GPUNAP_SIM_EXCLUSIVE", 0u8)?;
-    let fresh = parse("GPUNAP_SIM_FRESH", String::from("garbage"))?;
-    valid(devices <= MAX_DEVICES && exclusive <= 1 && ["garbage", "zero"].contains(&fresh.as_str()))?;
-    let partition = parse("GPUNAP_SIM_PARTITION", String::from("none"))?;
-    valid(["none", "mps", "mig"].contains(&partition.as_str()))?;
-    Ok(Settings {
-        dir,
-        devices,
-        memory: parse("GPUNAP_SIM_MEMORY", 4 << 30)?,
-        version: parse("GPUNAP_SIM_DRIVER_VERSION", 13000)?,
-        exclusive: exclusive == 1,
-        fresh_is_zero: fresh == "zero",
-        mps: partition == "mps",
-        mig: partition == "mig",
-    })
-}
-
-fn parse<T: FromStr>(name: &str, default: T) -> Result<T> {
-    match env::var_os(name).filter(|value| !value.is_empty()) {
-        Some(value) => value.to_str().and_then(|text| text.parse().ok()).ok_or(INVALID_VALUE),
-        None => Ok(default),
-    }
+    Ok(Settings { dir, machine: Machine::from_environment().map_err(|_| INVALID_VALUE)? })
 }

@@ -1,12 +1,14 @@
 //! Looks into and disturbs processes that run on the simulated CUDA driver. Exports no `cu*` symbol.
 //!
 //! Tests use [`users`], [`used_bytes`], [`state`] and [`Fault`]. The [`ledger`] and [`page`] modules are the formats
-//! that those share with the simulated driver.
+//! that those share with the simulated driver. [`Machine`] reads its settings.
 
 mod fault;
 pub mod ledger;
 pub mod page;
+mod settings;
 
 pub use fault::{Armed, Fault};
 pub use ledger::{User, default_dir, used_bytes, users};
 pub use page::{State, state};
+pub use settings::Machine;
