@@ -72,7 +72,7 @@ pub fn resume(pid: u32, options: ResumeOptions, started: Instant, wait: Duration
             Err(failure) if failure.kind == Kind::NoGpuMemory && started.elapsed() < wait => {}
             Err(failure) if failure.kind == Kind::NoGpuMemory => {
                 let advice = if wait.is_zero() { "use `gpunap resume --wait`" } else { "wait longer" };
-                return Err(failure.and(format_args!("the job stays suspended: free some memory, or {advice}")));
+                return Err(failure.and(format_args!("the job stays suspended: make room, or {advice}")));
             }
             outcome => return outcome.map_err(|failure| job.aftermath(failure)),
         }

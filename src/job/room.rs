@@ -42,14 +42,17 @@ fn uuid(gpu: &str) -> Result<Uuid> {
     gpu.parse().map_err(|reason: String| Kind::Failed.because(reason))
 }
 
-fn free_memory(gpu: &str, simulated: bool) -> Result<u64> {
-    if let Some(free) = uuid(gpu).ok().filter(|_| !simulated).and_then(nvml::free_memory) {
-        return Ok(free);
+/// `None` if the GPU's compute mode admits no further process.
+fn free_memory(gpu: &str, simulated: bool) -> Result<Option<u64>> {
+    let shared = uuid(gpu).ok().filter(|&uuid| !simulated && nvml::is_open_to_all(uuid));
+    if let Some(free) = shared.and_then(nvml::free_memory) {
+        return Ok(Some(free));
     }
     load_driver(simulated)?;
     match Primary::retain(device(gpu)?) {
-        Err(error) if error.code == code::OUT_OF_MEMORY => Ok(0),
-        primary => Ok(primary?.context().enter()?.free_memory()?),
+        Err(error) if error.code == code::OUT_OF_MEMORY => Ok(Some(0)),
+        Err(error) if error.code == code::DEVICE_UNAVAILABLE => Ok(None),
+        primary => Ok(Some(primary?.context().enter()?.free_memory()?)),
     }
 }
 
@@ -58,12 +61,19 @@ pub fn too_full(gpu: &str, free: u64, needed: u64) -> Failure {
     Kind::NoGpuMemory.because(format_args!("{gpu} has {} free and the job needs {}", Bytes(free), Bytes(needed)))
 }
 
-/// Fails if any GPU is known to have less free memory than `needs` add up to.
+/// Fails if any GPU is known to have less free memory than `needs` add up to, or to be closed to a process that has left.
 pub fn check<'a>(needs: impl Iterator<Item = &'a Need>, simulated: bool) -> Result<()> {
-    let mut sums: BTreeMap<&str, u64> = BTreeMap::new();
-    needs.for_each(|need| *sums.entry(&need.gpu).or_default() += need.tracked_bytes + need.driver_bytes);
-    sums.into_iter().try_for_each(|(gpu, needed)| match free_memory(gpu, simulated) {
-        Ok(free) if free < needed => Err(too_full(gpu, free, needed)),
+    let mut sums: BTreeMap<&str, (u64, bool)> = BTreeMap::new();
+    for need in needs {
+        let (bytes, has_left) = sums.entry(&need.gpu).or_default();
+        *bytes += need.tracked_bytes + need.driver_bytes;
+        *has_left |= need.driver_bytes > 0;
+    }
+    sums.into_iter().try_for_each(|(gpu, (needed, has_left))| match free_memory(gpu, simulated) {
+        Ok(Some(free)) if free < needed => Err(too_full(gpu, free, needed)),
+        // A process that has not left is the one that has the GPU.
+        Ok(None) if has_left => Err(Kind::NoGpuMemory
+            .because(format_args!("{gpu} is in exclusive compute mode, and another process is using it"))),
         _ => Ok(()),
     })
 }

@@ -17,6 +17,7 @@ cases! {
     each_call_fails_in_the_outgoing_keeper: sim;
     each_call_fails_in_the_incoming_keeper: sim;
     a_job_that_cannot_fit_leaves_both_as_they_were: sim_both;
+    an_exclusive_gpu_takes_one_job_at_a_time: sim_both;
     launchers_take_turns: sim;
     the_wrong_order_is_refused: sim;
 }
@@ -227,6 +228,18 @@ fn a_job_that_cannot_fit_leaves_both_as_they_were(world: World) {
     squatter.obey("free 0");
     world.gpunap(&words).ok();
     incoming.verify();
+}
+
+fn an_exclusive_gpu_takes_one_job_at_a_time(world: World) {
+    let world = world.with("GPUNAP_SIM_EXCLUSIVE", "1");
+    let incoming = world.puppet("alloc 0 4M");
+    incoming.suspend("");
+    let mut pair = Pair { out: world.puppet("alloc 0 4M"), incoming, world };
+    for words in ["resume", "resume --wait=300ms"] {
+        pair.incoming.gpunap(words).refused(exit::NO_GPU_MEMORY, "exclusive compute mode");
+        assert_eq!(pair.states(), ["running", "suspended"]);
+    }
+    (0..3).for_each(|_| _ = pair.turn());
 }
 
 fn launchers_take_turns(world: World) {

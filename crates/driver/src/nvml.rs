@@ -37,6 +37,17 @@ pub fn free_memory(gpu: Uuid) -> Option<u64> {
     answered.then_some(total_free_used[1])
 }
 
+/// Whether a GPU's compute mode is known to let any number of processes use it.
+pub fn is_open_to_all(gpu: Uuid) -> bool {
+    let mut mode = -1;
+    // SAFETY: NVML exports this name with this signature, and the pointer is valid.
+    let answered = unsafe {
+        let read: Option<unsafe extern "C" fn(usize, *mut i32) -> i32> = function(c"nvmlDeviceGetComputeMode");
+        read.zip(device(gpu)).is_some_and(|(read, device)| read(device, &mut mode) == 0)
+    };
+    answered && mode == 0
+}
+
 /// What `nvidia-smi` shows for this process on a GPU. `None` also in a container, where NVML knows other pids.
 pub fn used_by_this_process(gpu: Uuid) -> Option<u64> {
     // Each entry is a 32-bit pid with padding, the bytes in use, and two MIG numbers.
