@@ -129,6 +129,8 @@ pub struct Untracked {
     pub size: u64,
     /// The context whose end frees it.
     pub context: Option<Context>,
+    /// The GPU of the context that was current. A pool that was named may be on another.
+    pub device: Option<Device>,
     pub managed: bool,
     /// How it is tied to something outside the process, which the driver's checkpoint would cut.
     pub blocker: Option<&'static str>,

@@ -7,6 +7,7 @@ use crate::support::{MIB, PATIENCE, World, exit, poll, programs};
 
 cases! {
     resume_on_a_filled_gpu_fails_cleanly_or_waits: sim_both, alone_both;
+    the_room_counts_what_is_left_to_the_driver: sim_both;
     a_cgroup_limit_is_a_refusal: cgroup;
     a_cgroup_limit_is_a_refusal_without_a_keeper: cgroup;
     work_that_does_not_end_meets_the_timeout: sim_both, gpu;
@@ -31,6 +32,23 @@ fn resume_on_a_filled_gpu_fails_cleanly_or_waits(world: World) {
     squatter.obey("unhog");
     waiting.finish().ok();
     job.verify();
+}
+
+fn the_room_counts_what_is_left_to_the_driver(world: World) {
+    let world = world.with("GPUNAP_SIM_MEMORY", (96 * MIB).to_string()).with("GPUNAP_SIM_DEVICES", "2");
+    let squatter = world.start(&mut world.plain(programs::puppet()));
+    let job = world.puppet("alloc 0 2M; pool 1 60M; device 1; alloc 2 2M");
+    job.suspend("");
+    // This leaves room for an even share of the driver's state, but nearly all of that is on the first GPU.
+    let squatter = squatter.ready("alloc 0 50M; hog; free 0");
+    job.gpunap("resume").refused(exit::NO_GPU_MEMORY, "stays suspended");
+    squatter.obey("unhog");
+    job.resume("");
+    job.verify();
+
+    job.suspend("");
+    squatter.obey("alloc 0 50M; hog; free 0");
+    job.gpunap("resume --force").refused(exit::FAILED, "has lost the process's GPU state");
 }
 
 /// A new memory cgroup below this process's own.

@@ -27,7 +27,7 @@ const CLOSED: u32 = 1 << 31;
 /// The real driver keeps a checkpoint in one populated mapping, whose size tells how much room a restore needs.
 static STAGING: Mutex<Option<block::Mapping>> = Mutex::new(None);
 /// Nothing is kept in ours, so it need not grow with large jobs.
-const MOST_STAGED: u64 = 16 << 20;
+const MOST_STAGED: u64 = 1 << 30;
 
 /// A call in progress.
 pub struct Inside;

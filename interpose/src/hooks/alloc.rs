@@ -53,11 +53,10 @@ pub unsafe fn alloc_managed(call: &Call) -> i32 {
 unsafe fn leave_to_driver(call: &Call, size: u64, in_context: bool, managed: bool) -> i32 {
     let result = call.forward();
     if result == code::SUCCESS {
-        let context = in_context.then(Context::current).flatten().map(|(context, _)| context);
+        let (context, device) = Context::current().unzip();
+        let entry = Untracked { size, context: context.filter(|_| in_context), device, managed, blocker: None };
         // SAFETY: the call has succeeded.
-        memory()
-            .untracked
-            .insert(unsafe { written(call.args::<1>()[0]) }, Untracked { size, context, managed, blocker: None });
+        memory().untracked.insert(unsafe { written(call.args::<1>()[0]) }, entry);
     }
     result
 }

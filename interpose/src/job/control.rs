@@ -9,6 +9,7 @@ use super::staging;
 
 /// The GPU is idle by then, so the driver's lock has nothing to wait for.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
+const LOST: &str = "the driver has lost the process's GPU state";
 
 /// Where the driver has this process. Both directions pick up wherever an earlier attempt stopped.
 pub struct Control {
@@ -104,17 +105,16 @@ impl Control {
     /// Brings the process back.
     pub fn come_back(&mut self) -> Result<()> {
         if self.state == ProcessState::Checkpointed {
-            self.step(Process::this().restore(&self.device_map), ProcessState::Locked)?;
+            let restored = self.step(Process::this().restore(&self.device_map), ProcessState::Locked);
+            // Not a shortage that can be waited out.
+            restored
+                .map_err(|failure| if self.has_failed() { Kind::Failed.because(failure.and(LOST)) } else { failure })?;
             self.device_map.clear();
         }
         if self.state == ProcessState::Locked {
             self.step(Process::this().unlock(), ProcessState::Running)?;
         }
-        if self.has_failed() {
-            Err(Kind::Failed.because("the driver has lost the process's GPU state"))
-        } else {
-            Ok(())
-        }
+        if self.has_failed() { Err(Kind::Failed.because(LOST)) } else { Ok(()) }
     }
 
     fn step(&mut self, outcome: gpunap_driver::Result<()>, next: ProcessState) -> Result<()> {

@@ -283,9 +283,13 @@ impl Machine {
 
     pub(super) fn needs(&self, memory: &Memory) -> Vec<Need> {
         let absent = || memory.own().map(|(_, it)| it).filter(|it| it.physical.is_none() && it.descriptor.is_none());
+        let left_on =
+            |device| memory.untracked.values().filter(|it| it.device == Some(device)).map(|it| it.size).sum::<u64>();
+        // Of the driver's state, only the allocations that were left to it can be put down to a GPU.
+        let rest = self.control.staging_bytes.saturating_sub(self.gpus.iter().map(|gpu| left_on(gpu.device)).sum());
         let of_driver = |gpu: &super::Gpu| {
             let beyond_restore = gpu.stack_bytes + gpu.free_bytes.min(MARGIN);
-            self.control.staging_bytes / self.gpus.len() as u64 + beyond_restore.saturating_sub(SLACK)
+            left_on(gpu.device) + rest / self.gpus.len() as u64 + beyond_restore.saturating_sub(SLACK)
         };
         let need = |gpu: &super::Gpu| Need {
             gpu: gpu.uuid.to_string(),
