@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Mutex, mpsc};
-use std::time::Duration;
 
 use gpunap_driver::Physical;
 use gpunap_engine::{Lane, Shelf, Window, host};
@@ -12,7 +11,6 @@ use gpunap_protocol::{Channel, Failure, Kind, Result, Transfer};
 
 use super::allocate::{self, Room};
 use super::lock;
-use crate::job::room;
 
 /// Sends events from several threads.
 pub struct Events<'a>(Mutex<&'a Channel>);
@@ -22,9 +20,9 @@ impl Events<'_> {
         lock(&self.0).send_with(&Ok::<_, Failure>(event), descriptors)
     }
 
-    /// Whether the job has hung up. It sends nothing after its request for a load.
+    /// Whether the job has hung up.
     pub fn are_unheard(&self) -> bool {
-        room::is_closed(lock(&self.0).stream().as_fd(), Duration::ZERO)
+        lock(&self.0).has_hung_up()
     }
 
     fn progress(&self, bytes: u64) {

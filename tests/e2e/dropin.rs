@@ -15,6 +15,7 @@ cases! {
     a_real_dump_finds_the_data_in_the_process: criu;
     failures_read_as_the_original_s: sim;
     a_lock_that_times_out_leaves_it_running: sim, gpu;
+    an_interrupted_lock_leaves_it_running: sim;
     a_failed_lock_loses_nothing: sim;
     shared_and_managed_memory_are_refused: sim;
     the_state_is_known_in_mid_copy: sim;
@@ -211,6 +212,17 @@ fn a_lock_that_times_out_leaves_it_running(world: World) {
     action_fails(&world, "lock", job.pid, "device not ready", "work on the GPU has not ended");
     assert_eq!(state(&world, job.pid), "running");
     job.obey("unblock; verify");
+}
+
+fn an_interrupted_lock_leaves_it_running(world: World) {
+    let job = world.puppet("alloc 0 4M; block");
+    let waiting = Fault::hang().call("cuCtxSynchronize").arm(job.pid).unwrap();
+    let lock = world.begin(&mut command(&world, &format!("--action lock --pid {}", job.pid)));
+    assert!(waiting.wait(PATIENCE).is_some());
+    drop((lock, waiting));
+    job.obey("launch 0; unblock; verify");
+    assert_eq!(state(&world, job.pid), "running");
+    job.cycle();
 }
 
 fn a_failed_lock_loses_nothing(world: World) {

@@ -39,6 +39,13 @@ impl Channel {
         Ok(self.0.set_write_timeout(timeout)?)
     }
 
+    /// Whether the other end is closed.
+    pub fn has_hung_up(&self) -> bool {
+        let mut watched = libc::pollfd { fd: self.0.as_raw_fd(), events: 0, revents: 0 };
+        // SAFETY: it points to one entry.
+        unsafe { libc::poll(&mut watched, 1, 0) > 0 }
+    }
+
     /// Sends a message.
     pub fn send(&self, message: &impl Serialize) -> Result<()> {
         self.send_with(message, &[])

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use gpunap_driver::{Context, Device, Primary};
 use gpunap_engine::host;
-use gpunap_protocol::{Kind, Result};
+use gpunap_protocol::{Channel, Kind, Result};
 
 use crate::hooks::capture;
 use crate::memory::memory;
@@ -22,13 +22,17 @@ pub struct Drain {
 
 impl Drain {
     /// Returns the application's contexts, all idle, with the gate closed. After a failure the gate is open.
-    pub fn run(&mut self, deadline: Instant) -> Result<Vec<(Context, Device)>> {
-        self.attempt(deadline).inspect_err(|_| gate::open())
+    /// It gives up early if `caller` goes away.
+    pub fn run(&mut self, deadline: Instant, caller: &Channel) -> Result<Vec<(Context, Device)>> {
+        self.attempt(deadline, caller).inspect_err(|_| gate::open())
     }
 
-    fn attempt(&mut self, deadline: Instant) -> Result<Vec<(Context, Device)>> {
+    fn attempt(&mut self, deadline: Instant, caller: &Channel) -> Result<Vec<(Context, Device)>> {
         let late = |what: &str| Kind::Timeout.because(what);
-        let until = |done: &dyn Fn() -> bool| poll(deadline, || done().then_some(()));
+        let until = |done: &dyn Fn() -> bool| {
+            let look = || done().then_some(Some(())).or_else(|| caller.has_hung_up().then_some(None));
+            poll(deadline, look).flatten()
+        };
         loop {
             until(&|| !capture::is_active()).ok_or_else(|| late("a CUDA graph capture has not ended"))?;
             gate::close();

@@ -11,7 +11,7 @@ use gpunap_driver::{Context, Process, ProcessState, Reservation, Stream};
 use gpunap_engine::host;
 use gpunap_protocol::descriptors::RaisedLimit;
 use gpunap_protocol::job::{ResumeOptions, State};
-use gpunap_protocol::{Bytes, Kind, Method, Result, socket};
+use gpunap_protocol::{Bytes, Channel, Kind, Method, Result, socket};
 
 use super::leave::Plan;
 use super::{MACHINE, Machine, expect, residence, status};
@@ -22,10 +22,10 @@ const RETRY: Duration = Duration::from_millis(200);
 
 impl Machine {
     /// Saves and releases the buffers, and has the driver lock the process. After a failure it is paused at most.
-    pub fn lock(&mut self, timeout: Duration) -> Result<()> {
+    pub fn lock(&mut self, timeout: Duration, caller: &Channel) -> Result<()> {
         expect(&[State::Running])?;
         // One process is locked at a time, so the others would go on writing to memory that has been saved.
-        if let Some(peer) = self.pause(timeout)?.peers.first() {
+        if let Some(peer) = self.pause(timeout, caller)?.peers.first() {
             return Err(Kind::Unsupported
                 .because(format_args!("it shares GPU memory with process {peer}; use `gpunap suspend` on both")));
         }

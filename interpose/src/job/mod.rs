@@ -65,13 +65,13 @@ pub struct Machine {
 
 impl Machine {
     /// Closes the gate and waits for the GPU's work.
-    pub fn pause(&mut self, timeout: Duration) -> Result<Sharing> {
+    pub fn pause(&mut self, timeout: Duration, caller: &Channel) -> Result<Sharing> {
         expect(&[State::Running, State::Paused])?;
         let deadline = Instant::now() + timeout.min(Duration::from_secs(365 * 86400));
         if status::state() == State::Running {
             // Before the gate closes as well as after, so that a refusal does not disturb the job.
             status::current().blockers.into_iter().next().map_or(Ok(()), Err)?;
-            self.contexts = self.drain.run(deadline)?;
+            self.contexts = self.drain.run(deadline, caller)?;
             status::set_state(State::Paused);
             if let Err(failure) = self.take_stock() {
                 self.open();

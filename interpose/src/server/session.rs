@@ -63,7 +63,9 @@ impl Session<'_> {
         match request {
             Request::Status => channel.send(&Ok::<_, Failure>(status::current())),
             Request::Explain => channel.send(&Ok::<_, Failure>(forecast::explain(|| status::current().dirty))),
-            Request::Pause { timeout_ms } => channel.send(&self.machine()?.pause(Duration::from_millis(timeout_ms))),
+            Request::Pause { timeout_ms } => {
+                channel.send(&self.machine()?.pause(Duration::from_millis(timeout_ms), channel))
+            }
             Request::Suspend(options) => {
                 channel.send(&self.machine()?.suspend(options, descriptors.first().map(AsFd::as_fd)))
             }
@@ -77,7 +79,9 @@ impl Session<'_> {
             Request::Export => self.machine()?.export(channel, doorbell),
             Request::Park => return Ok(if self.machine()?.park(channel)? { Next::Park } else { Next::Listen }),
             Request::Unpark(request) => channel.send(&self.machine()?.unpark(request, channel)),
-            Request::Lock { timeout_ms } => channel.send(&self.machine()?.lock(Duration::from_millis(timeout_ms))),
+            Request::Lock { timeout_ms } => {
+                channel.send(&self.machine()?.lock(Duration::from_millis(timeout_ms), channel))
+            }
             Request::Borrow { id } => match ipc::lend(id, caller()?) {
                 Ok(descriptor) => channel.send_with(&Ok::<(), Failure>(()), &[descriptor.as_fd()]),
                 Err(failure) => channel.send(&Err::<(), _>(failure)),
