@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
+use gpunap_engine::host::THREAD_NAME;
 use gpunap_protocol::socket::{LOCKED_THREAD, PARKED_THREAD};
 
 /// A process that is told apart from a later one with the same pid.
@@ -104,6 +105,13 @@ pub fn is_parked(pid: u32) -> bool {
 /// Whether `cuda-checkpoint`'s lock has taken its buffers, and they are not back yet.
 pub fn is_locked(pid: u32) -> bool {
     threads(pid).any(|(name, _)| name == LOCKED_THREAD)
+}
+
+/// Whether it has a control socket that cannot be reached from this network namespace.
+pub fn listens_elsewhere(pid: u32) -> bool {
+    let network = |pid: u32| fs::read_link(format!("/proc/{pid}/ns/net")).ok();
+    let is_elsewhere = network(pid).zip(network(std::process::id())).is_some_and(|(its, ours)| its != ours);
+    is_elsewhere && has_preload(pid) && threads(pid).any(|(name, _)| name == THREAD_NAME)
 }
 
 /// Whether a signal or a tracer has stopped gpunap's threads in it.

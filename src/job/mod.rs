@@ -148,6 +148,11 @@ impl Job {
                         "process {pid} uses CUDA without gpunap; start it with `gpunap run -- COMMAND`"
                     ));
                 }
+                None if process::listens_elsewhere(pid) => {
+                    return no_job(format!(
+                        "process {pid} is in another network namespace; run this there, with `nsenter --net -t {pid}`"
+                    ));
+                }
                 None => {}
             }
         }

@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 use gpunap_protocol::socket;
 use gpunap_simctl::Fault;
 
-use crate::support::{Job, PATIENCE, Random, World, eventually, exit, signal};
+use crate::support::{Job, PATIENCE, Random, World, eventually, exit, programs, signal};
 
 cases! {
     a_second_command_is_turned_away: sim_both;
@@ -17,6 +17,8 @@ cases! {
     nonsense_does_no_harm: sim;
     idle_connections_do_no_harm: sim;
     a_stopped_job_is_explained: sim;
+    a_name_that_is_cut_within_a_character: sim;
+    another_network_namespace_is_named: root;
     another_user_gets_nowhere: root;
 }
 
@@ -133,6 +135,24 @@ fn a_stopped_job_is_explained(world: World) {
     job.gpunap("suspend").refused(exit::TIMEOUT, "kill -CONT");
     assert!(status.finish().json()["silent"].as_array().unwrap().contains(&job.pid.into()));
     signal(job.pid, libc::SIGCONT);
+    job.verify();
+}
+
+fn a_name_that_is_cut_within_a_character(world: World) {
+    let link = world.path("run_训练模型");
+    std::os::unix::fs::symlink(programs::puppet(), &link).unwrap();
+    let job = world.start(&mut world.under(link)).ready("alloc 0 4M");
+    job.cycle();
+    job.verify();
+}
+
+fn another_network_namespace_is_named(world: World) {
+    let job = world.start(world.under("unshare").arg("--net").arg(programs::puppet())).ready("alloc 0 4M");
+    job.gpunap("suspend").refused(exit::NO_JOB, "another network namespace");
+    let pid = job.pid.to_string();
+    for verb in ["suspend", "resume"] {
+        world.run(world.bare("nsenter").args(["--net", "-t", &pid]).arg(World::binary()).args([verb, &pid])).ok();
+    }
     job.verify();
 }
 

@@ -92,7 +92,8 @@ pub fn job_names() -> Vec<(u32, String)> {
 
 /// Connects to the control socket of process `pid`, among `names`.
 pub fn connect_among(pid: u32, names: &[(u32, String)]) -> Option<Channel> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    // The kernel cuts a process's name at 15 bytes, also within a character.
+    let status = String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/status")).ok()?).into_owned();
     let inner = status.lines().find_map(|line| line.strip_prefix("NSpid:")?.split_whitespace().last()?.parse().ok());
     let mut streams = names.iter().filter(|(own, _)| *own == inner.unwrap_or(pid)).flat_map(|(_, name)| connect(name));
     streams.find(|stream| peer(stream).is_ok_and(|peer| peer.pid as u32 == pid)).map(Channel::from)
