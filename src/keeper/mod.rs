@@ -67,6 +67,8 @@ pub fn serve(name: &str, simulated: bool, budget: Option<u64>) -> Result<()> {
             return Ok(());
         }
         libc::setsid();
+        // Callers are told the pid of whoever has called this last.
+        libc::listen(std::os::fd::AsRawFd::as_raw_fd(&listener), -1);
         libc::prctl(libc::PR_SET_NAME, process_name.as_ptr());
     }
     std::env::set_current_dir("/")?;

@@ -17,6 +17,7 @@ cases! {
     nonsense_does_no_harm: sim;
     idle_connections_do_no_harm: sim;
     a_stopped_job_is_explained: sim;
+    a_stopped_keeper_is_done_without: sim;
     a_name_that_is_cut_within_a_character: sim;
     another_network_namespace_is_named: root;
     another_user_gets_nowhere: root;
@@ -135,6 +136,22 @@ fn a_stopped_job_is_explained(world: World) {
     job.gpunap("suspend").refused(exit::TIMEOUT, "kill -CONT");
     assert!(status.finish().json()["silent"].as_array().unwrap().contains(&job.pid.into()));
     signal(job.pid, libc::SIGCONT);
+    job.verify();
+}
+
+fn a_stopped_keeper_is_done_without(world: World) {
+    let job = world.puppet("alloc 0 4M");
+    let keeper = job.keeper();
+    assert_eq!(job.suspend("")["keeper"], true);
+    signal(keeper, libc::SIGSTOP);
+    let stat = || std::fs::read_to_string(format!("/proc/{keeper}/stat")).unwrap();
+    eventually("the keeper has stopped", || stat().contains(") T"));
+    assert_eq!(job.resume("")["keeper"], false);
+    job.obey("verify; fill 0 0 1M 7");
+    assert_eq!(job.cycle()["keeper"], false);
+    signal(keeper, libc::SIGCONT);
+    job.obey("verify; fill 0 2M 1M 8");
+    assert_eq!(job.cycle()["keeper"], true);
     job.verify();
 }
 

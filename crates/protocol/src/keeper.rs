@@ -122,10 +122,20 @@ pub fn connect(name: &str) -> Result<Channel> {
 /// Connects to the keeper of a job of `user`'s, which must be that user's or root's.
 pub fn connect_for(name: &str, user: u32) -> Result<Channel> {
     let stream = socket::connect(name).map_err(|_| Kind::Failed.because("the keeper is not running"))?;
-    if ![0, user].contains(&socket::peer(&stream)?.uid) {
+    let peer = socket::peer(&stream)?;
+    if ![0, user].contains(&peer.uid) {
         return Err(Kind::Failed.because("the keeper's socket belongs to another user"));
     }
+    if is_stopped(peer.pid) {
+        return Err(Kind::Failed.because(format_args!("the keeper, process {}, is stopped", peer.pid)));
+    }
     Ok(stream.into())
+}
+
+/// The kernel accepts connections for a stopped process, which would then keep a paused job waiting.
+fn is_stopped(pid: i32) -> bool {
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    stat.rsplit(|&byte| byte == b')').next().is_some_and(|rest| rest.starts_with(b" T"))
 }
 
 /// Reads the next event that is not progress.
