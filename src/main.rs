@@ -77,6 +77,12 @@ enum Command {
 }
 
 impl Command {
+    /// Whether its output is all that it does.
+    fn only_reports(&self) -> bool {
+        use Command::{Completions, Doctor, Explain, Inspect, LibPath, Status, Verify};
+        matches!(self, Inspect(_) | Verify(_) | Status(_) | Doctor(_) | Explain(_) | LibPath(_) | Completions(_))
+    }
+
     fn run(self) -> Result<()> {
         let failed = |message| Kind::Failed.because(message);
         match self {
@@ -106,7 +112,9 @@ fn main() -> ExitCode {
     if dropin::is_wanted() {
         return dropin::main();
     }
-    match Cli::parse().command.run() {
+    let command = Cli::parse().command;
+    let only_reports = command.only_reports();
+    match command.run().and_then(|()| if only_reports { output::is_whole() } else { Ok(()) }) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             output::note(&failure);

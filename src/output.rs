@@ -1,7 +1,8 @@
 //! What commands print.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
+use std::sync::OnceLock;
 use std::time::Instant;
 
 use gpunap_protocol::job::{Phase, Report};
@@ -32,9 +33,20 @@ impl Format {
     }
 }
 
-/// Prints a line. A reader that has gone away does not undo the work, so that is no failure.
+static UNWRITTEN: OnceLock<std::io::Error> = OnceLock::new();
+
+/// Prints a line. A failure to do so does not undo the work, so it is only noted for [`is_whole`].
 pub fn line(text: impl Display) {
-    let _ = writeln!(std::io::stdout(), "{text}");
+    if let Err(error) = writeln!(std::io::stdout(), "{text}")
+        && error.kind() != ErrorKind::BrokenPipe
+    {
+        let _ = UNWRITTEN.set(error);
+    }
+}
+
+/// Fails if a line could not be printed, unless its reader had gone away.
+pub fn is_whole() -> Result<()> {
+    UNWRITTEN.get().map_or(Ok(()), |error| Err(Kind::Failed.because(format_args!("cannot write the output: {error}"))))
 }
 
 /// Prints a line on standard error.

@@ -12,6 +12,7 @@ cases! {
     an_old_driver: sim_both;
     managed_memory: sim, gpu;
     a_folder_that_cannot_be_used: sim;
+    output_that_cannot_be_written: sim;
 }
 
 const VERBS: [&str; 3] = ["suspend", "resume", "status"];
@@ -108,4 +109,16 @@ fn a_folder_that_cannot_be_used(world: World) {
         job.verify();
     }
     assert_eq!(std::fs::read_to_string(world.path("file")).unwrap(), "mine");
+}
+
+fn output_that_cannot_be_written(world: World) {
+    let job = world.puppet("alloc 0 4M");
+    let to_full_disk = |verb: &str| {
+        let script = format!(r#"exec "$0" {verb} {} >/dev/full"#, job.pid);
+        world.run(world.bare("sh").args(["-c", &script]).arg(World::binary()))
+    };
+    to_full_disk("status --prometheus").refused(exit::FAILED, "No space left");
+    // Its status says whether the job is suspended.
+    to_full_disk("suspend").ok();
+    assert_eq!(job.state(), "suspended");
 }
