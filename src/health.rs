@@ -94,7 +94,7 @@ fn gpu(device: Device, grave: Verdict) -> Result<Vec<Finding>> {
         0 => Finding::ok("compute mode", format!("{number}: default")),
         PROHIBITED => Finding::new("compute mode", grave, format!("{number}: prohibited; no process may use it")),
         _ => Finding::ok("compute mode", format!("{number}: exclusive"))
-            .warn_if(true, "the keeper cannot open the GPU beside a job, which then copies for itself"),
+            .warn_if(true, "the keeper cannot open the GPU beside a job: suspends are slower, and snapshots fail"),
     };
     let unsupported = |name, on| match on {
         true => Finding::new(name, grave, format!("{number}: {name} is on, and the driver cannot checkpoint under it")),

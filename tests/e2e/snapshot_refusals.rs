@@ -12,6 +12,7 @@ cases! {
     a_missing_criu_is_reported_before_the_job_starts: sim;
     bad_options_and_folders_are_named: sim;
     only_a_running_job_is_saved: criu;
+    an_exclusive_gpu_is_named_and_the_job_runs_on: criu;
     a_store_has_one_writer_and_is_private: criu;
     a_restore_needs_the_same_driver_and_gpu: criu;
     a_restore_needs_room_on_the_gpu: criu;
@@ -66,6 +67,18 @@ fn only_a_running_job_is_saved(world: World) {
     site.gpunap("restore STORE").refused(exit::NO_JOB, "holds no snapshot");
     snapshot(job.pid).ok();
     site.gpunap("restore STORE --snapshot 2").refused(exit::FAILED, "has no snapshot 2");
+}
+
+fn an_exclusive_gpu_is_named_and_the_job_runs_on(world: World) {
+    let world = world.with("GPUNAP_SIM_EXCLUSIVE", "1");
+    let job = world.puppet("alloc 0 4M");
+    let site = Site::new(world);
+    for _ in 0..2 {
+        site.gpunap(&format!("snapshot {} --to STORE", job.pid)).refused(exit::UNSUPPORTED, "compute mode");
+        job.verify();
+        job.cycle();
+    }
+    job.verify();
 }
 
 fn a_store_has_one_writer_and_is_private(world: World) {
