@@ -4,7 +4,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use crate::snapshot_support::{Site, crash, is_alive, processes};
-use crate::support::{Job, Random, World, eventually, number, signal};
+use crate::support::{Job, PATIENCE, Random, World, eventually, number, signal};
 
 cases! {
     of_the_job: criu;
@@ -79,7 +79,7 @@ impl Trial {
     fn spare_the_job(mut self, mut job: Job, victim: impl Fn(&Site, &Job) -> Option<u32>) {
         for kill in 1..=KILLS {
             let (step, victim) = (self.site.spin(&job), victim(&self.site, &job));
-            while !self.disturb(&job, step, victim) {}
+            eventually("a kill comes in time", || self.disturb(&job, step, victim));
             self.site.spin(&job);
             if kill % 10 == 0 {
                 crash(job);
@@ -107,7 +107,9 @@ fn of_the_job_while_criu_holds_it(world: World) {
         let (site, root) = (&trial.site, processes(&job)[0]);
         let mut command = site.world.begin(&mut site.command(&format!("snapshot {root} --to STORE")));
         let is_free = || fs::read_to_string(format!("/proc/{root}/status")).unwrap().contains("TracerPid:\t0\n");
+        let started = Instant::now();
         while is_free() && !command.has_ended() {
+            assert!(started.elapsed() < PATIENCE, "CRIU never takes hold of the job");
             std::thread::sleep(Duration::from_micros(200));
         }
         std::thread::sleep(trial.span * trial.random.below(20) as u32 / 1000);

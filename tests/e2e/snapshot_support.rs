@@ -5,11 +5,12 @@ use std::fs;
 use std::os::unix::fs::{FileExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Instant;
 
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::support::{Job, Outcome, World, eventually, number, programs, signal};
+use crate::support::{Job, Outcome, PATIENCE, World, eventually, number, programs, signal};
 
 /// A case's store, and the orders of its `tests/programs/trainer.c`.
 pub struct Site {
@@ -113,8 +114,9 @@ impl Site {
 /// A job's lines up to the first that has `words` in it.
 #[track_caller]
 pub fn until(job: &Job, words: &str) -> Vec<String> {
-    let mut lines = vec![job.line()];
+    let (started, mut lines) = (Instant::now(), vec![job.line()]);
     while !lines[lines.len() - 1].contains(words) {
+        assert!(started.elapsed() < PATIENCE, "process {} keeps talking, but never says '{words}'", job.pid);
         lines.push(job.line());
     }
     lines
