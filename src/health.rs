@@ -150,7 +150,9 @@ fn criu() -> Finding {
     let found = Finding::ok("CRIU", format!("{} at {}", criu.version(), criu.path().display()));
     // Missing privileges have a line of their own.
     let failure = Criu::check_privileges().ok().and_then(|()| criu.check().err()).map(|error| error.to_string());
-    failure.or_else(|| criu.warning()).into_iter().fold(found, |found, problem| found.warn_if(true, problem))
+    let session = Criu::check_session().err().map(|error| error.to_string());
+    let problems = failure.or_else(|| criu.warning()).into_iter().chain(session);
+    problems.fold(found, |found, problem| found.warn_if(true, problem))
 }
 
 /// The choice in brackets in one of the kernel's files on huge pages.

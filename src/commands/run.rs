@@ -6,6 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use gpunap_criu::Criu;
 use gpunap_protocol::job::Driver;
 use gpunap_protocol::{Result, dirty, keeper};
 
@@ -61,6 +62,10 @@ static NOTE_SIGPIPE: extern "C" fn() = {
 /// Becomes the program, so that its pid, signals, streams and exit status are its own; or with `--to`, supervises it.
 pub fn run(args: Args) -> Result<()> {
     let criu = (args.snapshots || args.plan.to.is_some()).then(snapshot::find_criu).transpose()?;
+    if args.snapshots && args.plan.to.is_none() {
+        // In a new session, the job would miss the terminal's signals, and no supervisor would pass them on.
+        Criu::check_session().map_err(snapshot::criu_failure)?;
+    }
     if let (Some(criu), Some(folder)) = (criu, &args.plan.to) {
         let start = |ignored| Ok(args.program(ignored)?.spawn().unwrap_or_else(|error| cannot_run(&args, &error)).id());
         std::process::exit(supervise(&criu, folder, &args.plan, &args.command, args.keeper_budget, start)?);
@@ -95,11 +100,15 @@ impl Args {
             }
         }
         let for_criu = self.snapshots || self.plan.to.is_some();
+        let needs_session = self.plan.to.is_some() && Criu::check_session().is_err();
         // SAFETY: these calls are async-signal-safe, and an inherited disposition is either the default or ignoring.
         unsafe {
             program.pre_exec(move || {
                 libc::signal(libc::SIGPIPE, INHERITED_SIGPIPE.load(Ordering::Relaxed));
                 ignored_signal.into_iter().for_each(|signal| _ = libc::signal(signal, libc::SIG_IGN));
+                if needs_session && libc::setsid() < 0 {
+                    return Err(std::io::Error::last_os_error());
+                }
                 if for_criu { gpunap_criu::forbid_io_uring() } else { Ok(()) }
             })
         };

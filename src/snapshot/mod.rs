@@ -93,7 +93,8 @@ pub fn store_failure(error: gpunap_image::Error) -> Failure {
     .because(error)
 }
 
-fn criu_failure(error: gpunap_criu::Error) -> Failure {
+/// One of CRIU's errors, with the kind that decides the exit status.
+pub fn criu_failure(error: gpunap_criu::Error) -> Failure {
     use gpunap_criu::Error;
     match error {
         Error::Unavailable(_) | Error::Unsupported(_) => Kind::Unsupported,

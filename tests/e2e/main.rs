@@ -28,6 +28,7 @@ mod snapshot;
 mod snapshot_damage;
 mod snapshot_kills;
 mod snapshot_refusals;
+mod snapshot_session;
 mod snapshot_supervisor;
 mod snapshot_support;
 mod soak;

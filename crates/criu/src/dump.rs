@@ -57,9 +57,7 @@ fn check_root(root: Pid) -> Result<()> {
         None => refuse("there is no such process"),
         Some(state) if state.starts_with('Z') => refuse("it has exited"),
         _ if procfs::own_pid(root) == Some(1) => refuse("it is process 1 of its container; start that with --init"),
-        _ if session.split_whitespace().last() == Some("0") => {
-            refuse("its session began outside its pid namespace; start the job with setsid")
-        }
+        _ if session.split_whitespace().last() == Some("0") => refuse(tool::NO_SESSION),
         _ => Ok(()),
     }
 }

@@ -24,7 +24,9 @@ pub struct Forwarding {
 impl Forwarding {
     /// Does for an ordinary child what [`crate::Restored::forward_signals`] does for a restored job.
     pub fn to_child(child: Pid, except: &[c_int]) -> io::Result<Self> {
-        Self::start(child, false, except)
+        // SAFETY: neither call takes a pointer.
+        let detached = unsafe { libc::getsid(child) != libc::getsid(0) };
+        Self::start(child, detached, except)
     }
 
     /// A `detached` root leads a process group that this process's terminal does not reach.

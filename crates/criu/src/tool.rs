@@ -18,6 +18,9 @@ const SETTING: &str = "GPUNAP_CRIU";
 const HOW_TO_GET: &str =
     "install CRIU 4.2 or later, or name it in GPUNAP_CRIU (scripts/get-criu in gpunap's repository fetches one)";
 
+pub(crate) const NO_SESSION: &str =
+    "CRIU cannot save a job whose session id is 0; start the job with `setsid --wait`, or with `gpunap run --to`";
+
 /// A CRIU program of version 4 or later.
 #[derive(Clone, Debug)]
 pub struct Criu {
@@ -78,6 +81,13 @@ impl Criu {
     pub fn check_privileges() -> Result<()> {
         missing_privileges(&procfs::text("/proc/self/status"))
             .map_or(Ok(()), |problem| Err(Error::Unavailable(problem)))
+    }
+
+    /// Checks that a job can be dumped if it stays in this process's session. A session has no id if it began outside
+    /// the pid namespace, or if no ancestor has made one, as under the minimal init of some virtual machines.
+    pub fn check_session() -> Result<()> {
+        // SAFETY: the call takes no pointer.
+        if unsafe { libc::getsid(0) } == 0 { Err(Error::Unavailable(NO_SESSION.into())) } else { Ok(()) }
     }
 
     /// Checks that this process has the privileges, and the kernel the features, that dumps and restores need.
