@@ -71,6 +71,9 @@ impl World {
     fn new(is_gpu: bool, turn: Box<dyn std::any::Any>) -> Self {
         let allowed = !is_gpu || std::env::var_os("GPUNAP_TEST_GPU").is_some_and(|value| value == "1");
         assert!(allowed, "this case uses the real GPU; allow that with GPUNAP_TEST_GPU=1");
+        // Descriptors that the test runner has left open must not reach the jobs: CRIU refuses some kinds.
+        // SAFETY: the call takes plain numbers, and closes nothing in this process.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
         let folder = tempfile::Builder::new().prefix("gpunap-e2e-").tempdir().unwrap();
         let shared = Rc::new(Shared { folder, diary: Diary(Arc::default(), Instant::now()), _turn: turn });
         let world = Self { shared, environment: Vec::new(), is_gpu, has_keeper: true };
