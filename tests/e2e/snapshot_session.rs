@@ -33,7 +33,9 @@ fn a_supervised_job_is_saved_and_restored(world: World) {
 
 fn a_supervised_job_gets_the_terminal_s_signals(world: World) {
     let site = Site::new(world);
-    let line = format!("exec {UNSHARE} \"$COMMAND\" run --to \"$FOLDER\" --sim -- sh -c \"$JOB\"");
+    // A shell cannot trap a signal that the test runner ignores.
+    let line =
+        format!("exec {UNSHARE} env --default-signal=INT \"$COMMAND\" run --to \"$FOLDER\" --sim -- sh -c \"$JOB\"");
     let mut terminal = site.world.bare("script");
     terminal.args(["--quiet", "--return", "--command", &line, "/dev/null"]);
     terminal.env("SHELL", "/bin/sh").env("COMMAND", World::binary()).env("FOLDER", &site.store);

@@ -59,6 +59,9 @@ pub struct Job {
 impl Job {
     /// A job that has not started yet.
     pub fn new() -> Self {
+        // Descriptors that the test runner has left open must not reach the job: CRIU refuses some kinds.
+        // SAFETY: the call takes plain numbers, and closes nothing in this process.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
         let (home, store) = (TempDir::new_in("/var/tmp").unwrap(), TempDir::new().unwrap());
         Self { home, store, original: None, restored: None }
     }
