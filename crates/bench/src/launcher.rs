@@ -222,7 +222,8 @@ impl<'a> Launcher<'a> {
             // A seed of its own would give each process dictionaries that are a little faster or slower.
             command.env("PYTHONHASHSEED", "0");
             for variable in ["VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"] {
-                command.env(variable, rig.path(&format!("cache-{cache}")).join(variable));
+                let fresh = || rig.path(&format!("cache-{cache}")).join(variable).into();
+                command.env(variable, std::env::var_os(variable).unwrap_or_else(fresh));
             }
         } else {
             command.arg("workload");

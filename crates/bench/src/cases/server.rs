@@ -1,15 +1,17 @@
-//! An idle vLLM that has most of the GPU: how soon it leaves, and how soon it answers again.
+//! An idle vLLM: how soon it leaves the GPU and answers again, and whether its own sleep mode still works.
 
 use std::time::Instant;
 
-use super::framework::{idle_cycle, note_moved};
-use super::{Kind, VLLM, each_peer, roles, spread};
+use super::framework::{Reference, idle_cycle, note_moved};
+use super::{Kind, SMALL_VLLM, VLLM, each_peer, roles, spread};
 use crate::Result;
+use crate::cycle::cycle;
 use crate::harness::Bench;
 use crate::launcher::{Role, Spec, Subject};
 use crate::options::Peer::{self, CudaCheckpoint, Framework, Gpunap, InProcess, Tuned};
 use crate::report::Row;
 
+/// With most of the GPU, under each way of parking it.
 pub struct Server;
 
 impl Server {
@@ -60,5 +62,39 @@ impl Kind for Server {
 
     fn run(&self, bench: &mut Bench) {
         each_peer(bench, &Self::peers(bench), "", Self::measure);
+    }
+}
+
+/// vLLM's sleep mode under the preload. Its allocator maps and unmaps GPU memory itself.
+pub struct Sleeper;
+
+impl Sleeper {
+    fn measure(bench: &Bench, subject: &mut Subject, peer: Peer, row: &mut Row) -> Result<()> {
+        bench.step(row, "the undisturbed run");
+        let reference = Reference::take_and_rewind(&mut subject.job, &["work"])?;
+        for steps in [&["sleep", "wake"][..], &["cycle"], &["sleep", "cycle", "wake"]] {
+            bench.step(row, steps.join(", "));
+            for &step in steps {
+                match step {
+                    "cycle" => cycle(bench.rig, subject, peer, &[], row)?,
+                    command => _ = subject.job.ask(command)?,
+                }
+            }
+            reference.check(0, &subject.job.ask("work")?)?;
+            subject.job.ask("rewind")?;
+        }
+        Ok(())
+    }
+}
+
+impl Kind for Sleeper {
+    fn specs(&self, bench: &Bench) -> Result<Vec<Spec>> {
+        let mut spec = SMALL_VLLM.spec(bench, Role::Keeper);
+        spec.args.push("--sleep-mode".into());
+        Ok(vec![spec])
+    }
+
+    fn run(&self, bench: &mut Bench) {
+        each_peer(bench, &[Gpunap], "awake, then asleep", Self::measure);
     }
 }
