@@ -1,12 +1,12 @@
 //! The gate at which the application's CUDA calls wait while its memory is away.
 
-use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use gpunap_engine::host::THREAD_NAME;
 use gpunap_protocol::socket::LOCKED_THREAD;
 
+use crate::local::local;
 use crate::lock;
 
 const CLOSED: u64 = 1 << 63;
@@ -15,10 +15,6 @@ const CLOSED: u64 = 1 << 63;
 static STATE: AtomicU64 = AtomicU64::new(0);
 static WAITING_ROOM: Mutex<()> = Mutex::new(());
 static OPENED: Condvar = Condvar::new();
-
-thread_local! {
-    static INSIDE: Cell<bool> = const { Cell::new(false) };
-}
 
 /// A thread's stay inside the gate.
 pub struct Inside(std::marker::PhantomData<*const ()>);
@@ -29,13 +25,13 @@ pub struct Inside(std::marker::PhantomData<*const ()>);
 /// preload. It is part of that call, which may be gpunap's own.
 #[inline]
 pub fn enter() -> Option<Inside> {
-    if INSIDE.replace(true) {
+    if local().inside.replace(true) {
         return None;
     }
     while STATE.fetch_add(1, Ordering::Acquire) & CLOSED != 0 {
         STATE.fetch_sub(1, Ordering::Release);
         if !wait() {
-            INSIDE.set(false);
+            local().inside.set(false);
             return None;
         }
     }
@@ -60,7 +56,7 @@ impl Drop for Inside {
     #[inline]
     fn drop(&mut self) {
         STATE.fetch_sub(1, Ordering::Release);
-        INSIDE.set(false);
+        local().inside.set(false);
     }
 }
 

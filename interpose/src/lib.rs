@@ -13,6 +13,7 @@ mod fork;
 mod gate;
 mod hooks;
 mod job;
+mod local;
 mod memory;
 mod route;
 mod server;

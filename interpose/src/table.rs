@@ -5,7 +5,7 @@
 
 use crate::dirty::{copies, graphs, handles, images, launches, trust};
 use crate::hooks::{alloc, capture, context, ipc, pointer, share, vmm};
-use crate::route::Class::{After, Before, Gated, Hook, Ungated, Writes, Writing};
+use crate::route::Class::{After, Before, Gated, Hook, Launch, Ungated, Writes, Writing};
 use crate::route::{entry_points, lookup};
 
 /// Calls that never touch the GPU or its memory. They go straight to the driver.
@@ -63,9 +63,9 @@ entry_points! {
     Hook(ipc::close) => cuIpcCloseMemHandle;
 
     Ungated(trust::export_table) => cuGetExportTable;
-    Writing(launches::plain) => cuLaunchKernel cuLaunchKernel_ptsz;
-    Writing(launches::configured) => cuLaunchKernelEx cuLaunchKernelEx_ptsz;
-    Writing(launches::cooperative) => cuLaunchCooperativeKernel cuLaunchCooperativeKernel_ptsz;
+    Launch(launches::plain, 0) => cuLaunchKernel cuLaunchKernel_ptsz;
+    Launch(launches::configured, 1) => cuLaunchKernelEx cuLaunchKernelEx_ptsz;
+    Launch(launches::cooperative, 0) => cuLaunchCooperativeKernel cuLaunchCooperativeKernel_ptsz;
     Writing(launches::on_many_devices) => cuLaunchCooperativeKernelMultiDevice;
     Writing(copies::linear::<2>) =>
         cuMemcpy cuMemcpyAsync cuMemcpyAsync_ptsz cuMemcpyDtoDAsync_v2 cuMemcpyDtoDAsync_v2_ptsz cuMemcpyDtoD_v2

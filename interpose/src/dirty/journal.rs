@@ -4,7 +4,6 @@
 //! with their number. A full page goes to the worker. A thread that finds the worker too far behind folds a page
 //! itself, so nothing is ever dropped.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
 use std::ops::Range;
@@ -18,9 +17,11 @@ use gpunap_shadow::{Tier, Write, limits};
 use super::graphs::Graph;
 use super::handles::{self, Kernel};
 use super::launches::Launch;
+use super::prefetch::{claim, prefetch};
 use super::sieve::{self, Sieve};
 use super::tracker::tracker;
 use super::worker;
+use crate::local::local;
 use crate::lock;
 
 const LANES: usize = 16;
@@ -28,6 +29,7 @@ const PAGE_EVENTS: usize = 1024;
 const PAGE_BYTES: usize = 128 << 10;
 const PAGE_WORDS: usize = 8 << 10;
 const PAGE_NODES: usize = 1024;
+const RECENT: usize = 256;
 
 /// Something that may have written.
 #[derive(Clone)]
@@ -94,16 +96,23 @@ impl Hasher for HandleHasher {
     }
 }
 
-struct Known {
-    kernel: Arc<Kernel>,
-    /// A copy of the kernel's, which spares a launch a look at that.
-    sieve: Option<Sieve>,
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Recent(Option<(Handle, Sieve)>);
+
+#[inline]
+fn place_in_recent(handle: Handle) -> usize {
+    let mut hasher = HandleHasher::default();
+    hasher.write_usize(handle);
+    hasher.finish() as usize % RECENT
 }
 
 struct Lane {
     page: Page,
     /// The kernels that have been launched through it since the last unload.
-    kernels: HashMap<Handle, Known, BuildHasherDefault<HandleHasher>>,
+    kernels: HashMap<Handle, Arc<Kernel>, BuildHasherDefault<HandleHasher>>,
+    /// Copies of their sieves, at places that can be prefetched. Empty until there is one.
+    recent: Vec<Recent>,
 }
 
 #[repr(align(128))]
@@ -113,24 +122,26 @@ static ALL: [Apart; LANES] = [const {
     Apart(Mutex::new(Lane {
         page: Page { events: Vec::new(), bytes: Vec::new(), sifted: Vec::new(), nodes: 0 },
         kernels: HashMap::with_hasher(BuildHasherDefault::new()),
+        recent: Vec::new(),
     }))
 }; LANES];
 
 /// This thread's lane, with room for one event.
-#[inline]
+#[inline(always)]
 fn lane() -> MutexGuard<'static, Lane> {
+    let own = ALL.get(local().lane.get().wrapping_sub(1)).and_then(|lane| lane.0.try_lock().ok());
+    own.filter(|lane| lane.page.has_room()).unwrap_or_else(make_room)
+}
+
+#[cold]
+fn make_room() -> MutexGuard<'static, Lane> {
     static DEALT: AtomicUsize = AtomicUsize::new(0);
-    thread_local! {
-        static OWN: Cell<usize> = const { Cell::new(LANES) };
+    let own = &local().lane;
+    if own.get() == 0 {
+        own.set(1 + DEALT.fetch_add(1, Ordering::Relaxed) % LANES);
     }
-    let index = OWN.with(|own| {
-        if own.get() == LANES {
-            own.set(DEALT.fetch_add(1, Ordering::Relaxed) % LANES);
-        }
-        own.get()
-    });
     loop {
-        let mut lane = lock(&ALL[index].0);
+        let mut lane = lock(&ALL[own.get() - 1].0);
         if lane.page.has_room() || worker::exchange(&mut lane.page) {
             return lane;
         }
@@ -150,52 +161,72 @@ pub fn note(event: Event) {
     page.events.push(event);
 }
 
+/// Starts to fetch what noting a launch of `function` will touch, so that it arrives while the driver works.
+#[inline(always)]
+pub fn expect_launch(function: Handle) {
+    let [lane, recent, end] = local().traces.get();
+    prefetch(lane, 3);
+    prefetch(recent.wrapping_add(place_in_recent(function) * size_of::<Recent>()), 1);
+    claim(end);
+}
+
 /// Notes a launch.
 ///
 /// # Safety
 /// The driver must have accepted it, in a call that has not returned to the application yet.
-#[inline]
+#[inline(always)]
 pub unsafe fn note_launch(launch: &Launch) {
     let mut own = lane();
+    let Lane { page, recent, .. } = &mut *own;
+    let is_sifted = match recent.get(place_in_recent(launch.function)) {
+        // SAFETY: the caller vouches for the launch, and this is its kernel's sieve.
+        Some(Recent(Some((handle, sieve)))) if *handle == launch.function => unsafe {
+            sieve.note(launch, &mut page.sifted)
+        },
+        _ => false,
+    };
+    let traces = [&raw const *page as usize, recent.as_ptr() as usize, page.sifted.as_ptr_range().end as usize];
+    local().traces.set(traces);
+    if !is_sifted {
+        // SAFETY: the caller vouches for the launch.
+        unsafe { look_up_and_note(launch, own) };
+    }
+}
+
+/// # Safety
+/// As for [`note_launch`].
+#[inline(never)]
+unsafe fn look_up_and_note(launch: &Launch, mut own: MutexGuard<'static, Lane>) {
     loop {
-        let Lane { page, kernels } = &mut *own;
-        match kernels.get_mut(&launch.function) {
-            Some(Known { sieve: Some(sieve), .. }) if launch.pointers != 0 => {
+        let Lane { page, kernels, recent } = &mut *own;
+        if let Some(kernel) = kernels.get(&launch.function) {
+            if let Some(&Some(sieve)) = kernel.sieve.get() {
+                recent.resize(RECENT, Recent(None));
+                recent[place_in_recent(launch.function)] = Recent(Some((launch.function, sieve)));
                 // SAFETY: the caller vouches for the launch, and this is its kernel's sieve.
-                unsafe { sieve.note(launch.pointers, &mut page.sifted) };
-                return claim_ahead(&page.sifted);
+                if unsafe { sieve.note(launch, &mut page.sifted) } {
+                    return;
+                }
             }
-            Some(Known { kernel, sieve }) => {
-                *sieve = kernel.sieve.get().copied().flatten();
-                // SAFETY: the caller vouches for the launch, and this is its kernel.
-                page.events.push(unsafe { launch.event(kernel, &mut page.bytes) });
-                claim_ahead(&page.events);
-                return claim_ahead(&page.bytes);
-            }
-            None => {}
+            // SAFETY: the caller vouches for the launch, and this is its kernel.
+            page.events.push(unsafe { launch.event(kernel, &mut page.bytes) });
+            claim(page.events.as_ptr_range().end as usize + 64);
+            return claim(page.bytes.as_ptr_range().end as usize + 64);
         }
         drop(own);
         // SAFETY: the driver has accepted the handle.
         let kernel = unsafe { handles::kernel(launch.function) };
         own = lane();
-        own.kernels.insert(launch.function, Known { kernel, sieve: None });
+        own.kernels.insert(launch.function, kernel);
     }
-}
-
-/// Fetches the cache lines that a list will grow into. The worker's core read them last, and unlocking the lane would
-/// otherwise wait for them.
-#[inline]
-fn claim_ahead<T>(list: &[T]) {
-    let end = list.as_ptr_range().end as usize;
-    // SAFETY: a prefetch neither faults nor changes anything, whatever the address.
-    unsafe {
-        std::arch::asm!("prefetchw [{0} + 64]", "prefetchw [{0} + 128]", in(reg) end, options(nostack, preserves_flags))
-    };
 }
 
 /// Has every lane look its kernels up again.
 pub fn forget_kernels() {
-    ALL.iter().for_each(|lane| lock(&lane.0).kernels.clear());
+    for mut lane in ALL.iter().map(|lane| lock(&lane.0)) {
+        lane.kernels.clear();
+        lane.recent.clear();
+    }
 }
 
 /// Folds everything that was noted before this call.

@@ -77,7 +77,11 @@ impl Launch {
     }
 
     /// The buffer that `extra` names, and its size.
-    unsafe fn packed(&self) -> Option<(u64, usize)> {
+    ///
+    /// # Safety
+    /// As for [`Self::event`].
+    #[inline]
+    pub(super) unsafe fn packed(&self) -> Option<(u64, usize)> {
         const END: u64 = 0;
         const BUFFER: u64 = 1;
         const SIZE: u64 = 2;
@@ -98,7 +102,7 @@ impl Launch {
 }
 
 /// Notes a call that begins `(function, grid x, y, z, block x, y, z, shared bytes, stream, kernelParams)`.
-#[inline]
+#[inline(always)]
 unsafe fn in_arguments(call: &Call, has_extra: bool) {
     let ([function, x, y, z, block_x, block_y], [block_z, _, _, pointers, extra, ..]) = (call.args(), call.stack());
     let (grid, block) = ([x, y, z].map(|n| n as u32), [block_x, block_y, block_z].map(|n| n as u32));

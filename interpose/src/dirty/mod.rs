@@ -17,6 +17,7 @@ pub mod handles;
 pub mod images;
 mod journal;
 pub mod launches;
+mod prefetch;
 mod sieve;
 mod tracker;
 pub mod trust;
@@ -52,11 +53,21 @@ fn is_on() -> bool {
 ///
 /// # Safety
 /// The table must pair `observer` with this call.
-#[inline]
+#[inline(always)]
 pub unsafe fn observe(observer: unsafe fn(&Call), call: &Call) {
     // SAFETY: the caller vouches for the pair.
     if is_on() && std::panic::catch_unwind(|| unsafe { observer(call) }).is_err() {
         trust::lose("tracking has met an internal error");
+    }
+}
+
+/// Prepares for showing a launch of `function` to `observer`.
+#[inline(always)]
+pub fn expect_launch(observer: unsafe fn(&Call), function: u64) {
+    if is_on() {
+        prefetch::prefetch_code(observer as usize);
+        sieve::expect();
+        journal::expect_launch(function as _);
     }
 }
 

@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use gpunap_shadow::Tier;
 
+use super::launches::Launch;
+use super::prefetch::{prefetch, prefetch_code};
 use super::read;
 
 /// The most words that one launch adds to a page.
@@ -25,6 +27,13 @@ static LAST: AtomicU64 = AtomicU64::new(0);
 pub fn widen(range: Range<u64>) {
     FIRST.fetch_min(range.start, Relaxed);
     LAST.fetch_max(range.end.saturating_sub(1), Relaxed);
+}
+
+/// Starts to fetch what every [`Sieve::note`] needs.
+#[inline(always)]
+pub fn expect() {
+    prefetch_code(Span::sift as *const () as usize);
+    prefetch(&raw const FIRST as usize, 1);
 }
 
 /// The addresses that may be in a mapping.
@@ -48,10 +57,10 @@ impl Span {
     }
 
     /// Appends those of `words` that it holds.
-    #[inline]
+    #[inline(never)]
     fn sift(self, words: &[[u8; 8]], kept: &mut Vec<u64>) {
         let mut keep = |words: &[[u8; 8]]| {
-            words.iter().map(|&word| u64::from_ne_bytes(word)).filter(|&it| self.holds(it)).for_each(|it| kept.push(it))
+            kept.extend(words.iter().map(|&word| u64::from_ne_bytes(word)).filter(|&word| self.holds(word)));
         };
         let (blocks, rest) = words.as_chunks::<BLOCK>();
         for block in blocks {
@@ -74,6 +83,8 @@ pub struct Sieve {
     words: u64,
     /// The index and the number of words of each longer one.
     structs: [(u16, u16); STRUCTS],
+    /// How many words hold all those when the parameters come packed.
+    packed: usize,
 }
 
 /// A launch that has been through a [`Sieve`].
@@ -87,42 +98,53 @@ impl Sieve {
     /// For a kernel whose launches all have `tier` and count in `row`. `None` if it has too many parameters.
     pub fn new(row: usize, tier: Tier, params: impl Iterator<Item = Range<usize>>) -> Option<Self> {
         let header = u64::from(u32::try_from(row).ok()?) << 32 | u64::from(tier == Tier::Unknown) << 31;
-        let mut sieve = Self { header, words: 0, structs: [(0, 0); STRUCTS] };
-        let (mut structs, mut total) = (sieve.structs.iter_mut(), 1);
+        let mut sieve = Self { header, words: 0, structs: [(0, 0); STRUCTS], packed: 0 };
+        let (mut structs, mut total) = (sieve.structs.iter_mut(), 0);
         // What holds a pointer is aligned like one. An unknown launch marks nothing in particular.
         for (index, param) in (0..).zip(params).filter(|(_, it)| tier == Tier::Guessed && it.start % 8 == 0) {
             total += param.len() / 8;
+            sieve.packed = sieve.packed.max(param.end / 8);
             match param.len() / 8 {
                 0 => {}
                 1 => sieve.words |= 1u64.checked_shl(index)?,
                 words => *structs.next()? = (index.try_into().ok()?, words.try_into().ok()?),
             }
         }
-        (total <= MOST_WORDS).then_some(sieve)
+        (total.max(sieve.packed) < MOST_WORDS).then_some(sieve)
     }
 
-    /// Appends a launch to `page`, given its `kernelParams`.
+    /// Appends a launch to `page`, unless its parameters cannot be found.
     ///
     /// # Safety
-    /// The driver must have accepted them for this kernel, and they must still be valid.
-    #[inline]
-    pub unsafe fn note(&self, pointers: u64, page: &mut Vec<u64>) {
+    /// The driver must have accepted it as one of this kernel, and its pointers must still be valid.
+    #[inline(always)]
+    pub unsafe fn note(&self, launch: &Launch, page: &mut Vec<u64>) -> bool {
         let (span, start, mut words) = (Span::now(), page.len(), self.words);
-        page.push(self.header);
-        // SAFETY: the driver has read a pointer for each parameter, and that parameter's size from it.
+        // SAFETY: the driver has read a pointer for each parameter and that parameter's size from it, or else as much
+        // of the packed buffer as that has.
         unsafe {
-            let param = |index: u32| Some(read::<u64>(pointers + 8 * u64::from(index))).filter(|&from| from != 0);
-            while words != 0 {
-                page.extend(param(words.trailing_zeros()).map(|from| read(from)).filter(|&word| span.holds(word)));
-                words &= words - 1;
-            }
-            for &(index, count) in self.structs.iter().take_while(|&&(_, count)| count > 0) {
-                if let Some(from) = param(index.into()) {
-                    span.sift(std::slice::from_raw_parts(from as *const [u8; 8], count.into()), page);
+            let from_memory = |from: u64, count| std::slice::from_raw_parts(from as *const [u8; 8], count);
+            if launch.pointers == 0 {
+                let Some((buffer, size)) = launch.packed() else { return false };
+                page.push(self.header);
+                span.sift(from_memory(buffer, self.packed.min(size / 8)), page);
+            } else {
+                page.push(self.header);
+                let param =
+                    |index: u32| Some(read::<u64>(launch.pointers + 8 * u64::from(index))).filter(|&it| it != 0);
+                while words != 0 {
+                    page.extend(param(words.trailing_zeros()).map(|from| read(from)).filter(|&word| span.holds(word)));
+                    words &= words - 1;
+                }
+                for &(index, count) in self.structs.iter().take_while(|&&(_, count)| count > 0) {
+                    if let Some(from) = param(index.into()) {
+                        span.sift(from_memory(from, count.into()), page);
+                    }
                 }
             }
         }
         page[start] |= (page.len() - start - 1) as u64;
+        true
     }
 }
 

@@ -30,6 +30,8 @@ pub enum Class {
     Writes,
     /// It waits at the gate, and if it succeeds, dirty tracking reads from its arguments what it writes.
     Writing(unsafe fn(&Call)),
+    /// The same for a launch, whose function is the argument with this index.
+    Launch(unsafe fn(&Call), u8),
     /// It waits at the gate, and dirty tracking is told before it is made.
     Before(unsafe fn(&Call)),
     /// It waits at the gate, and dirty tracking is told if it succeeds.
@@ -182,13 +184,17 @@ unsafe extern "C" fn dispatch(arguments: &Arguments, number: u32) -> i32 {
 unsafe fn forward_observed(call: &Call, class: Class) -> i32 {
     // SAFETY: the caller vouches for the pair.
     let observe = |observer| unsafe { dirty::observe(observer, call) };
-    if let Class::Before(observer) = class {
-        observe(observer);
+    match class {
+        Class::Before(observer) => observe(observer),
+        Class::Launch(observer, index) => dirty::expect_launch(observer, call.args::<2>()[usize::from(index != 0)]),
+        _ => {}
     }
     let result = call.forward();
     match class {
-        Class::Writing(observer) | Class::After(observer) if result == code::SUCCESS => observe(observer),
-        Class::Writing(_) => observe(dirty::failed),
+        Class::Writing(observer) | Class::Launch(observer, _) | Class::After(observer) if result == code::SUCCESS => {
+            observe(observer)
+        }
+        Class::Writing(_) | Class::Launch(..) => observe(dirty::failed),
         Class::Writes => observe(dirty::unmodelled),
         _ => {}
     }
