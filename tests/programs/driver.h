@@ -29,7 +29,7 @@ int cuMemGetInfo_v2(size_t *, size_t *), cuMemAlloc_v2(Address *, size_t), cuMem
 int cuMemAllocPitch_v2(Address *, size_t *, size_t, size_t, unsigned), cuMemAllocManaged(Address *, size_t, unsigned);
 int cuMemAllocAsync(Address *, size_t, Handle), cuMemFreeAsync(Address, Handle);
 int cuMemPoolCreate(Handle *, const void *), cuMemAllocFromPoolAsync(Address *, size_t, Handle, Handle);
-int cuMemPoolExportPointer(IpcHandle *, Address);
+int cuMemPoolExportToShareableHandle(void *, Handle, int, uint64_t), cuMemPoolExportPointer(IpcHandle *, Address);
 int cuMemHostAlloc(void **, size_t, unsigned), cuMemFreeHost(void *), cuMemHostRegister_v2(void *, size_t, unsigned);
 int cuMemHostGetDevicePointer_v2(Address *, void *, unsigned);
 int cuMemGetAddressRange_v2(Address *, size_t *, Address), cuPointerGetAttribute(void *, int, Address);

@@ -14,7 +14,7 @@
  *   unmap B, map B, remap B, handle B    for VMM: see the functions below
  *   export B, open B SIZE HANDLE   CUDA IPC; `free` closes
  *   dma-buf B                      exports it as for a network card
- *   shareable-pool                 later `pool` buffers come from one that can be shared; `export` exports those too
+ *   shareable-pool                 later `pool` buffers come from one that is shared; `export` exports those too
  *   dead B OFFSET SIZE, withdraw   gpunap.h; they answer with its result
  *   churn THREADS, rounds, calm    threads that allocate, launch, check and free; the fewest rounds that one has made
  *   rank N PAUSE_US FILE           a thread whose GPU work waits for that of rank 1 - N, step by step
@@ -335,7 +335,9 @@ static void obey_on(struct Buffer *buffer, const char *name, uint64_t a, uint64_
         for (int i = 0; i < 64; i++) sprintf(answer + 3 + 2 * i, "%02x", handle.bytes[i]);
     } else if (IS("shareable-pool")) {
         struct { Properties first; unsigned char rest[56]; } properties = {{1, 1, {1, device}}};
+        int descriptor;
         MUST(cuMemPoolCreate(&pool, &properties));
+        MUST(cuMemPoolExportToShareableHandle(&descriptor, pool, 1, 0));
     } else if (IS("dma-buf")) {
         int descriptor;
         MUST(cuMemGetHandleForAddressRange(&descriptor, buffer->address, buffer->size, 1, 0));

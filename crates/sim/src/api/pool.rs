@@ -1,8 +1,8 @@
 //! Stream-ordered allocation. A pool never caches what is freed.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::abi::{In, Out, entry_points};
 use crate::block::Block;
@@ -32,6 +32,7 @@ struct Pool {
     device: usize,
     is_default: bool,
     is_shareable: bool,
+    is_exported: AtomicBool,
     threshold: AtomicU64,
 }
 
@@ -119,11 +120,19 @@ entry_points! {
         POOLS.remove(pool).map(drop)
     }
 
+    // The descriptor is good for nothing but closing.
+    fn cuMemPoolExportToShareableHandle @ 11020: (out: Out<i32>, pool: Handle, kind: u32, flags: u64) {
+        let pool = get(pool)?;
+        valid(pool.is_shareable && kind == 1 && flags == 0)?;
+        pool.is_exported.store(true, SeqCst);
+        out.set_with(|| Ok(std::os::fd::IntoRawFd::into_raw_fd(std::fs::File::open("/dev/null")?)))
+    }
+
     fn cuMemPoolExportPointer @ 11020: (out: Out<[u64; 8]>, address: u64) {
         let Kind::Pool { pool, freed: false, .. } = space().starting_at(address)?.kind else {
             return Err(INVALID_VALUE);
         };
-        valid(get(pool)?.is_shareable)?;
+        valid(get(pool)?.is_exported.load(SeqCst))?;
         out.set([address; 8])
     }
 
