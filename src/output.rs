@@ -129,6 +129,7 @@ impl Serialize for Account {
             "copy_seconds": transfer.seconds,
             "gb_per_s": self.gb_per_s(),
             "keeper": reports().any(|report| report.keeper),
+            "context_stays": reports().any(|report| report.context_stays),
             "driver_staging_bytes": reports().map(|report| report.driver_staging_bytes).sum::<u64>(),
             "phases": self.all_phases(),
             "processes": self.reports.iter().map(with_pid).collect::<Vec<_>>(),
@@ -164,6 +165,9 @@ impl Display for Account {
         ];
         for (bytes, what) in parts.into_iter().filter(|(bytes, _)| *bytes > 0) {
             write!(f, ", {} {what}", Bytes(bytes))?;
+        }
+        for (pid, _) in self.reports.iter().filter(|(_, report)| report.context_stays) {
+            write!(f, "\n  process {pid} keeps its context on the GPU: the driver refuses one that has been profiled")?;
         }
         if self.simulated { Ok(()) } else { write!(f, "\n  {}", phases_line(&self.all_phases())) }
     }

@@ -17,6 +17,7 @@ class Transfer:
     unchanged_bytes: int
     checked_bytes: int
     gb_per_s: float | None
+    context_stays: bool
     raw: dict[str, Any] = field(repr=False, compare=False)
 
 

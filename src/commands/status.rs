@@ -121,6 +121,9 @@ impl fmt::Display for Overview {
                     "\nProcess {pid} is held by cuda-checkpoint, whose actions restore and unlock bring it back."
                 )?;
             }
+            if status.context_stays {
+                write!(f, "\nProcess {pid} has given up its buffers, and keeps its context on the GPU.")?;
+            }
             if let Some(cause) = &status.stalled {
                 write!(f, "\nProcess {pid} keeps trying to load its buffers: {cause}.")?;
             }

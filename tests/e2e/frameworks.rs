@@ -29,9 +29,8 @@ fn torch_profiler(world: World) {
     interrupt(&world, "profiler", 1);
 }
 
-/// PyTorch leaves CUPTI attached after a trace unless it is told otherwise.
 fn torch_profiler_between_traces(world: World) {
-    interrupt(&world.with("TEARDOWN_CUPTI", "1"), "traces", 1);
+    interrupt(&world, "traces", 1);
 }
 
 fn torch_graphs_on_expandable_segments(world: World) {
@@ -55,7 +54,9 @@ fn interrupt(world: &World, name: &str, processes: usize) {
     assert!(number(&status, "tracked_bytes") + number(&status, "driver_bytes") >= 32 * MIB, "{status}");
     let report = job.suspend("--timeout 20s");
     assert_eq!(report["processes"].as_array().unwrap().len(), processes);
-    assert!(!world.gpu_users().contains(&job.pid));
+    let is_profiled = ["profiler", "traces"].contains(&name);
+    assert_eq!(report["context_stays"], is_profiled);
+    assert_eq!(world.gpu_users().contains(&job.pid), is_profiled);
     job.resume("--check");
     assert_eq!(job.ask("end"), "ok");
     assert!(job.finish().success());

@@ -21,6 +21,7 @@ mod incremental;
 mod ipc;
 mod jobs;
 mod launch;
+mod profiler;
 mod routing;
 mod sharing;
 mod shortage;

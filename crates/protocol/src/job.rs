@@ -170,6 +170,8 @@ pub struct Status {
     pub sharing: Sharing,
     /// Why it has not got its buffers back since `cuda-checkpoint` unlocked it. It keeps trying.
     pub stalled: Option<Failure>,
+    /// Whether it is suspended with only its buffers off the GPU.
+    pub context_stays: bool,
     /// While it is off the GPU, what it needs to come back.
     pub needs: Vec<Need>,
     /// The name of its keeper, if it was given one.
@@ -254,6 +256,8 @@ pub struct Report {
     pub keeper: bool,
     /// The host memory that the driver took for its own state.
     pub driver_staging_bytes: u64,
+    /// Whether the driver has refused its checkpoint, so that only the buffers have left the GPU.
+    pub context_stays: bool,
     /// The steps, in order.
     pub phases: Vec<Phase>,
 }

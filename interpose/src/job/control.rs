@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use gpunap_driver::{Context, Device, Process, ProcessState, Uuid, attribute, code};
-use gpunap_protocol::{Kind, Result};
+use gpunap_protocol::{Failure, Kind, Result};
 
 use super::staging;
 
 /// The GPU is idle by then, so the driver's lock has nothing to wait for.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 const LOST: &str = "the driver has lost the process's GPU state";
+const PROFILED: &str = "the driver refuses a process that has ever been profiled, as by torch.profiler";
 
 /// Where the driver has this process. Both directions pick up wherever an earlier attempt stopped.
 pub struct Control {
@@ -87,7 +88,8 @@ impl Control {
     /// Takes the process off the GPU.
     pub fn leave(&mut self) -> Result<()> {
         if self.state == ProcessState::Running {
-            self.step(Process::this().lock(LOCK_TIMEOUT), ProcessState::Locked).map_err(explain_refusal)?;
+            self.step(Process::this().lock(LOCK_TIMEOUT), ProcessState::Locked)
+                .map_err(|failure| if self.blames_profiler(&failure) { failure.and(PROFILED) } else { failure })?;
         }
         if self.state == ProcessState::Locked && !self.stop_at_lock {
             let outcome;
@@ -95,6 +97,13 @@ impl Control {
             self.step(outcome, ProcessState::Checkpointed)?;
         }
         Ok(())
+    }
+
+    /// Whether [`Self::leave`] has failed as it does for the rest of a process's life once CUPTI has traced it.
+    /// Detaching CUPTI does not help.
+    pub fn blames_profiler(&self, failure: &Failure) -> bool {
+        let has_cupti = |maps: Vec<u8>| String::from_utf8_lossy(&maps).contains("/libcupti");
+        failure.kind == Kind::Unsupported && self.is_running() && std::fs::read("/proc/self/maps").is_ok_and(has_cupti)
     }
 
     /// Notes that the process has been unlocked from outside.
@@ -120,12 +129,5 @@ impl Control {
     fn step(&mut self, outcome: gpunap_driver::Result<()>, next: ProcessState) -> Result<()> {
         self.state = if outcome.is_ok() { next } else { Process::this().state().unwrap_or(self.state) };
         Ok(outcome?)
-    }
-}
-
-fn explain_refusal(failure: gpunap_protocol::Failure) -> gpunap_protocol::Failure {
-    match failure.kind {
-        Kind::Unsupported => failure.and("the driver refuses a process that a profiler has attached to"),
-        _ => failure,
     }
 }

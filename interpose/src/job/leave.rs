@@ -24,6 +24,8 @@ pub(super) struct Plan<'a> {
     /// Where the data goes, if not into memory.
     pub folder: Option<BorrowedFd<'a>>,
     pub hand_off: bool,
+    /// Whether it will do that only the buffers leave, if a profiler has ruled the driver's checkpoint out.
+    pub context_may_stay: bool,
 }
 
 impl Machine {
@@ -40,7 +42,7 @@ impl Machine {
             (true, true) => Method::ScanAndCopyAll,
         };
         let keeper = status::board().keeper.clone().filter(|_| folder.is_none());
-        let mut plan = Plan { method, keeper, folder, hand_off: options.hand_off };
+        let mut plan = Plan { method, keeper, folder, hand_off: options.hand_off, context_may_stay: true };
         let report = loop {
             status::set_state(State::Suspending);
             let mut keeper_failed = false;
@@ -100,7 +102,7 @@ impl Machine {
         let mut report = Report::default();
         let left = host::catch(|| {
             timed(&mut report, "shrink stacks", || self.shrink_stacks(false));
-            self.vacate_and_leave(memory, &mut report)
+            self.vacate_and_leave(memory, false, &mut report)
         });
         // If the caller is gone, it may never have had the descriptors.
         let tell = |()| channel.send(&Ok::<_, Failure>(Parked { report, needs: self.needs_of_copy(memory) }));
@@ -179,7 +181,7 @@ impl Machine {
         let (left, finished) = beside_keepers(&channels, &mut report, |report, saved| {
             timed(report, "shrink stacks", || self.shrink_stacks(plan.hand_off));
             self.save_here(memory, orders.into_iter().collect(), plan.folder, report)?;
-            self.vacate_and_leave(memory, report)?;
+            self.vacate_and_leave(memory, plan.context_may_stay, report)?;
             if plan.hand_off {
                 timed(report, "hand off", || self.release(memory, &kept, saved));
             }
@@ -240,7 +242,7 @@ impl Machine {
         }
     }
 
-    fn vacate_and_leave(&mut self, memory: &mut Memory, report: &mut Report) -> Result<()> {
+    fn vacate_and_leave(&mut self, memory: &mut Memory, context_may_stay: bool, report: &mut Report) -> Result<()> {
         let (staged, available) = (status::board().driver_bytes, host::available());
         if staged > available.saturating_sub(staged.min(MARGIN)) {
             let (staged, available) = (Bytes(staged), Bytes(available));
@@ -250,8 +252,11 @@ impl Machine {
         // Again, since borrowers ask for their buffers as they prepare.
         memory.await_borrowers();
         timed(report, "unmap", || residence::vacate(memory, self.shelved()))?;
-        timed(report, "driver checkpoint", || self.control.leave())?;
-        report.driver_staging_bytes = self.control.staging_bytes;
+        match timed(report, "driver checkpoint", || self.control.leave()) {
+            Ok(()) => report.driver_staging_bytes = self.control.staging_bytes,
+            Err(failure) if context_may_stay && self.control.blames_profiler(&failure) => report.context_stays = true,
+            Err(failure) => return Err(failure),
+        }
         Ok(())
     }
 
@@ -272,6 +277,7 @@ impl Machine {
     pub(super) fn settle(&self, memory: &Memory, state: State) {
         status::board().needs = self.needs(memory);
         status::set_state(state);
+        status::board().context_stays = state == State::Suspended && self.control.is_running();
     }
 
     /// What a restored copy needs. It starts with no buffer on the GPU.

@@ -38,7 +38,8 @@ pub fn state() -> State {
 /// Notes a new state.
 pub fn set_state(state: State) {
     PROGRESS.store(0, Ordering::Relaxed);
-    board().state = state;
+    let mut board = board();
+    (board.state, board.context_stays) = (state, false);
 }
 
 /// Notes that more bytes have been dealt with.
