@@ -167,7 +167,10 @@ impl Display for Account {
             write!(f, ", {} {what}", Bytes(bytes))?;
         }
         for (pid, _) in self.reports.iter().filter(|(_, report)| report.context_stays) {
-            write!(f, "\n  process {pid} keeps its context on the GPU: the driver refuses one that has been profiled")?;
+            write!(
+                f,
+                "\n  process {pid} keeps its context on the GPU: the driver refused it, as it does after profiling"
+            )?;
         }
         if self.simulated { Ok(()) } else { write!(f, "\n  {}", phases_line(&self.all_phases())) }
     }

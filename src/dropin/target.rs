@@ -94,14 +94,16 @@ impl Target {
 
     pub fn toggle(&self, timeout: Duration, device_map: &[(Uuid, Uuid)]) -> Outcome<()> {
         match self.state()? {
-            ProcessState::Running => {
-                self.lock(timeout)?;
-                self.checkpoint().inspect_err(|_| _ = self.unlock())
-            }
-            ProcessState::Checkpointed if device_map.is_empty() && self.own_state() == Some(State::Suspended) => {
+            ProcessState::Running | ProcessState::Checkpointed
+                if device_map.is_empty() && self.own_state() == Some(State::Suspended) =>
+            {
                 let resumed =
                     crate::commands::resume::resume(self.pid, ResumeOptions::default(), Instant::now(), Duration::ZERO);
                 Ok(resumed.map(drop)?)
+            }
+            ProcessState::Running => {
+                self.lock(timeout)?;
+                self.checkpoint().inspect_err(|_| _ = self.unlock())
             }
             ProcessState::Checkpointed => {
                 self.restore(device_map)?;

@@ -66,7 +66,7 @@ pub fn check<'a>(needs: impl Iterator<Item = &'a Need>, simulated: bool) -> Resu
     let mut sums: BTreeMap<&str, (u64, bool)> = BTreeMap::new();
     for need in needs {
         let (bytes, has_left) = sums.entry(&need.gpu).or_default();
-        *bytes += need.tracked_bytes + need.driver_bytes;
+        *bytes += need.tracked_bytes + need.driver_bytes + need.stack_bytes;
         *has_left |= need.driver_bytes > 0;
     }
     sums.into_iter().try_for_each(|(gpu, (needed, has_left))| match free_memory(gpu, simulated) {

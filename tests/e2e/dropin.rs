@@ -33,7 +33,7 @@ fn command(world: &World, words: &str) -> Command {
     command
 }
 
-fn call(world: &World, words: &str, pid: u32) -> Outcome {
+pub fn call(world: &World, words: &str, pid: u32) -> Outcome {
     world.run(&mut command(world, &format!("{words} --pid {pid}")))
 }
 

@@ -57,6 +57,9 @@ fn interrupt(world: &World, name: &str, processes: usize) {
     let is_profiled = ["profiler", "traces"].contains(&name);
     assert_eq!(report["context_stays"], is_profiled);
     assert_eq!(world.gpu_users().contains(&job.pid), is_profiled);
+    if is_profiled {
+        assert!(job.status()["needs"][0]["stack_bytes"].as_u64() > Some(0), "a resume needs room for the stacks");
+    }
     job.resume("--check");
     assert_eq!(job.ask("end"), "ok");
     assert!(job.finish().success());

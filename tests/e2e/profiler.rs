@@ -2,6 +2,7 @@
 
 use gpunap_simctl::{Armed, Fault, used_bytes};
 
+use crate::dropin;
 use crate::support::{Job, MIB, World, eventually, exit, programs};
 
 cases! {
@@ -37,6 +38,8 @@ fn a_profiled_job_gives_up_its_buffers(world: World) {
     }
     assert!(job.gpunap("suspend").ok().contains("keeps its context on the GPU"));
     assert!(job.gpunap("status").ok().contains("keeps its context on the GPU"));
+    dropin::call(&world, "--toggle", job.pid).ok();
+    job.verify();
 }
 
 fn a_refusal_without_a_profiler_leaves_the_job_running(world: World) {

@@ -192,6 +192,8 @@ pub struct Need {
     pub tracked_bytes: u64,
     /// For the driver's state, by estimate.
     pub driver_bytes: u64,
+    /// For the thread stacks of contexts that are on the GPU. Those of the others are among `driver_bytes`.
+    pub stack_bytes: u64,
     /// Whether a keeper has the data, and so will secure the memory.
     pub kept: bool,
 }

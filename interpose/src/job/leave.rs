@@ -276,8 +276,8 @@ impl Machine {
     /// Notes a state in which the process is off the GPU.
     pub(super) fn settle(&self, memory: &Memory, state: State) {
         status::board().needs = self.needs(memory);
-        status::set_state(state);
-        status::board().context_stays = state == State::Suspended && self.control.is_running();
+        let has_left = memory.own().all(|(_, it)| it.physical.is_none() && it.descriptor.is_none());
+        status::set_state_with(state, state == State::Suspended && self.control.is_running() && has_left);
     }
 
     /// What a restored copy needs. It starts with no buffer on the GPU.
@@ -302,6 +302,7 @@ impl Machine {
             model: gpu.model.clone(),
             tracked_bytes: absent().filter(|buffer| buffer.device == gpu.device).map(|buffer| buffer.size).sum(),
             driver_bytes: if self.control.is_running() { 0 } else { of_driver(gpu) },
+            stack_bytes: if self.control.is_running() { gpu.stack_bytes } else { 0 },
             kept: gpu.is_kept(memory),
         };
         self.gpus.iter().map(need).collect()

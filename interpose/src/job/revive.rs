@@ -147,8 +147,7 @@ impl Machine {
         for ((index, gpu), need) in self.gpus.iter().enumerate().zip(self.needs(memory)) {
             let is_vacant = memory.own_on(gpu.device).all(|buffer| buffer.physical.is_none());
             let Some(order) = gpu.shelved.clone().filter(|_| need.kept && is_vacant) else { continue };
-            let stacks = if vacating.is_some() { gpu.stack_bytes } else { 0 };
-            let headroom = if options.force { 0 } else { need.driver_bytes + stacks };
+            let headroom = if options.force { 0 } else { need.driver_bytes + need.stack_bytes };
             let request = Request::Load { order, headroom, check: options.check };
             match timed(report, "secure memory", || gpu.fetch(&keeper, memory, &request, vacating)) {
                 Ok(channel) => channels.push((index, channel)),

@@ -37,9 +37,14 @@ pub fn state() -> State {
 
 /// Notes a new state.
 pub fn set_state(state: State) {
+    set_state_with(state, false);
+}
+
+/// [`set_state`], with whether only the buffers are off the GPU.
+pub fn set_state_with(state: State, context_stays: bool) {
     PROGRESS.store(0, Ordering::Relaxed);
     let mut board = board();
-    (board.state, board.context_stays) = (state, false);
+    (board.state, board.context_stays) = (state, context_stays);
 }
 
 /// Notes that more bytes have been dealt with.
