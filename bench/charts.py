@@ -91,24 +91,31 @@ def phase_times(row: Row, key: str) -> dict[str, float]:
     return {name: statistics.median(each) for name, each in times.items()}
 
 
+def next_colour(taken: dict[str, Any]) -> Any:
+    """The ten strong colours, and then their pale twins."""
+    turn, place = divmod(len(taken) % 20, 10)
+    return matplotlib.colormaps["tab20"](2 * place + turn)
+
+
 def phases(_: Row, rows: list[Row]) -> Any:
     rows = [row for row in rows if row["peer"] == "gpunap" and not row["variant"] and row["case"] != "sizes"]
     if not rows:
         return None
     figure, panels = plt.subplots(1, 2, figsize=(11, 2.6 + 0.35 * len(rows)), sharey=True, sharex=True)
     places = range(len(rows))
-    colours: dict[str, str] = {}
+    colours: dict[str, Any] = {}
     for axes, (key, title, _link) in zip(panels, DIRECTIONS, strict=True):
         times = [phase_times(row, key) for row in rows]
         left = [0.0] * len(rows)
         for name in dict.fromkeys(name for each in times for name in each):
             widths = [each.get(name, 0) for each in times]
-            axes.barh(places, widths, 0.6, left, label=name, color=colours.setdefault(name, f"C{len(colours)}"))
+            axes.barh(places, widths, 0.6, left, label=name, color=colours.setdefault(name, next_colour(colours)))
             left = [start + width for start, width in zip(left, widths, strict=True)]
         waits = [statistics.median(cycle[f"{key}_seconds"] for cycle in later(row)) for row in rows]
         axes.plot(waits, places, "k|", markersize=16, markeredgewidth=2, label="the caller's wait")
         axes.set(title=title, xlabel="Seconds; phases that overlap add up to more than the wait")
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.7 / (0.35 * len(rows) + 0.6)), ncols=3, frameon=False)
+    keys = {label: key for axes in panels for key, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.legend(keys.values(), keys.keys(), loc="outside lower center", ncols=5, frameon=False)
     panels[0].set_yticks(places, [f"{row['case']}, {row['bytes'] / GIB:.1f} GiB" for row in rows])
     panels[0].invert_yaxis()
     panels[0].set_xlim(0, panels[0].get_xlim()[1] * 1.04)
