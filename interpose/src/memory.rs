@@ -160,6 +160,11 @@ impl Buffer {
         }
     }
 
+    /// Whether the process holds none of its memory, by handle or by descriptor.
+    pub fn is_absent(&self) -> bool {
+        self.physical.is_none() && self.descriptor.is_none()
+    }
+
     /// Its physical memory.
     pub fn physical(&self) -> gpunap_driver::Result<&Physical> {
         self.physical.as_ref().ok_or(gpunap_driver::Error { call: "cuMemMap", code: code::INVALID_HANDLE })

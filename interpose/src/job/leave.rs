@@ -276,7 +276,7 @@ impl Machine {
     /// Notes a state in which the process is off the GPU.
     pub(super) fn settle(&self, memory: &Memory, state: State) {
         status::board().needs = self.needs(memory);
-        let has_left = memory.own().all(|(_, it)| it.physical.is_none() && it.descriptor.is_none());
+        let has_left = memory.own().all(|(_, it)| it.is_absent());
         status::set_state_with(state, state == State::Suspended && self.control.is_running() && has_left);
     }
 
@@ -288,7 +288,7 @@ impl Machine {
     }
 
     pub(super) fn needs(&self, memory: &Memory) -> Vec<Need> {
-        let absent = || memory.own().map(|(_, it)| it).filter(|it| it.physical.is_none() && it.descriptor.is_none());
+        let absent = || memory.own().map(|(_, it)| it).filter(|it| it.is_absent());
         let left_on =
             |device| memory.untracked.values().filter(|it| it.device == Some(device)).map(|it| it.size).sum::<u64>();
         // Of the driver's state, only the allocations that were left to it can be put down to a GPU.
