@@ -95,12 +95,14 @@ fn jobs_are_switched_whether_or_not_they_fit_together(world: World) {
 }
 
 fn the_cost_is_measured_on_processes_of_every_kind(world: World) {
-    let rows = passed_rows(&world, "--only launch --copies 2 --rounds 2");
+    let rows = passed_rows(&world, "--only launch --copies 2 --rounds 2 --pairs 8");
     let processes = rows[0]["facts"]["processes"].as_array().unwrap();
     for (kind, mode) in [("plain", None), ("control", None), ("verified", Some("verified")), ("scan", Some("scan"))] {
         let own = processes.iter().filter(|process| process["kind"] == kind);
         assert_eq!(own.map(|process| process["dirty"]["mode"].as_str()).collect::<Vec<_>>(), [mode; 2], "{kind}");
     }
+    let muted = processes.iter().filter(|process| process["dirty"]["tier"] == "unknown");
+    assert_eq!(muted.map(|process| &process["kind"]).collect::<Vec<_>>(), ["verified"]);
     let text = rows[0].to_string();
     assert!(!text.contains("seconds") && !text.contains("ratio"), "a simulated speed: {text}");
 }

@@ -1,5 +1,7 @@
 //! Dirty tracking: what is predicted, when a scan is skipped, and that the data always comes back.
 
+use gpunap_protocol::job::Request;
+use gpunap_protocol::socket;
 use serde_json::{Value, json};
 
 use crate::support::{CHUNK, Job, MIB, World, exit, number, programs};
@@ -19,6 +21,7 @@ cases! {
     a_miss_among_proofs_ends_all_skipping: sim, gpu;
     private_tables_end_skipping: sim;
     scan_mode_tracks_nothing: sim;
+    muted_writes_go_unnoted_and_are_not_lost: sim, gpu;
     endless_launches_take_bounded_memory: sim;
     a_file_is_explained_without_a_gpu: sim;
 }
@@ -216,6 +219,22 @@ fn private_tables_end_skipping(world: World) {
     let job = scribe(&world.clone().with("LD_PRELOAD", closed), "shadow");
     assert_eq!(round(&job, "table runtime; unseen 1M"), proved([0, 256, 1]));
     assert!(job.gpunap("explain").ok().contains("it has loaded libcublas.so.13"));
+}
+
+fn muted_writes_go_unnoted_and_are_not_lost(world: World) {
+    let job = scribe(&world, "verified");
+    let launches = || number(&writer(&explain(&job), "stamp"), "launches");
+    let channel = socket::connect_to_job(job.pid).unwrap();
+    for (muted, script, count) in [(false, "stamp 1M 1", 1), (true, "stamp 2M 1", 1), (false, "stamp 3M 1", 2)] {
+        channel.ask::<()>(&Request::Mute(muted)).unwrap();
+        job.obey(script);
+        assert_eq!(launches(), count);
+    }
+    channel.ask::<()>(&Request::Mute(true)).unwrap();
+    job.gpunap("suspend").refused(exit::BUSY, "try again");
+    drop(channel);
+    assert_eq!(round(&job, ""), ("unknown".into(), [ALL / CHUNK, ALL / CHUNK, 3]));
+    assert_eq!(round(&job, "stamp 4M 1"), proved([1, 1, 1]));
 }
 
 fn scan_mode_tracks_nothing(world: World) {

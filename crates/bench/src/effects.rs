@@ -1,4 +1,4 @@
-//! How much slower one kind of process is than another, and how surely.
+//! How much slower one kind of process or turn is than another, and how surely.
 //!
 //! Two processes of one program differ for all their lives, so more turns of the same pair prove nothing. A process
 //! is therefore one sample: the logarithm of its time is taken to be its wave's level, plus its kind's effect, plus
@@ -22,6 +22,26 @@ pub struct Ratio {
     pub estimate: f64,
     pub low: f64,
     pub high: f64,
+}
+
+impl Ratio {
+    /// The ratio within pairs of times: the mean of the middle half of its logarithms, with the interval of Tukey and
+    /// McLaughlin. `None` with too few pairs.
+    pub fn of_pairs(pairs: &[[f64; 2]]) -> Option<Self> {
+        let mut sorted: Vec<f64> = pairs.iter().map(|[over, under]| (over / under).ln()).collect();
+        sorted.sort_by(f64::total_cmp);
+        let middle = Some(middle_half(&sorted)).filter(|middle| middle.len() > 3)?;
+        let freedom = middle.len() - 1;
+        let clamped = || sorted.iter().map(|sample| sample.clamp(middle[0], middle[freedom]));
+        let centre = mean(clamped());
+        let squares: f64 = clamped().map(|sample| (sample - centre).powi(2)).sum();
+        let error = (squares / (middle.len() * freedom) as f64).sqrt();
+        Some(Self::around(mean(middle.iter().copied()), student(freedom) * error))
+    }
+
+    fn around(logarithm: f64, margin: f64) -> Self {
+        Self { estimate: logarithm.exp(), low: (logarithm - margin).exp(), high: (logarithm + margin).exp() }
+    }
 }
 
 pub struct Effects {
@@ -51,8 +71,7 @@ impl Effects {
         let weights =
             [1, 2, 3].map(|it| f64::from(it == kind) - f64::from(against.contains(&it)) / against.len() as f64);
         let error = self.deviation * dot(&weights, &self.covariance.map(|row| dot(&row, &weights))).sqrt();
-        let (effect, margin) = (dot(&weights, &self.effects), student(self.freedom) * error);
-        Ratio { estimate: effect.exp(), low: (effect - margin).exp(), high: (effect + margin).exp() }
+        Ratio::around(dot(&weights, &self.effects), student(self.freedom) * error)
     }
 }
 
@@ -77,8 +96,12 @@ fn mean(samples: impl ExactSizeIterator<Item = f64>) -> f64 {
 fn middle_mean(samples: impl Iterator<Item = f64>) -> f64 {
     let mut sorted: Vec<f64> = samples.collect();
     sorted.sort_by(f64::total_cmp);
+    mean(middle_half(&sorted).iter().copied())
+}
+
+fn middle_half(sorted: &[f64]) -> &[f64] {
     let quarter = sorted.len() / 4;
-    mean(sorted[quarter..sorted.len() - quarter].iter().copied())
+    &sorted[quarter..sorted.len() - quarter]
 }
 
 fn dot(a: &Vector, b: &Vector) -> f64 {
@@ -127,14 +150,35 @@ mod tests {
         assert!(Effects::fit(&waves[1..]).is_none(), "five processes leave one degree of freedom");
     }
 
-    #[test]
-    fn nineteen_intervals_in_twenty_hold_the_truth() {
+    /// Draws factors whose logarithms are nearly normal, with the deviation that is asked for.
+    fn noise() -> impl FnMut(f64) -> f64 {
         let mut drawn = 0;
-        let mut noise = |deviation: f64| {
+        move |deviation| {
             drawn += 12;
             let sum: f64 = (drawn..drawn + 12).map(|index| pattern(1, index) as f64 / u64::MAX as f64).sum();
             (deviation * (sum - 6.0)).exp()
+        }
+    }
+
+    #[test]
+    fn pairs_hold_the_truth_as_often_despite_drift_and_hiccups() {
+        let mut noise = noise();
+        let mut trial = |_: &u32| {
+            let pair = |index: u32| {
+                let (level, hiccup) = (f64::from(10 + index), if index == 7 { 5.0 } else { 1.0 });
+                [level * 1.01 * noise(0.02) * hiccup, level * noise(0.02)]
+            };
+            let Ratio { low, high, .. } = Ratio::of_pairs(&(0..48).map(pair).collect::<Vec<_>>()).unwrap();
+            (low..high).contains(&1.01)
         };
+        let held = (0..1000).filter(&mut trial).count();
+        assert!((930..=970).contains(&held), "{held}");
+        assert!(Ratio::of_pairs(&[[1.0; 2]; 3]).is_none());
+    }
+
+    #[test]
+    fn nineteen_intervals_in_twenty_hold_the_truth() {
+        let mut noise = noise();
         let mut held = [0; 2];
         for _ in 0..1000 {
             let mut process = |index: usize| {

@@ -29,6 +29,9 @@ pub struct BenchArgs {
     /// Timed turns of each of those processes
     #[arg(long, default_value_t = 16, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
     pub(crate) rounds: u32,
+    /// Pairs of turns that one of them then takes, with its tracking on and muted
+    #[arg(long, default_value_t = 48, value_name = "N", value_parser = value_parser!(u32).range(8..=100_000))]
+    pub(crate) pairs: u32,
     /// Size of the random data [default: 32G, or 32M with --sim]
     #[arg(long, value_parser = some_size)]
     pub(crate) size: Option<u64>,

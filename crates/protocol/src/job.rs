@@ -16,6 +16,9 @@ pub enum Request {
     Status,
     /// Answers with a [`crate::dirty::Explanation`], without pausing the process.
     Explain,
+    /// For measuring what tracking costs: with `true`, launches, copies and replays go unnoted until this
+    /// connection's next request or its end. The next checkpoint then fingerprints everything. Answers with `()`.
+    Mute(bool),
     /// Closes the gate and waits for the GPU's work, or fails with the gate open. Answers with [`Sharing`].
     Pause {
         /// How long to try.

@@ -25,6 +25,7 @@ mod worker;
 
 use std::ops::Range;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpunap_protocol::dirty::{Mode, Source, VARIABLE};
 use gpunap_shadow::{Tier, Write};
@@ -34,14 +35,40 @@ use crate::route::Call;
 use journal::Event;
 use tracker::tracker;
 
+/// What every launch reads, in one cache line.
+#[repr(align(64))]
+struct Switches {
+    mode: LazyLock<Mode>,
+    muted: AtomicBool,
+}
+
+static SWITCHES: Switches = Switches {
+    mode: LazyLock::new(|| match std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
+        Some(name) => name.to_string_lossy().parse().unwrap_or(Mode::Scan),
+        None => Mode::default(),
+    }),
+    muted: AtomicBool::new(false),
+};
+
 /// The mode that the environment asks for. A name that means nothing gives the one that needs no trust.
 #[inline]
 pub fn mode() -> Mode {
-    static MODE: LazyLock<Mode> = LazyLock::new(|| match std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
-        Some(name) => name.to_string_lossy().parse().unwrap_or(Mode::Scan),
-        None => Mode::default(),
-    });
-    *MODE
+    *SWITCHES.mode
+}
+
+/// Whether writing calls go unnoted. Modules and graphs are followed all the same.
+#[inline]
+pub fn is_muted() -> bool {
+    SWITCHES.muted.load(Ordering::Relaxed)
+}
+
+/// Mutes tracking, or ends that. The caller must keep checkpoints away from one to the other, so that the next finds
+/// the note that anything may have been written.
+pub fn mute(muted: bool) {
+    if muted && is_on() {
+        journal::note(Event::Blind("calls while tracking was muted", Tier::Unknown));
+    }
+    SWITCHES.muted.store(muted, Ordering::SeqCst);
 }
 
 #[inline]

@@ -185,6 +185,7 @@ unsafe fn forward_observed(call: &Call, class: Class) -> i32 {
     // SAFETY: the caller vouches for the pair.
     let observe = |observer| unsafe { dirty::observe(observer, call) };
     match class {
+        Class::Writes | Class::Writing(_) | Class::Launch(..) if dirty::is_muted() => return call.forward(),
         Class::Before(observer) => observe(observer),
         Class::Launch(observer, index) => dirty::expect_launch(observer, call.args::<2>()[usize::from(index != 0)]),
         _ => {}

@@ -9,7 +9,7 @@ use gpunap_protocol::job::Request;
 use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
 
 use super::Shared;
-use crate::dirty::forecast;
+use crate::dirty::{self, forecast};
 use crate::hooks::ipc;
 use crate::job::{MACHINE, Machine, status};
 use crate::memory::memory;
@@ -46,6 +46,7 @@ pub(super) fn serve(channel: Arc<Channel>, shared: &Shared) {
         }
     };
     if let Some(mut machine) = session.machine.take() {
+        dirty::mute(false);
         machine.abandon();
     }
     if parked {
@@ -60,9 +61,13 @@ impl Session<'_> {
         let (request, descriptors) = channel.receive_with()?;
         let caller = || Ok::<u32, Failure>(socket::peer(channel.stream())?.pid as u32);
         let doorbell = self.shared.doorbell.as_raw_fd();
+        if self.machine.is_some() {
+            dirty::mute(false);
+        }
         match request {
             Request::Status => channel.send(&Ok::<_, Failure>(status::current())),
             Request::Explain => channel.send(&Ok::<_, Failure>(forecast::explain(|| status::current().dirty))),
+            Request::Mute(muted) => channel.send(&self.machine().map(|_| dirty::mute(muted))),
             Request::Pause { timeout_ms } => {
                 channel.send(&self.machine()?.pause(Duration::from_millis(timeout_ms), channel))
             }

@@ -1,7 +1,11 @@
 //! What running under the preload costs: fresh processes of each kind take turns on the same cores.
+//!
+//! Processes differ by more than tracking costs, so one of them then takes turns with its tracking on and muted.
 
 use gpunap_kernels::pattern;
 use gpunap_protocol::dirty::Mode;
+use gpunap_protocol::job::Request;
+use gpunap_protocol::socket;
 use serde_json::{Map, Value, json};
 
 use super::framework::Script;
@@ -12,7 +16,7 @@ use crate::job::number;
 use crate::launcher::{Role, Spec, Subject};
 use crate::options::Peer::Gpunap;
 use crate::report::Row;
-use crate::{MIB, Result, cores};
+use crate::{Doing, MIB, Result, cores};
 
 /// The control is plain too. It goes through everything that the others do, and so shows what no cost looks like.
 const ROLES: [(&str, Role); KINDS] = [
@@ -56,7 +60,7 @@ impl Cost {
         let cpus = cores::choose(CORES)?;
         row.fact("cpus", &cpus);
         let plan = waves(bench.args.copies as usize, bench.launcher.capacity(&self.spec(bench, PLAIN)));
-        let (mut done, mut processes) = (Vec::<Vec<Turns>>::new(), Vec::new());
+        let (mut done, mut processes, mut pairs) = (Vec::<Vec<Turns>>::new(), Vec::new(), Vec::new());
         for (index, kinds) in plan.iter().enumerate() {
             let wave = format!("wave {} of {}", index + 1, plan.len());
             bench.start_step(row, format_args!("{wave}, starting {} workloads", kinds.len()));
@@ -74,6 +78,9 @@ impl Cost {
                     turns[place].1.extend((round >= WARM_ROUNDS).then_some(seconds));
                 }
             }
+            if let Some(place) = kinds.iter().position(|&kind| kind == VERIFIED).filter(|_| index + 1 == plan.len()) {
+                pairs = self.take_pairs(bench, &mut subjects[place], row)?;
+            }
             for (subject, (kind, seconds)) in subjects.iter_mut().zip(&turns) {
                 let dirty = tracking(bench, subject)?;
                 processes.push(json!({"kind": ROLES[*kind].0, "wave": index, "dirty": dirty, "seconds": seconds}));
@@ -83,13 +90,30 @@ impl Cost {
             done.push(turns);
             row.fact("ready", &subjects[0].ready);
             row.fact("processes", &processes);
-            self.conclude(&done, row)?;
+            self.conclude(&done, &pairs, row)?;
         }
         Ok(())
     }
 
+    /// Pairs of turns, in shuffled order: the seconds with tracking on, and with it muted.
+    fn take_pairs(&self, bench: &Bench, subject: &mut Subject, row: &mut Row) -> Result<Vec<[f64; 2]>> {
+        let channel = socket::connect_to_job(subject.job.pid()).doing("reaching the workload")?;
+        channel.set_timeout(Some(bench.rig.limit)).doing("reaching the workload")?;
+        let mut pairs = vec![[0.0; 2]; bench.args.pairs as usize];
+        for (index, pair) in pairs.iter_mut().enumerate() {
+            bench.step(row, format_args!("tracking on and muted, pair {} of {}", index + 1, bench.args.pairs));
+            let first = pattern(0, index as u64) % 2 == 1;
+            for muted in [first, !first] {
+                channel.ask::<()>(&Request::Mute(muted)).doing("muting the workload's tracking")?;
+                pair[usize::from(muted)] = self.turn(bench, subject)?;
+            }
+        }
+        row.fact("tracked_and_muted_seconds", &pairs);
+        Ok(pairs)
+    }
+
     /// Writes down what the waves so far show.
-    fn conclude(&self, waves: &[Vec<Turns>], row: &mut Row) -> Result<()> {
+    fn conclude(&self, waves: &[Vec<Turns>], pairs: &[[f64; 2]], row: &mut Row) -> Result<()> {
         let Some(effects) = Effects::fit(waves) else { return Ok(()) };
         let plain = waves.iter().flatten().filter(|(kind, _)| [PLAIN, CONTROL].contains(kind));
         let seconds = spread(plain.flat_map(|(_, turns)| turns.iter().copied()))?.median;
@@ -98,16 +122,18 @@ impl Cost {
             (SCAN, "--dirty=scan", &[PLAIN, CONTROL]),
             (CONTROL, "noise floor, plain against plain", &[PLAIN]),
         ];
+        let between = lines.map(|(kind, label, against)| (ROLES[kind].0, label, effects.ratio(kind, against)));
+        let within =
+            Ratio::of_pairs(pairs).map(|ratio| ("tracking", "tracking, on against muted in one process", ratio));
         let mut ratios = Map::new();
         row.speed_notes.clear();
-        for (kind, label, against) in lines {
-            let ratio = effects.ratio(kind, against);
+        for (key, label, ratio) in within.into_iter().chain(between) {
             let [estimate, low, high] = [ratio.estimate, ratio.low, ratio.high].map(|ratio| match self.0 {
                 Some(_) => format!("{:+.2}%", 100.0 * (ratio - 1.0)),
                 None => format!("{:+.0} ns", 1e9 * seconds * (ratio - 1.0)),
             });
             row.speed_notes.push(format!("{label}: {estimate} (95%: {low} to {high})"));
-            ratios.insert(ROLES[kind].0.into(), json!(ratio));
+            ratios.insert(key.into(), json!(ratio));
         }
         let unit = match self.0 {
             Some(_) => format!("turn takes {:.0} ms", 1e3 * seconds),
@@ -119,7 +145,7 @@ impl Cost {
         let Ratio { estimate, high, .. } = effects.ratio(VERIFIED, &[PLAIN, CONTROL]);
         if high - estimate > WANTED && self.0.is_some() {
             let copies = (count / KINDS) as f64 * ((high - estimate) / WANTED).powi(2);
-            row.speed_notes.push(format!("not resolved to 1%: that would take about --copies {:.0}", copies.ceil()));
+            row.speed_notes.push(format!("to resolve 1% between processes, take about --copies {:.0}", copies.ceil()));
         }
         row.fact("time_ratios", ratios);
         row.fact("time_ratio_deviation", effects.deviation);
