@@ -57,8 +57,6 @@ pub fn save(
     if piecemeal {
         let (events, copy) = (&events, shelf.next_descriptors()?);
         window.on_retire(move |count| _ = events.send(Event::Saved(count), &copy.each_ref().map(AsFd::as_fd)));
-        // No buffer is given up before all are mapped, and mapping is slow once the job's driver is at work.
-        window.reach_all()?;
     }
     let transfer = gpunap_engine::save(lane, shelf, order, &mut window, &|bytes| events.progress(bytes))?;
     // Descriptors that were not needed must not stay in the socket, where they would hold their memory.
