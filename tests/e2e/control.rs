@@ -5,17 +5,21 @@ use std::net::Shutdown;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
+use gpunap_protocol::job::{Request, Status};
 use gpunap_protocol::socket;
 use gpunap_simctl::Fault;
 
-use crate::support::{Job, PATIENCE, Random, World, eventually, exit, programs, signal};
+use crate::support::{Job, MIB, PATIENCE, Random, World, eventually, exit, programs, signal};
 
 cases! {
     a_second_command_is_turned_away: sim_both;
     racing_commands_do_no_harm: sim_both;
     nonsense_does_no_harm: sim;
     idle_connections_do_no_harm: sim;
+    a_job_that_is_polled_still_has_its_pool_prepared: sim;
     a_stopped_job_is_explained: sim;
     a_stopped_keeper_is_done_without: sim;
     a_name_that_is_cut_within_a_character: sim;
@@ -127,6 +131,26 @@ fn idle_connections_do_no_harm(world: World) {
     eventually("it answers again", || job.gpunap("status").status.success());
     job.cycle();
     job.verify();
+}
+
+fn a_job_that_is_polled_still_has_its_pool_prepared(world: World) {
+    let job = world.puppet("alloc 0 4M");
+    job.keeper();
+    let is_over = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let began = Instant::now();
+            while !is_over.load(Ordering::Relaxed) && began.elapsed() < 2 * PATIENCE {
+                socket::connect_to_job(job.pid).unwrap().ask::<Status>(&Request::Status).unwrap();
+                std::thread::sleep(Duration::from_millis(5));
+            }
+        });
+        job.obey("alloc 1 64M");
+        eventually("the pool has grown", || {
+            job.gpunap("status --json").json()["keeper"]["host_bytes"][0][1] == 128 * MIB
+        });
+        is_over.store(true, Ordering::Relaxed);
+    });
 }
 
 fn a_stopped_job_is_explained(world: World) {

@@ -10,7 +10,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixListener;
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpunap_driver::Device;
 use gpunap_engine::host;
@@ -24,7 +24,7 @@ use crate::{fork, lock, lock_within};
 
 const MAX_SESSIONS: usize = 128;
 /// How often a process with a keeper looks whether its memory has grown.
-const TICK_MS: i32 = 100;
+const TICK: Duration = Duration::from_millis(100);
 
 /// Starts listening, once. If that fails, the application runs on without a control socket.
 pub fn start() {
@@ -79,6 +79,7 @@ struct Server {
     sessions: Vec<(JoinHandle<()>, Weak<Channel>)>,
     /// The tracked bytes that the keeper knows of.
     announced: BTreeMap<Device, u64>,
+    announced_at: Instant,
 }
 
 impl Server {
@@ -91,13 +92,14 @@ impl Server {
             shared,
             sessions: Vec::new(),
             announced: BTreeMap::new(),
+            announced_at: Instant::now(),
         })
     }
 
     fn run(mut self) {
         loop {
             if host::catch(|| self.step()).is_err() {
-                std::thread::sleep(Duration::from_millis(TICK_MS as u64));
+                std::thread::sleep(TICK);
             }
         }
     }
@@ -113,14 +115,16 @@ impl Server {
             events: libc::POLLIN,
             revents: 0,
         });
+        let timeout = if keeper.is_some() { TICK.as_millis() as i32 } else { -1 };
         // SAFETY: the list is writable for its length.
-        let ready = unsafe { libc::poll(watched.as_mut_ptr(), 2, if keeper.is_some() { TICK_MS } else { -1 }) };
+        unsafe { libc::poll(watched.as_mut_ptr(), 2, timeout) };
         if watched[1].revents != 0 {
             self.hear_bell()?;
             let parker = lock(&self.shared.parker).take();
             return parker.map_or(Ok(()), |parker| self.stay_parked(parker));
         }
-        if let Some(keeper) = keeper.filter(|_| ready == 0 || self.announced.is_empty()) {
+        if let Some(keeper) = keeper.filter(|_| self.announced_at.elapsed() >= TICK || self.announced.is_empty()) {
+            self.announced_at = Instant::now();
             let _ = self.announce(&keeper);
         }
         if watched[0].revents != 0 { self.accept() } else { Ok(()) }
