@@ -1,6 +1,7 @@
 //! One GPU, ready to fingerprint and copy.
 
 use std::mem::ManuallyDrop;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use gpunap_driver::{Context, Current, Device, DeviceBuffer, Function, Module, Pinned, Stream, attribute};
@@ -14,6 +15,7 @@ use crate::{CHUNK, GROUP};
 pub(crate) struct Staging {
     pin: Option<Pinned>,
     region: ManuallyDrop<Region>,
+    len: usize,
 }
 
 impl Drop for Staging {
@@ -32,6 +34,14 @@ impl Staging {
     }
 }
 
+/// Memory that transfers have finished with. Freeing it would wait for all work in the context, and hold up every
+/// other transfer there meanwhile.
+#[derive(Default)]
+struct Spares {
+    pinned: Vec<Staging>,
+    keys: Vec<DeviceBuffer>,
+}
+
 /// The kernels, loaded into a context that must outlive this.
 pub struct Lane {
     device: Device,
@@ -42,6 +52,7 @@ pub struct Lane {
     pub(crate) copy: Function,
     /// As many blocks of the fingerprint kernel as the GPU runs at once.
     blocks: usize,
+    spares: Mutex<Spares>,
 }
 
 impl Lane {
@@ -57,6 +68,7 @@ impl Lane {
             copy: module.function(c"gpunap_copy")?,
             blocks: 2 * device.attribute(attribute::MULTIPROCESSORS)?.max(1) as usize,
             module: ManuallyDrop::new(module),
+            spares: Mutex::default(),
         })
     }
 
@@ -79,13 +91,30 @@ impl Lane {
         let region = Region::map(len, 0, None, self.node)?;
         region.populate()?;
         // SAFETY: a Staging drops its pin before its region.
-        Ok(Staging { pin: Some(unsafe { Pinned::new(region.start(), len) }?), region: ManuallyDrop::new(region) })
+        Ok(Staging { pin: Some(unsafe { Pinned::new(region.start(), len) }?), region: ManuallyDrop::new(region), len })
+    }
+
+    /// [`Self::staging`] of at least `len` bytes, which may hold what an earlier transfer has left.
+    pub(crate) fn scratch(&self, len: usize) -> Result<Staging> {
+        let len = len.next_power_of_two().max(4096);
+        let spare = self.spares().pinned.extract_if(.., |spare| spare.len == len).next();
+        spare.map_or_else(|| self.staging(len), Ok)
+    }
+
+    /// Keeps [`Self::scratch`] that the GPU has finished with for the next transfer.
+    pub(crate) fn put_by(&self, scratch: Staging) {
+        self.spares().pinned.push(scratch);
+    }
+
+    fn spares(&self) -> MutexGuard<'_, Spares> {
+        self.spares.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Drop for Lane {
     fn drop(&mut self) {
         let _current = self.context.enter();
+        *self.spares() = Spares::default();
         // SAFETY: dropped once, here, where its context is current.
         unsafe { ManuallyDrop::drop(&mut self.module) };
     }
@@ -105,9 +134,16 @@ pub(crate) struct Scanner<'a> {
 impl<'a> Scanner<'a> {
     pub(crate) fn new(lane: &'a Lane, key: &'a Key) -> Result<Self> {
         let bytes: Vec<u8> = key.words().iter().flat_map(|word| word.to_le_bytes()).collect();
-        let key_words = DeviceBuffer::new(bytes.len() as u64)?;
+        let spare = lane.spares().keys.pop();
+        let key_words = spare.map_or_else(|| DeviceBuffer::new(bytes.len() as u64), Ok)?;
         key_words.write(0, &bytes)?;
-        Ok(Self { stream: Stream::new()?, lane, key, key_words, memory: lane.staging(GROUP * (8 + 32))? })
+        Ok(Self { stream: Stream::new()?, lane, key, key_words, memory: lane.scratch(GROUP * (8 + 32))? })
+    }
+
+    /// Leaves its memory to the lane's next scanner. Only if no scan has failed, since that might still be running.
+    pub(crate) fn put_by(self) {
+        self.lane.put_by(self.memory);
+        self.lane.spares().keys.push(self.key_words);
     }
 
     /// The fingerprints of the chunks at up to a group of addresses.

@@ -111,6 +111,7 @@ fn rescan(lane: &Lane, shelf: &mut Shelf, window: &Window, check: bool, account:
             }
         }
     }
+    scanner.put_by();
     if let Some(&(item, chunk)) = wrong.first() {
         let (size, id, offset) = (Bytes(wrong.len() as u64 * CHUNK), items[item as usize].id, u64::from(chunk) * CHUNK);
         return Err(Kind::Damaged

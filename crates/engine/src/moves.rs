@@ -74,14 +74,14 @@ pub(crate) fn runs(moves: &[Move], joined: impl Fn(&Move, &Move) -> bool) -> imp
     moves.chunk_by(move |a, b| a.place + CHUNK == b.place && joined(a, b))
 }
 
-/// Queues moves whose places are pinned host addresses.
+/// Queues moves whose places are pinned host addresses: long runs on `copies`, and the rest on `gathers`.
 ///
 /// # Safety
 /// The places, and `list` with room for two words per move, must be pinned memory that stays valid and otherwise
-/// unused until the stream has been waited for.
+/// unused until both streams have been waited for.
 pub(crate) unsafe fn enqueue(
     lane: &Lane,
-    stream: &Stream,
+    [copies, gathers]: [&Stream; 2],
     direction: Direction,
     moves: &[Move],
     list: *mut [u64; 2],
@@ -103,15 +103,15 @@ pub(crate) unsafe fn enqueue(
                         gathered += 1;
                     }
                 }
-                Direction::ToHost => stream.download(first.place as *mut u8, first.device, len)?,
-                Direction::ToDevice => stream.upload(first.device, first.place as *const u8, len)?,
+                Direction::ToHost => copies.download(first.place as *mut u8, first.device, len)?,
+                Direction::ToDevice => copies.upload(first.device, first.place as *const u8, len)?,
             }
         }
     }
     if gathered > 0 {
         let blocks = gathered.min(GATHER_BLOCKS) as u32;
         // SAFETY: the lane keeps the module loaded, and the caller vouches for the list and what it names.
-        unsafe { stream.launch(lane.copy, blocks, THREADS, [list as u64, gathered as u64]) }?;
+        unsafe { gathers.launch(lane.copy, blocks, THREADS, [list as u64, gathered as u64]) }?;
     }
     Ok(())
 }

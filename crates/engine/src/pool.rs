@@ -17,6 +17,8 @@ use crate::{CHUNK, shared};
 pub const SLAB: u64 = 64 << 20;
 const SLOTS: usize = (SLAB / CHUNK) as usize;
 const WORDS: usize = SLOTS / 64;
+/// Slabs that a pinned pool adds at once. Side by side, they take little longer to make than one.
+const STRIDE: usize = 8;
 
 /// Where a pool's bytes lie.
 pub enum Backing {
@@ -177,8 +179,11 @@ impl Pool {
         empty.len().min(most)
     }
 
-    /// Takes `count` slots.
-    pub(crate) fn take(&mut self, count: usize) -> Result<Vec<u32>> {
+    /// Takes `count` slots. If the pool has to grow, it may do so ahead of need, up to `most_bytes` in all.
+    pub(crate) fn take(&mut self, count: usize, most_bytes: u64) -> Result<Vec<u32>> {
+        if self.pinned_in.is_some() && (1..STRIDE * SLOTS).contains(&count.saturating_sub(self.free_slots)) {
+            let _ = self.grow(STRIDE.min((most_bytes.saturating_sub(self.bytes()) / SLAB) as usize));
+        }
         if count > self.free_slots {
             self.grow((count - self.free_slots).div_ceil(SLOTS))?;
         }

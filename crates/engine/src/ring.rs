@@ -99,7 +99,7 @@ impl Ring<'_> {
         let moves: Vec<Move> = batch.iter().enumerate().map(in_slot).collect();
         slot.in_flight = batch;
         // SAFETY: the places and the list lie in the slot, which is left alone until `finish` or its drop has waited.
-        unsafe { enqueue(self.lane, &slot.stream, self.direction, &moves, data.add(DATA).cast()) }
+        unsafe { enqueue(self.lane, [&slot.stream; 2], self.direction, &moves, data.add(DATA).cast()) }
     }
 
     fn finish(&self, slot: &mut Slot) -> Result<()> {

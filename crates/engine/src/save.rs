@@ -97,7 +97,7 @@ impl<'a> Save<'a> {
         let plan = |window: &mut Window, submit: Submit| {
             let mut passed_over = window.bytes();
             for group in groups(candidates) {
-                window.reach(group[group.len() - 1].item)?;
+                window.reach_ahead(group[group.len() - 1].item)?;
                 let addresses =
                     group.iter().filter(|chunk| chunk.scan).map(|chunk| window.address(chunk.item, chunk.chunk));
                 let prints = scanner.scan(addresses, &mut self.account)?;
@@ -113,7 +113,9 @@ impl<'a> Save<'a> {
         };
         // SAFETY: the places are slots of the pool, which is pinned if the route is direct. It is borrowed until
         // this returns and only grows meanwhile, and each slot is given to one chunk.
-        unsafe { route.carry(lane, Direction::ToHost, window, progress, plan) }
+        unsafe { route.carry(lane, Direction::ToHost, window, progress, plan) }?;
+        scanner.put_by();
+        Ok(())
     }
 
     /// Updates the entries of a group, and returns the moves that make them true.
@@ -140,7 +142,7 @@ impl<'a> Save<'a> {
                 copied.push(candidate);
             }
         }
-        let mut fresh = self.shelf.pool.take(lacking)?.into_iter();
+        let mut fresh = self.shelf.pool.take(lacking, window.bytes())?.into_iter();
         self.account.moved_bytes += copied.len() as u64 * CHUNK;
         let to_move = |candidate: &Candidate| {
             let slot = &mut self.entries[candidate.item as usize].slots[candidate.chunk as usize];

@@ -8,7 +8,10 @@ use crate::CHUNK;
 /// Maps the item with this index at this address. Called once for each item, in order.
 type Mapper<'a> = Box<dyn FnMut(usize, u64) -> Result<()> + 'a>;
 
-/// Buffers mapped back to back, each only when the transfer gets near it, so that mapping hides behind copying.
+/// So few items are mapped in one go with those before them, in about 15 ms.
+const FEW: usize = 256;
+
+/// Buffers mapped back to back, as the transfer gets near them, so that mapping hides behind copying.
 ///
 /// Copies can then span small buffers, and how the application has mapped or protected them does not matter.
 pub struct Window<'a> {
@@ -89,6 +92,19 @@ impl<'a> Window<'a> {
             )?;
         }
         Ok(())
+    }
+
+    /// [`Self::reach`] for a save. While copies to the host fill the link, mapping an item takes 30 times as long, so
+    /// most of it ends up being done while the link waits. A few growing bursts keep that wait short, and let the plan
+    /// end long before the copies do.
+    pub(crate) fn reach_ahead(&mut self, item: u32) -> Result<()> {
+        if (item as usize) < self.mapped {
+            return Ok(());
+        }
+        match (item as usize + 1).max(4 * self.mapped) {
+            end if end + FEW >= self.items.len() => self.reach_all(),
+            end => self.reach(end as u32 - 1),
+        }
     }
 
     /// Calls the mapper for the items that a transfer had no need to reach.
