@@ -3,11 +3,14 @@
 use std::time::{Duration, Instant};
 
 use gpunap_protocol::job::{Request, ResumeOptions, State, SuspendOptions};
-use gpunap_protocol::{Kind, Result};
+use gpunap_protocol::{Failure, Kind, Result};
 
 use crate::job::{Job, room};
 use crate::output::{Account, Format, phase};
 use crate::units;
+
+/// How long the memory of a job or keeper that has failed may take to become free.
+const FREEING: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -91,4 +94,21 @@ pub fn attempt(job: &Job, options: ResumeOptions, started: Instant) -> Result<Ac
     let reports = job.showing_progress("resuming", || job.all_or_nothing(|member| member.ask(&request), &undo))?;
     job.proceed()?;
     Ok(Account::new("resumed", job, started, room, reports))
+}
+
+/// Lets a job run again that has failed to leave, once it has room, and adds to `failure` how that went.
+pub fn go_back(mut job: Job, failure: Failure) -> Failure {
+    let started = Instant::now();
+    loop {
+        job.refresh();
+        if job.members.is_empty() {
+            return failure;
+        }
+        match attempt(&job, ResumeOptions { room_checked: true, ..ResumeOptions::default() }, started) {
+            Ok(_) => return failure.and(format_args!("{} runs again", job.root)),
+            Err(second) if second.kind == Kind::NoGpuMemory && started.elapsed() < FREEING => {}
+            Err(second) => return job.aftermath(failure.and(second)),
+        }
+        std::thread::sleep(FREEING / 300);
+    }
 }

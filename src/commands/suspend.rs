@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use gpunap_protocol::job::{Request, ResumeOptions, State, SuspendOptions};
 use gpunap_protocol::{Kind, Result};
 
-use crate::job::{Job, Member};
+use super::resume;
+use crate::job::{Job, Member, room};
 use crate::output::{Account, Format, phase};
 use crate::units;
 
@@ -39,7 +40,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let options = SuspendOptions { full: args.full, check: args.check, hand_off: false };
+    let options = SuspendOptions { full: args.full, check: args.check, piecemeal: true, hand_off: false };
     let started = Instant::now();
     let suspend = || {
         let folder = args.to.as_deref().map(open_folder).transpose()?;
@@ -56,16 +57,23 @@ pub fn paused(pid: u32, timeout: Duration) -> Result<Job> {
 }
 
 /// Suspends a paused job, or lets it run on.
-fn leave(job: Job, options: SuspendOptions, folder: Option<File>, started: Instant) -> Result<Account> {
+fn leave(mut job: Job, options: SuspendOptions, folder: Option<File>, started: Instant) -> Result<Account> {
     let drain = phase("drain", started);
     let suspend = |member: &Member| member.ask_with(&Request::Suspend(options), folder.as_ref().map(File::as_fd));
     let undo = Request::Resume(ResumeOptions { room_checked: true, ..ResumeOptions::default() });
-    let reports = job.showing_progress("suspending", || job.all_or_nothing(suspend, &undo)).map_err(|failure| {
-        let _ = job.proceed();
-        let advice = (failure.kind == Kind::NoHostMemory).then_some("`--to DIR` keeps it on disk instead");
-        job.aftermath(advice.into_iter().fold(failure, |failure, advice| failure.and(advice)))
-    })?;
-    Ok(Account::new("suspended", &job, started, drain, reports))
+    let failure = match job.showing_progress("suspending", || job.all_or_nothing(suspend, &undo)) {
+        Ok(reports) => return Ok(Account::new("suspended", &job, started, drain, reports)),
+        Err(failure) if failure.kind == Kind::NoHostMemory => failure.and("`--to DIR` keeps it on disk instead"),
+        Err(failure) => failure,
+    };
+    job.refresh();
+    if job.members.iter().any(|member| member.status.state == State::Suspended) {
+        // SAFETY: this is the only thread.
+        unsafe { room::adopt_environment(&job.members[0].status.driver) };
+        return Err(resume::go_back(job, failure));
+    }
+    let _ = job.proceed();
+    Err(job.aftermath(failure))
 }
 
 fn open_folder(path: &Path) -> Result<File> {

@@ -19,8 +19,6 @@ const LOOK_AGAIN: Duration = Duration::from_millis(10);
 /// The size of the driver's state is only an estimate, and its restore must not run short. So that waits until this
 /// much of the buffers fits as well, or a quarter of them.
 const CUSHION: u64 = 512 << 20;
-/// How long the memory of a job that has failed to come in may take to become free.
-const FREEING: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -87,7 +85,7 @@ fn switch(args: &Args) -> Result<Switched> {
         Ok(Switched { seconds: started.elapsed().as_secs_f64(), overlapped, out, incoming: account })
     };
     // If the incoming job cannot be put back, it stays paused until the other has its memory.
-    finish().map_err(|failure| go_back(job, incoming.iter().fold(failure, put_back)))
+    finish().map_err(|failure| resume::go_back(job, incoming.iter().fold(failure, put_back)))
 }
 
 fn suspended(pid: u32) -> Result<Job> {
@@ -100,7 +98,7 @@ fn suspended(pid: u32) -> Result<Job> {
 /// Suspends a paused job. A failure is not undone here, since the other job may be counting on the room.
 fn hand_off(job: &Job, started: Instant) -> Result<Account> {
     let drain = phase("drain", started);
-    let request = Request::Suspend(SuspendOptions { hand_off: true, ..SuspendOptions::default() });
+    let request = Request::Suspend(SuspendOptions { piecemeal: true, hand_off: true, ..SuspendOptions::default() });
     let suspend = |member: &Member| Ok((member.pid, member.ask(&request)?));
     let reports = job.showing_progress("switching", || job.each(suspend)).into_iter().collect::<Result<_>>()?;
     Ok(Account::new("suspended", job, started, drain, reports))
@@ -153,23 +151,6 @@ fn put_back(failure: Failure, job: &Job) -> Failure {
     match outcomes.into_iter().find_map(Result::err) {
         Some(second) => failure.and(format_args!("{} could not be suspended again: {second}", job.root)),
         None => failure,
-    }
-}
-
-/// Lets the outgoing job run again, and adds to `failure` how that went.
-fn go_back(mut job: Job, failure: Failure) -> Failure {
-    let started = Instant::now();
-    loop {
-        job.refresh();
-        if job.members.is_empty() {
-            return failure;
-        }
-        match resume::attempt(&job, ResumeOptions { room_checked: true, ..ResumeOptions::default() }, started) {
-            Ok(_) => return failure.and(format_args!("{} runs again", job.root)),
-            Err(second) if second.kind == Kind::NoGpuMemory && started.elapsed() < FREEING => {}
-            Err(second) => return job.aftermath(failure.and(second)),
-        }
-        std::thread::sleep(LOOK_AGAIN);
     }
 }
 

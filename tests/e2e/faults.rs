@@ -2,7 +2,7 @@
 
 use gpunap_simctl::{Fault, used_bytes};
 
-use crate::support::{Job, PATIENCE, World, eventually, signal};
+use crate::support::{Job, MIB, PATIENCE, World, eventually, programs, signal};
 
 cases! {
     each_call_of_suspend_fails_in_the_job: sim_both;
@@ -12,6 +12,7 @@ cases! {
     the_driver_stays_broken_for_a_while: sim_both;
     the_command_dies_at_each_stage: sim_both;
     the_keeper_dies_at_each_stage: sim;
+    the_keeper_dies_when_some_buffers_have_gone: sim;
     the_keeper_dies_between_commands: sim, gpu;
     a_job_that_dies_takes_its_keeper_along: sim;
 }
@@ -138,6 +139,35 @@ fn the_keeper_dies_at_each_stage(world: World) {
         let job = world.puppet(BUFFERS);
         let keeper = job.keeper();
         kill_at(&world, &job, stage, |_| keeper);
+        job.cycle();
+        job.verify();
+    }
+}
+
+fn the_keeper_dies_when_some_buffers_have_gone(world: World) {
+    let world = world.with("GPUNAP_SIM_MEMORY", (96 * MIB).to_string());
+    for is_room_taken in [false, true] {
+        // The last buffer has nothing to move, so it goes after the others.
+        let job = world.puppet("alloc 0 16M; alloc 1 16M; alloc 2 2M; fill 2 0 2M 0");
+        let (keeper, squatter) = (job.keeper(), world.start(&mut world.plain(programs::puppet())).ready("alloc 0 2M"));
+        let stuck = Fault::hang().call("cuMemUnmap").nth(2).arm(keeper).unwrap();
+        let before = used_bytes(&world.devices(), 0).unwrap();
+        let command = world.begin(&mut world.command(&format!("suspend {}", job.pid)));
+        assert!(stuck.wait(PATIENCE).is_some());
+        eventually("two buffers have gone", || used_bytes(&world.devices(), 0).unwrap() + 32 * MIB <= before);
+        if is_room_taken {
+            squatter.obey("hog");
+        }
+        signal(keeper, libc::SIGKILL);
+        let outcome = command.finish();
+        let (words, state) = if is_room_taken { ("nothing is lost", "suspended") } else { ("runs again", "running") };
+        assert!(!outcome.status.success() && outcome.stderr.contains(words), "{outcome}");
+        assert_eq!(job.state(), state);
+        drop(squatter);
+        if is_room_taken {
+            job.resume("--wait");
+        }
+        job.verify();
         job.cycle();
         job.verify();
     }

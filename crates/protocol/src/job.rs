@@ -79,8 +79,10 @@ pub struct SuspendOptions {
     pub full: bool,
     /// Fingerprint every chunk, and have the next resume check them.
     pub check: bool,
-    /// Another job is taking the room. Give each buffer up as soon as it is saved, and take nothing back after a
-    /// failure: stay suspended, for the caller to resume.
+    /// Give each buffer up as soon as a keeper has saved it. Others may take that room, so after a later failure stay
+    /// suspended, for the caller to resume.
+    pub piecemeal: bool,
+    /// Another job is taking the room: stay suspended after any failure.
     pub hand_off: bool,
 }
 

@@ -49,7 +49,14 @@ impl Machine {
         let memory = &mut *memory();
         status::set_state(State::Suspending);
         self.control.stop_at_lock = true;
-        let plan = Plan { method: Method::Scan, keeper: None, folder: None, hand_off: false, context_may_stay: false };
+        let plan = Plan {
+            method: Method::Scan,
+            keeper: None,
+            folder: None,
+            piecemeal: false,
+            hand_off: false,
+            context_may_stay: false,
+        };
         let saved = host::catch(|| self.save_and_leave(memory, &plan, &mut false));
         self.control.stop_at_lock = false;
         let report = saved.map_err(|failure| self.roll_back(memory, failure))?;

@@ -41,7 +41,7 @@ impl Machine {
         }
     }
 
-    /// After a failed hand-off: waits for a resume from wherever it has got to.
+    /// After a failure when others may have taken its room: waits for a resume from wherever it has got to.
     pub(super) fn stand_still(&mut self, memory: &Memory) {
         if !self.control.is_checkpointed() {
             let _ = self.control.come_back();

@@ -23,6 +23,7 @@ pub(super) struct Plan<'a> {
     pub keeper: Option<String>,
     /// Where the data goes, if not into memory.
     pub folder: Option<BorrowedFd<'a>>,
+    pub piecemeal: bool,
     pub hand_off: bool,
     /// Whether it will do that only the buffers leave, if a profiler has ruled the driver's checkpoint out.
     pub context_may_stay: bool,
@@ -30,7 +31,7 @@ pub(super) struct Plan<'a> {
 
 impl Machine {
     /// Saves the buffers, in `folder` if there is one, and leaves the GPU. After a failure it is paused as before, or
-    /// in a hand-off perhaps suspended.
+    /// suspended where `options` say so.
     pub fn suspend(&mut self, options: SuspendOptions, folder: Option<BorrowedFd>) -> Result<Report> {
         let _limit = RaisedLimit::raise();
         self.prepare()?;
@@ -41,14 +42,15 @@ impl Machine {
             (true, false) => Method::CopyAll,
             (true, true) => Method::ScanAndCopyAll,
         };
+        let SuspendOptions { piecemeal, hand_off, .. } = options;
         let keeper = status::board().keeper.clone().filter(|_| folder.is_none());
-        let mut plan = Plan { method, keeper, folder, hand_off: options.hand_off, context_may_stay: true };
+        let mut plan = Plan { method, keeper, folder, piecemeal, hand_off, context_may_stay: true };
         let report = loop {
             status::set_state(State::Suspending);
             let mut keeper_failed = false;
             match host::catch(|| self.save_and_leave(memory, &plan, &mut keeper_failed)) {
                 Ok(report) => break report,
-                Err(failure) if plan.hand_off => {
+                Err(failure) if hand_off || piecemeal && self.gpus.iter().any(|gpu| gpu.kept.is_some()) => {
                     self.stand_still(memory);
                     return Err(failure);
                 }
@@ -167,7 +169,7 @@ impl Machine {
         let mut channels = Vec::new();
         if let Some(keeper) = &plan.keeper {
             let hand_over = |(&index, order): (&usize, &Order)| {
-                Some((index, self.gpus[index].hand_over(keeper, memory, order, plan.hand_off).ok()?))
+                Some((index, self.gpus[index].hand_over(keeper, memory, order, plan.piecemeal).ok()?))
             };
             channels = timed(&mut report, "hand over", || orders.iter().filter_map(hand_over).collect());
         }
@@ -182,8 +184,8 @@ impl Machine {
             timed(report, "shrink stacks", || self.shrink_stacks(plan.hand_off));
             self.save_here(memory, orders.into_iter().collect(), plan.folder, report)?;
             self.vacate_and_leave(memory, plan.context_may_stay, report)?;
-            if plan.hand_off {
-                timed(report, "hand off", || self.release(memory, &kept, saved));
+            if plan.piecemeal && !kept.is_empty() {
+                timed(report, "wait for keeper", || self.release(memory, &kept, saved));
             }
             Ok::<(), Failure>(())
         });

@@ -158,7 +158,11 @@ fn expect(allowed: &[State]) -> Result<State> {
 fn timed<T>(report: &mut Report, name: &str, step: impl FnOnce() -> T) -> T {
     let started = Instant::now();
     let outcome = step();
-    report.phases.push(Phase { name: name.into(), seconds: started.elapsed().as_secs_f64() });
+    let seconds = started.elapsed().as_secs_f64();
+    match report.phases.last_mut().filter(|last| last.name == name) {
+        Some(last) => last.seconds += seconds,
+        None => report.phases.push(Phase { name: name.into(), seconds }),
+    }
     outcome
 }
 
