@@ -125,7 +125,10 @@ fn come_in_early(job: Job, vacating: BorrowedFd, started: Instant) -> Result<Opt
     let job = suspended(job.root)?;
     let mut first = phase("find room", started);
     if is_piecemeal {
-        job.all_or_nothing(|member| member.ask::<()>(&Request::Enter), &Request::Withdraw)?;
+        let reserve =
+            first_parts.iter().map(|it| it.tracked_bytes + it.driver_bytes + it.stack_bytes).max().unwrap_or(0);
+        let ahead = Some(vacating).filter(|_| job.members.len() == 1);
+        job.all_or_nothing(|member| member.ask_with::<()>(&Request::Enter { reserve }, ahead), &Request::Withdraw)?;
         first = phase("find room, driver restore", started);
     }
     let request = Request::Resume(ResumeOptions { room_checked: true, ..ResumeOptions::default() });

@@ -78,7 +78,7 @@ pub fn check<'a>(needs: impl Iterator<Item = &'a Need>, simulated: bool) -> Resu
     })
 }
 
-/// Whether the other end of a pipe or socket on which nothing is sent has closed. Waits up to `patience` for that.
+/// Whether the other end of a pipe or socket has closed, or sent anything. Waits up to `patience` for that.
 pub fn is_closed(pipe: BorrowedFd, patience: Duration) -> bool {
     let mut watched = libc::pollfd { fd: pipe.as_raw_fd(), events: libc::POLLIN, revents: 0 };
     // SAFETY: it points to one entry.

@@ -129,9 +129,14 @@ impl Keeper {
                     transfer::save(&gpu.lane, shelf, &order, pid.is_some(), piecemeal, channel)
                 });
             }
-            Request::Load { order, headroom, check } => {
-                let room = Room { headroom, vacating: descriptors.first().map(AsFd::as_fd) };
-                let transfer = self.tenant(life(None)?, &order.gpu)?.using(&self.gpus, false, |gpu, shelf| {
+            Request::Load { order, headroom, mut reserve, check } => {
+                let tenant = self.tenant(life(None)?, &order.gpu)?;
+                // A new context would take its memory without regard to the reserve.
+                if reserve.take_if(|_| !tenant.is_on_gpu()).is_some() {
+                    channel.receive::<()>()?;
+                }
+                let room = Room { headroom, reserve, vacating: descriptors.first().map(AsFd::as_fd) };
+                let transfer = tenant.using(&self.gpus, false, |gpu, shelf| {
                     transfer::load(&gpu.lane, shelf, &order, room, check, channel)
                 })?;
                 return channel.send(&Ok::<_, Failure>(Event::Done(transfer)));

@@ -63,6 +63,11 @@ impl Tenant {
         self.unsettled.store(true, Relaxed);
     }
 
+    /// Whether a save or load would find its context there.
+    pub fn is_on_gpu(&self) -> bool {
+        self.claim().as_ref().is_some_and(|stock| stock.gpu.is_some())
+    }
+
     /// Drops the host copy.
     pub fn forget(&self) {
         *self.claim() = None;

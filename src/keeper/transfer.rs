@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Mutex, mpsc};
+use std::time::Duration;
 
 use gpunap_driver::Physical;
 use gpunap_engine::{Lane, Shelf, Window, host};
@@ -11,6 +12,7 @@ use gpunap_protocol::{Channel, Failure, Kind, Result, Transfer};
 
 use super::allocate::{self, Room};
 use super::lock;
+use crate::job::room;
 
 /// Sends events from several threads.
 pub struct Events<'a>(Mutex<&'a Channel>);
@@ -23,6 +25,12 @@ impl Events<'_> {
     /// Whether the job has hung up.
     pub fn are_unheard(&self) -> bool {
         lock(&self.0).has_hung_up()
+    }
+
+    /// Whether the job has sent `()`, now or within `patience`.
+    pub fn hear(&self, patience: Duration) -> Result<bool> {
+        let channel = *lock(&self.0);
+        if room::is_closed(channel.stream().as_fd(), patience) { channel.receive().map(|()| true) } else { Ok(false) }
     }
 
     fn progress(&self, bytes: u64) {

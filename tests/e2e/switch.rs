@@ -8,6 +8,7 @@ cases! {
     jobs_that_fit_together_take_turns: sim_both, gpu;
     jobs_that_do_not_fit_together_take_turns: sim_both, alone;
     the_incoming_job_is_loaded_before_the_other_has_left: sim;
+    the_load_begins_beside_the_incoming_driver_and_leaves_it_room: sim;
     a_keeper_that_dies_halfway_loses_nothing: sim;
     a_command_that_dies_halfway_loses_nothing: sim;
     an_incoming_job_that_dies_gives_the_gpu_back: sim;
@@ -107,6 +108,31 @@ fn the_incoming_job_is_loaded_before_the_other_has_left(world: World) {
     pair.incoming.gpunap("resume").refused(exit::NO_GPU_MEMORY, "stays suspended");
     let (command, stuck) = pair.halfway();
     drop(stuck);
+    assert_eq!(command.finish().json()["overlapped"], true);
+    pair.swap();
+    pair.out.verify();
+    pair.turn();
+}
+
+fn the_load_begins_beside_the_incoming_driver_and_leaves_it_room(world: World) {
+    let world = world.with("GPUNAP_SIM_MEMORY", (96 * MIB).to_string());
+    let buffers: String = (0..24).map(|buffer| format!("alloc {buffer} 2M;")).collect();
+    let incoming = world.puppet(&format!("{buffers} alloc 24 1000000"));
+    incoming.suspend("");
+    let mut pair = Pair { out: world.puppet(&buffers), incoming, world };
+    // With the other job's memory still taken, the load fills all the room that it may.
+    let stuck = [(&pair.incoming, "cuCheckpointProcessRestore"), (&pair.out, "cuCheckpointProcessCheckpoint")]
+        .map(|(job, call)| Fault::hang().call(call).arm(job.pid).unwrap());
+    let (_, keeper) = (pair.out.keeper(), pair.incoming.keeper());
+    let loading = Fault::hang().call("cuMemCreate").arm(keeper).unwrap();
+    let command = pair.begin();
+    assert!(stuck.iter().chain([&loading]).all(|fault| fault.wait(PATIENCE).is_some()));
+    drop(loading);
+    assert!(Fault::hang().call("cuMemGetInfo").nth(30).arm(keeper).unwrap().wait(PATIENCE).is_some());
+    let [restore, checkpoint] = stuck;
+    drop(restore);
+    eventually("the driver is back", || pair.incoming.state() == "resuming");
+    drop(checkpoint);
     assert_eq!(command.finish().json()["overlapped"], true);
     pair.swap();
     pair.out.verify();

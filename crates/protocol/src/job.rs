@@ -32,7 +32,13 @@ pub enum Request {
     Resume(ResumeOptions),
     /// Has the driver bring a suspended process back ahead of its buffers. The caller has seen room for the driver's
     /// state. Answers with `()`. Unless `Resume` follows on this connection, the process leaves again.
-    Enter,
+    ///
+    /// If the pipe of `Resume` comes along already, its keeper starts to load meanwhile. Only for a job of one
+    /// process, since loads do not know of each other's room.
+    Enter {
+        /// What that load leaves free for the driver, on each GPU.
+        reserve: u64,
+    },
     /// Undoes `Enter`. Answers with `()`.
     Withdraw,
     /// Has a paused process map what it borrows again, while its lenders are still paused and cannot free it. Answers

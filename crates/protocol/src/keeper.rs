@@ -62,6 +62,8 @@ pub enum Request {
         order: Order,
         /// How much more must be free, for the driver's state.
         headroom: u64,
+        /// If the caller's driver is coming back meanwhile: how much more stays free until the caller has sent `()`.
+        reserve: Option<u64>,
         /// Whether to prove that every chunk is as it was.
         check: bool,
     },

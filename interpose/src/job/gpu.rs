@@ -61,6 +61,12 @@ impl Gpu {
         self.kept.is_some() && self.shelved.as_ref().is_some_and(|order| order.items.len() == count)
     }
 
+    /// The save that a keeper could load into new memory.
+    pub fn loadable(&self, memory: &mut Memory) -> Option<Order> {
+        let is_vacant = memory.own_on(self.device).all(|buffer| buffer.physical.is_none());
+        self.shelved.clone().filter(|_| is_vacant && self.is_kept(memory))
+    }
+
     /// An empty shelf in this process's memory, or in an unnamed file in `folder`.
     pub fn shelf(&self, folder: Option<BorrowedFd>) -> Result<Shelf> {
         let backing = folder.map_or(Ok(Backing::Private), |folder| unnamed_file(folder).map(Backing::Disk))?;
@@ -104,8 +110,8 @@ impl Gpu {
         Ok(())
     }
 
-    /// Has the keeper allocate the buffers and start a load. On return they are secured, and each has its descriptor.
-    pub fn fetch(
+    /// Has the keeper allocate the buffers and start a load. Its events come over the result.
+    pub fn ask_to_load(
         &self,
         keeper: &str,
         memory: &mut Memory,
@@ -113,7 +119,11 @@ impl Gpu {
         vacating: Option<BorrowedFd>,
     ) -> Result<Channel> {
         let channel = self.connect(keeper, memory)?;
-        channel.send_with(request, vacating.as_slice())?;
+        channel.send_with(request, vacating.as_slice()).map(|()| channel)
+    }
+
+    /// Waits until the keeper has secured the buffers of a load, and gives each its descriptor.
+    pub fn receive_buffers(&self, channel: Channel, memory: &mut Memory) -> Result<Channel> {
         let count = memory.own_on(self.device).count();
         let mut descriptors = Vec::new();
         while descriptors.len() < count {

@@ -59,8 +59,8 @@ pub struct Machine {
     reshared: bool,
     /// Whether the next resume has to check the data.
     check_due: bool,
-    /// Whether the driver has been brought back ahead of the buffers.
-    entered: bool,
+    /// If the driver has been brought back ahead of the buffers: the loads that began beside it, by their GPUs' indexes.
+    entered: Option<BTreeMap<usize, Channel>>,
 }
 
 impl Machine {

@@ -31,8 +31,7 @@ impl Machine {
         let _limit = RaisedLimit::raise();
         let memory = &mut *memory();
         status::set_state(State::Resuming);
-        let vacating = vacating.filter(|_| self.entered);
-        self.entered = false;
+        let vacating = vacating.filter(|_| self.entered.is_some());
         let check = options.check || self.check_due && !options.force;
         let mut report = self
             .come_back(memory, ResumeOptions { check, ..options }, vacating)
@@ -136,20 +135,27 @@ impl Machine {
     /// Has the keeper allocate and start loading. A restore that the driver lacks memory for fails for good, so this
     /// comes first.
     fn secure(
-        &self,
+        &mut self,
         memory: &mut Memory,
         options: ResumeOptions,
         vacating: Option<BorrowedFd>,
         report: &mut Report,
     ) -> Result<Vec<(usize, Channel)>> {
         let mut channels = Vec::new();
+        let mut begun = self.entered.take().filter(|_| options.check == self.check_due).unwrap_or_default();
         let Some(keeper) = status::board().keeper.clone() else { return Ok(channels) };
         for ((index, gpu), need) in self.gpus.iter().enumerate().zip(self.needs(memory)) {
-            let is_vacant = memory.own_on(gpu.device).all(|buffer| buffer.physical.is_none());
-            let Some(order) = gpu.shelved.clone().filter(|_| need.kept && is_vacant) else { continue };
+            let Some(order) = gpu.loadable(memory) else { continue };
             let headroom = if options.force { 0 } else { need.driver_bytes + need.stack_bytes };
-            let request = Request::Load { order, headroom, check: options.check };
-            match timed(report, "secure memory", || gpu.fetch(&keeper, memory, &request, vacating)) {
+            let request = Request::Load { order, headroom, reserve: None, check: options.check };
+            let secure = || {
+                let channel = match begun.remove(&index).filter(|channel| channel.send(&()).is_ok()) {
+                    Some(channel) => channel,
+                    None => gpu.ask_to_load(&keeper, memory, &request, vacating)?,
+                };
+                gpu.receive_buffers(channel, memory)
+            };
+            match timed(report, "secure memory", secure) {
                 Ok(channel) => channels.push((index, channel)),
                 Err(failure) if failure.kind == Kind::NoGpuMemory => return Err(failure),
                 Err(_) => {}

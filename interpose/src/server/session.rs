@@ -77,7 +77,9 @@ impl Session<'_> {
             Request::Resume(options) => {
                 channel.send(&self.machine()?.resume(options, descriptors.first().map(AsFd::as_fd)))
             }
-            Request::Enter => channel.send(&self.machine()?.enter()),
+            Request::Enter { reserve } => {
+                channel.send(&self.machine()?.enter(reserve, descriptors.first().map(AsFd::as_fd)))
+            }
             Request::Withdraw => channel.send(&self.machine().map(Machine::withdraw)),
             Request::Reshare => channel.send(&self.machine()?.reshare()),
             Request::Proceed => channel.send(&self.machine()?.proceed()),
