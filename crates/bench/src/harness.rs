@@ -165,10 +165,15 @@ fn choose<'a>(all: &'a [Case], names: &[String]) -> Result<Vec<&'a Case>> {
 
 fn introduce(rig: &Rig) {
     let gpu = &rig.gpu;
-    let Some((out, back)) = gpu.to_host_gb_per_s.zip(gpu.to_gpu_gb_per_s) else {
+    let [Some(out), Some(back), Some(both)] = [gpu.to_host_gb_per_s, gpu.to_gpu_gb_per_s, gpu.both_ways_gb_per_s]
+    else {
         return say("Simulated driver: the data is checked after every cycle, and no speed is shown.\n");
     };
-    say(format_args!("{}, {}. Link: {out:.1} GB/s out, {back:.1} GB/s back.", gpu.name, Bytes(gpu.total_bytes)));
+    say(format_args!(
+        "{}, {}. Link: {out:.1} GB/s out, {back:.1} back, {both:.1} both ways at once.",
+        gpu.name,
+        Bytes(gpu.total_bytes)
+    ));
     if rig.cuda_checkpoint.is_none() {
         say("cuda-checkpoint is not on PATH: its rows make the same driver calls from a helper process.");
     }

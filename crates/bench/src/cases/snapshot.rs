@@ -81,6 +81,16 @@ fn note_writing(row: &mut Row) {
     }
 }
 
+/// Notes how fast `gpunap restore` has read the GPU's data, from its `stderr`. On the simulated driver it gives no rate.
+fn note_reading(stderr: &str, row: &mut Row) {
+    let account = stderr.lines().find_map(|line| Some(line.split_once("restored snapshot")?.1.rsplit_once(" s: ")?.1));
+    let rate = account.and_then(|account| account.split_once(" at ")?.1.split_once(" GB/s")?.0.parse::<f64>().ok());
+    if let Some((account, rate)) = account.zip(rate) {
+        row.fact("read_gb_per_s", rate);
+        row.speed_notes.push(format!("the restore {account}"));
+    }
+}
+
 fn medium(store: &Path) -> &'static str {
     if is_tmpfs(store) { "tmpfs" } else { "disk" }
 }
@@ -114,7 +124,9 @@ impl Stall {
         }
         note_writing(row);
         crash(bench, subject, folder.path(), row)?;
-        time_restore(&mut subject.job, "finished step", reference, rounds as usize, row)
+        time_restore(&mut subject.job, "finished step", reference, rounds as usize, row)?;
+        note_reading(&subject.job.stderr(), row);
+        Ok(())
     }
 
     /// PyTorch's own ways, by the workload's `command`.
@@ -278,5 +290,23 @@ impl Kind for WarmStart {
             crash(bench, subject, folder.path(), row)?;
             time_restore(&mut subject.job, "token", &reference, 1, row)
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_read_rate_is_taken_from_the_restore_and_not_from_the_job() {
+        let rate = |stderr: &str| {
+            let mut row = Row::default();
+            note_reading(stderr, &mut row);
+            row.facts.get("read_gb_per_s").and_then(Value::as_f64)
+        };
+        let line = "gpunap: restored snapshot 3 from /a at b as process 7";
+        let job = "step in 1 s: read 1 GiB at 9.9 GB/s";
+        assert_eq!(rate(&format!("{job}\n{line} in 6.10 s: read 11.9 GiB at 2.8 GB/s (check 0.4)")), Some(2.8));
+        assert_eq!(rate(&format!("{line}\n{job}")), None);
     }
 }

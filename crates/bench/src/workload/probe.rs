@@ -19,6 +19,8 @@ pub struct Gpu {
     /// Pinned DMA from the GPU. A simulated link has no rate.
     pub to_host_gb_per_s: Option<f64>,
     pub to_gpu_gb_per_s: Option<f64>,
+    /// The sum of both directions, with as much going each way at once.
+    pub both_ways_gb_per_s: Option<f64>,
 }
 
 pub fn describe(device: Device, current: &Current) -> Result<Gpu> {
@@ -34,14 +36,14 @@ pub fn describe(device: Device, current: &Current) -> Result<Gpu> {
     };
     let mut gpu = facts().doing("describing the GPU")?;
     if !gpu.simulated {
-        let host = Pages::new((512 * MIB) as usize).doing("allocating host memory")?;
-        [gpu.to_host_gb_per_s, gpu.to_gpu_gb_per_s] = link(host).doing("measuring the link")?;
+        let host = Pages::new((1024 * MIB) as usize).doing("allocating host memory")?;
+        [gpu.to_host_gb_per_s, gpu.to_gpu_gb_per_s, gpu.both_ways_gb_per_s] = link(host).doing("measuring the link")?;
     }
     Ok(gpu)
 }
 
-/// The median rates of copies of 64 MiB to and from pinned huge pages.
-fn link(mut host: Pages) -> gpunap_driver::Result<[Option<f64>; 2]> {
+/// The median rates of copies of 64 MiB to pinned huge pages, from them, and both at once.
+fn link(mut host: Pages) -> gpunap_driver::Result<[Option<f64>; 3]> {
     const PIECE: u64 = 64 * MIB;
     const PASSES: u64 = 4;
     host.fill(1);
@@ -49,22 +51,27 @@ fn link(mut host: Pages) -> gpunap_driver::Result<[Option<f64>; 2]> {
     // SAFETY: `host` outlives it.
     let _pinned = unsafe { Pinned::new(start, len as usize) }?;
     let buffer = DeviceBuffer::new(len)?;
-    let stream = Stream::new()?;
-    let rate = |to_host: bool| {
+    let [out, back] = [Stream::new()?, Stream::new()?];
+    let half = len / 2;
+    let rate = |ways: &[bool]| {
         let began = Instant::now();
-        for offset in (0..PASSES * len).step_by(PIECE as usize).map(|offset| offset % len) {
-            // SAFETY: the piece is inside `host`, which nothing else uses, and the stream is waited for before it goes.
-            unsafe {
-                let (host, device) = (start.add(offset as usize), buffer.address() + offset);
-                if to_host { stream.download(host, device, PIECE) } else { stream.upload(device, host, PIECE) }?;
+        for offset in (0..PASSES * half).step_by(PIECE as usize).map(|offset| offset % half) {
+            for &to_host in ways {
+                let offset = offset + half * u64::from(to_host);
+                // SAFETY: each direction has its half of `host`, which nothing else uses, and the streams are waited
+                // for before it goes.
+                unsafe {
+                    let (host, device) = (start.add(offset as usize), buffer.address() + offset);
+                    if to_host { out.download(host, device, PIECE) } else { back.upload(device, host, PIECE) }?;
+                }
             }
         }
-        stream.synchronize()?;
-        Ok((PASSES * len) as f64 / 1e9 / began.elapsed().as_secs_f64())
+        out.synchronize().and(back.synchronize())?;
+        Ok((PASSES * half * ways.len() as u64) as f64 / 1e9 / began.elapsed().as_secs_f64())
     };
-    let median = |to_host| {
-        let rates = (0..5).map(|_| rate(to_host)).collect::<gpunap_driver::Result<Vec<f64>>>()?;
+    let median = |ways| {
+        let rates = (0..5).map(|_| rate(ways)).collect::<gpunap_driver::Result<Vec<f64>>>()?;
         Ok(Spread::of(rates).map(|spread| spread.median))
     };
-    Ok([median(true)?, median(false)?])
+    Ok([median(&[true])?, median(&[false])?, median(&[true, false])?])
 }
