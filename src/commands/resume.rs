@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpunap_protocol::job::{Request, ResumeOptions, State, SuspendOptions};
+use gpunap_protocol::job::{Report, Request, ResumeOptions, State, SuspendOptions};
 use gpunap_protocol::{Failure, Kind, Result};
 
 use crate::job::{Job, room};
@@ -96,8 +96,8 @@ pub fn attempt(job: &Job, options: ResumeOptions, started: Instant) -> Result<Ac
     Ok(Account::new("resumed", job, started, room, reports))
 }
 
-/// Lets a job run again that has failed to leave, once it has room, and adds to `failure` how that went.
-pub fn go_back(mut job: Job, failure: Failure) -> Failure {
+/// Lets a job run again that has failed to leave, once it has room, and adds to `failure` that it `runs`, or why not.
+pub fn go_back(mut job: Job, failure: Failure, runs: &str) -> Failure {
     let started = Instant::now();
     loop {
         job.refresh();
@@ -105,9 +105,14 @@ pub fn go_back(mut job: Job, failure: Failure) -> Failure {
             return failure;
         }
         match attempt(&job, ResumeOptions { room_checked: true, ..ResumeOptions::default() }, started) {
-            Ok(_) => return failure.and(format_args!("{} runs again", job.root)),
+            Ok(_) => return failure.and(runs),
             Err(second) if second.kind == Kind::NoGpuMemory && started.elapsed() < FREEING => {}
-            Err(second) => return job.aftermath(failure.and(second)),
+            Err(second) if second.kind != Kind::NoGpuMemory => return job.aftermath(failure.and(second)),
+            Err(second) => {
+                // A process that ran alone could end, and take memory along that the others share.
+                job.each(|member| member.ask::<Report>(&Request::Suspend(SuspendOptions::default())));
+                return job.aftermath(failure.and(second));
+            }
         }
         std::thread::sleep(FREEING / 300);
     }

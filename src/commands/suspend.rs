@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use gpunap_protocol::job::{Request, ResumeOptions, State, SuspendOptions};
+use gpunap_protocol::job::{Request, State, SuspendOptions};
 use gpunap_protocol::{Kind, Result};
 
 use super::resume;
@@ -59,9 +59,9 @@ pub fn paused(pid: u32, timeout: Duration) -> Result<Job> {
 /// Suspends a paused job, or lets it run on.
 fn leave(mut job: Job, options: SuspendOptions, folder: Option<File>, started: Instant) -> Result<Account> {
     let drain = phase("drain", started);
-    let suspend = |member: &Member| member.ask_with(&Request::Suspend(options), folder.as_ref().map(File::as_fd));
-    let undo = Request::Resume(ResumeOptions { room_checked: true, ..ResumeOptions::default() });
-    let failure = match job.showing_progress("suspending", || job.all_or_nothing(suspend, &undo)) {
+    let folder = folder.as_ref().map(File::as_fd);
+    let suspend = |member: &Member| Ok((member.pid, member.ask_with(&Request::Suspend(options), folder)?));
+    let failure = match job.showing_progress("suspending", || job.each(suspend)).into_iter().collect::<Result<_>>() {
         Ok(reports) => return Ok(Account::new("suspended", &job, started, drain, reports)),
         Err(failure) if failure.kind == Kind::NoHostMemory => failure.and("`--to DIR` keeps it on disk instead"),
         Err(failure) => failure,
@@ -70,7 +70,7 @@ fn leave(mut job: Job, options: SuspendOptions, folder: Option<File>, started: I
     if job.members.iter().any(|member| member.status.state == State::Suspended) {
         // SAFETY: this is the only thread.
         unsafe { room::adopt_environment(&job.members[0].status.driver) };
-        return Err(resume::go_back(job, failure));
+        return Err(resume::go_back(job, failure, "the job runs on"));
     }
     let _ = job.proceed();
     Err(job.aftermath(failure))

@@ -4,6 +4,7 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use gpunap_protocol::descriptors::RaisedLimit;
 use gpunap_protocol::job::{Need, Report, Request, ResumeOptions, State, SuspendOptions};
 use gpunap_protocol::{Failure, Kind, Result, keeper};
 use serde::Serialize;
@@ -56,19 +57,22 @@ pub fn run(args: Args) -> Result<()> {
 
 fn switch(args: &Args) -> Result<Switched> {
     let started = Instant::now();
+    // The limit also counts the descriptors that the incoming job has yet to read.
+    let _limit = RaisedLimit::raise();
     let waiting = suspended(args.incoming)?;
     // SAFETY: this is the only thread.
     unsafe { room::adopt_environment(&waiting.members[0].status.driver) };
     let (vacating, leaving) = std::io::pipe()?;
     let job = paused(args.out, args.timeout)?;
     // A keeper that made its context later could take room that the incoming job's driver has counted on.
-    job.each(|member| {
+    let opened = job.each(|member| {
         let keeper = member.keeper()?;
         keeper.set_timeout(Some(args.timeout))?;
         keeper.ask::<()>(&keeper::Request::Open { pid: member.pid })
     });
+    let may_load_ahead = opened.iter().all(Result::is_ok);
     let (out, early) = std::thread::scope(|scope| {
-        let early = scope.spawn(|| come_in_early(waiting, vacating.as_fd(), started));
+        let early = scope.spawn(|| come_in_early(waiting, vacating.as_fd(), may_load_ahead, started));
         let out = hand_off(&job, started);
         drop(leaving);
         (out, early.join().unwrap_or_else(|_| Err(Kind::Failed.because("internal error"))))
@@ -84,8 +88,9 @@ fn switch(args: &Args) -> Result<Switched> {
         incoming.as_ref().map_or(Ok(()), Job::proceed)?;
         Ok(Switched { seconds: started.elapsed().as_secs_f64(), overlapped, out, incoming: account })
     };
+    let runs = format!("{} runs again", job.root);
     // If the incoming job cannot be put back, it stays paused until the other has its memory.
-    finish().map_err(|failure| resume::go_back(job, incoming.iter().fold(failure, put_back)))
+    finish().map_err(|failure| resume::go_back(job, incoming.iter().fold(failure, put_back), &runs))
 }
 
 fn suspended(pid: u32) -> Result<Job> {
@@ -105,7 +110,12 @@ fn hand_off(job: &Job, started: Instant) -> Result<Account> {
 }
 
 /// Brings a job back, paused, while `vacating` says that the other is leaving. `None` if that ends before it can start.
-fn come_in_early(job: Job, vacating: BorrowedFd, started: Instant) -> Result<Option<(Job, Account)>> {
+fn come_in_early(
+    job: Job,
+    vacating: BorrowedFd,
+    may_load_ahead: bool,
+    started: Instant,
+) -> Result<Option<(Job, Account)>> {
     // Only a keeper can take the room buffer by buffer.
     let is_kept = job.needs().all(|need| need.kept || need.tracked_bytes == 0);
     let first_parts: Vec<Need> = job.members.iter().flat_map(|member| first_part(&member.status.needs)).collect();
@@ -127,7 +137,7 @@ fn come_in_early(job: Job, vacating: BorrowedFd, started: Instant) -> Result<Opt
     if is_piecemeal {
         let reserve =
             first_parts.iter().map(|it| it.tracked_bytes + it.driver_bytes + it.stack_bytes).max().unwrap_or(0);
-        let ahead = Some(vacating).filter(|_| job.members.len() == 1);
+        let ahead = Some(vacating).filter(|_| may_load_ahead && job.members.len() == 1);
         job.all_or_nothing(|member| member.ask_with::<()>(&Request::Enter { reserve }, ahead), &Request::Withdraw)?;
         first = phase("find room, driver restore", started);
     }

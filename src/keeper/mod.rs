@@ -149,7 +149,8 @@ impl Keeper {
             Request::Attach => lock(&self.attached).push(life(None)?),
             Request::Prepare { gpu, bytes } => self.tenant(life(None)?, &gpu)?.expect(bytes),
             Request::Open { pid } => {
-                let mut tenants = self.all().into_iter().filter(|(life, _)| life.pid == pid);
+                let mut tenants = self.all().into_iter().filter(|(life, _)| life.pid == pid).peekable();
+                tenants.peek().ok_or_else(|| Kind::WrongState.because("the keeper does not know its GPUs yet"))?;
                 tenants.try_for_each(|(_, tenant)| tenant.using(&self.gpus, false, |_, _| Ok(())))?;
             }
             Request::Forget => {

@@ -160,7 +160,8 @@ fn the_keeper_dies_when_some_buffers_have_gone(world: World) {
         }
         signal(keeper, libc::SIGKILL);
         let outcome = command.finish();
-        let (words, state) = if is_room_taken { ("nothing is lost", "suspended") } else { ("runs again", "running") };
+        let (words, state) =
+            if is_room_taken { ("nothing is lost", "suspended") } else { ("the job runs on", "running") };
         assert!(!outcome.status.success() && outcome.stderr.contains(words), "{outcome}");
         assert_eq!(job.state(), state);
         drop(squatter);
