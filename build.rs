@@ -8,10 +8,10 @@ use std::path::PathBuf;
 use std::process::Command;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    for input in ["interpose", "shadow/src", "Cargo.toml", "Cargo.lock"] {
+    for input in ["interpose", "shadow/src", "sim", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
     }
-    for name in ["driver", "engine", "kernels", "protocol", "ptxrun", "sim", "simctl"] {
+    for name in ["chunk", "driver", "engine", "kernels", "os", "protocol"] {
         println!("cargo::rerun-if-changed=crates/{name}");
     }
     let (profile, target) = (env::var("PROFILE")?, env::var("TARGET")?);

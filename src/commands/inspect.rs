@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use gpunap_image::{SnapshotInfo, Store};
 use gpunap_protocol::{Bytes, Result};
+use gpunap_store::{SnapshotInfo, Store};
 use serde::Serialize;
 
 use crate::output::Format;

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use gpunap_image::{Damage, Store, StoredChunk, UNKNOWN_TAG};
 use gpunap_kernels::Key;
 use gpunap_protocol::{Kind, Result};
+use gpunap_store::{Damage, Store, StoredChunk, UNKNOWN_TAG};
 use serde::Serialize;
 
 use crate::output::Format;

@@ -10,10 +10,10 @@ use std::time::Instant;
 use gpunap_criu::{Criu, Pid, Restored};
 use gpunap_driver::Device;
 use gpunap_engine::host;
-use gpunap_image::{Snapshot, Store};
 use gpunap_protocol::descriptors::RaisedLimit;
 use gpunap_protocol::job::{Driver, Need, Phase, Unpark};
 use gpunap_protocol::{Bytes, Kind, Result};
+use gpunap_store::{Snapshot, Store};
 
 use super::fill::{Filled, fill};
 use super::undertaker::Undertaker;

@@ -4,9 +4,9 @@ use std::os::fd::OwnedFd;
 
 use gpunap_driver::{Physical, Primary, Properties};
 use gpunap_engine::{CHUNK, Endpoint, Lane, Move, Window, host};
-use gpunap_image::{BufferKey, Snapshot, ZERO_TAG};
 use gpunap_protocol::keeper::Order;
 use gpunap_protocol::{Kind, Result, Transfer};
+use gpunap_store::{BufferKey, Snapshot, ZERO_TAG};
 
 use super::{Metadata, key, store_failure};
 use crate::job::room;

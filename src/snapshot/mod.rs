@@ -14,10 +14,10 @@ use std::path::Path;
 use std::process::ExitStatus;
 
 use gpunap_criu::{Criu, Tree};
-use gpunap_image::{BufferKey, Store, Writer};
 use gpunap_protocol::job::{Driver, Need};
 use gpunap_protocol::keeper::Order;
 use gpunap_protocol::{Failure, Item, Kind, Result};
+use gpunap_store::{BufferKey, Store, Writer};
 use serde::{Deserialize, Serialize};
 
 use crate::output;
@@ -82,8 +82,8 @@ fn key(process: usize, item: &Item) -> BufferKey {
 }
 
 /// A store's error as a failure.
-pub fn store_failure(error: gpunap_image::Error) -> Failure {
-    use gpunap_image::Error;
+pub fn store_failure(error: gpunap_store::Error) -> Failure {
+    use gpunap_store::Error;
     match error {
         Error::Damaged(_) => Kind::Damaged,
         Error::Locked(_) | Error::Busy(_) => Kind::Busy,

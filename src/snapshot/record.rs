@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use gpunap_image::Store;
 use gpunap_protocol::{Kind, Result};
+use gpunap_store::Store;
 use serde::{Deserialize, Serialize};
 
 use super::{Metadata, store_failure};

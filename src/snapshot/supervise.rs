@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use gpunap_criu::{Criu, Forwarding, Pid, Restored};
-use gpunap_image::{Store, Writer};
 use gpunap_protocol::{Kind, Result};
+use gpunap_store::{Store, Writer};
 use serde_json::json;
 
 use super::mailbox::Doorbell;

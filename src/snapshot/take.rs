@@ -13,10 +13,10 @@ use std::time::{Duration, Instant};
 
 use gpunap_criu::{Captured, Criu, Pid, PreparedDump};
 use gpunap_engine::host;
-use gpunap_image::{CHUNK, Pending, Writer};
 use gpunap_protocol::descriptors::RaisedLimit;
 use gpunap_protocol::job::State;
 use gpunap_protocol::{Bytes, Kind, Result};
+use gpunap_store::{CHUNK, Pending, Writer};
 use serde::Serialize;
 use serde_json::json;
 
@@ -42,7 +42,7 @@ pub struct Taken {
     /// How long the job could not use the GPU.
     stall_seconds: f64,
     write_seconds: f64,
-    sizes: gpunap_image::Sizes,
+    sizes: gpunap_store::Sizes,
     account: Account,
 }
 

@@ -86,7 +86,7 @@ fn a_store_has_one_writer_and_is_private(world: World) {
     let site = Site::new(world);
     let snapshot = || site.gpunap(&format!("snapshot {} --to STORE", job.pid));
     snapshot().ok();
-    let writer = gpunap_image::Store::open_for_writing(&site.store).unwrap();
+    let writer = gpunap_store::Store::open_for_writing(&site.store).unwrap();
     snapshot().refused(exit::BUSY, "one writer at a time");
     site.restore("").0.verify();
     drop(writer);

@@ -1,0 +1,1 @@
+//! The model of a chunk, and the interface to wherever chunks live.

@@ -1,0 +1,4 @@
+//! What gpunap needs from Linux.
+
+#[cfg(feature = "proc")]
+pub mod process;

@@ -1,0 +1,1 @@
+//! Suspends that keep the contexts.

@@ -1,0 +1,1 @@
+//! The preload answers as the driver does.

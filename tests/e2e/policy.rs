@@ -1,0 +1,1 @@
+//! Guards, deadlines and room, which every command shares.

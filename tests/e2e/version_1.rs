@@ -1,0 +1,1 @@
+//! Jobs from a version-1 store.
