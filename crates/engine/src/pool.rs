@@ -259,7 +259,7 @@ impl Slab {
         region.populate().map_err(no_memory)?;
         let _current = context.enter()?;
         // SAFETY: the slab drops its pin before its region.
-        self.pin = Some(unsafe { Pinned::new(region.start(), region.len()) }?);
+        self.pin = Some(unsafe { Pinned::new(region.start(), region.size()) }?);
         Ok(())
     }
 }

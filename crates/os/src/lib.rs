@@ -1,4 +1,8 @@
 //! What gpunap needs from Linux.
 
+pub mod descriptors;
+pub mod memory;
 #[cfg(feature = "proc")]
 pub mod process;
+pub mod region;
+pub mod threads;

@@ -1,49 +1,69 @@
 //! Framed JSON with descriptors, over a Unix stream socket. A frame is a little-endian `u32` length and its text.
 
-use std::io::{self, Read};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use gpunap_os::descriptors::Guarded;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, recvmsg, sendmsg,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::descriptors::Guarded;
-use crate::{Kind, Result};
+use crate::{Failure, Kind, Result};
 
 /// The most descriptors that one frame carries.
 pub const MAX_DESCRIPTORS: usize = 64;
 const MAX_FRAME: usize = 64 << 20;
-
-/// Room for one control message of [`MAX_DESCRIPTORS`], aligned for its header.
-type Control = [usize; 2 + MAX_DESCRIPTORS / 2];
+const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 
 /// One end of a connection.
-pub struct Channel(Guarded<UnixStream>);
+pub struct Channel {
+    stream: Guarded<UnixStream>,
+    closed: AtomicBool,
+}
+
+struct Frame {
+    text: Vec<u8>,
+    /// `None` if this process could not open them all.
+    descriptors: Option<Vec<OwnedFd>>,
+}
 
 impl From<UnixStream> for Channel {
     fn from(stream: UnixStream) -> Self {
-        Self(Guarded::new(stream))
+        Self { stream: Guarded::new(stream), closed: AtomicBool::new(false) }
     }
 }
 
 impl Channel {
     /// The socket.
     pub fn stream(&self) -> &UnixStream {
-        &self.0
+        &self.stream
     }
 
     /// Limits how long one read or write may wait.
     pub fn set_timeout(&self, timeout: Option<Duration>) -> Result<()> {
-        self.0.set_read_timeout(timeout)?;
-        Ok(self.0.set_write_timeout(timeout)?)
+        self.stream.set_read_timeout(timeout)?;
+        Ok(self.stream.set_write_timeout(timeout)?)
     }
 
-    /// Whether the other end is closed.
+    /// Whether the other end is closed. What it sent before may still be there to read.
     pub fn has_hung_up(&self) -> bool {
-        let mut watched = libc::pollfd { fd: self.0.as_raw_fd(), events: 0, revents: 0 };
-        // SAFETY: it points to one entry.
-        unsafe { libc::poll(&mut watched, 1, 0) > 0 }
+        let mut watched = [PollFd::new(self.stream(), PollFlags::empty())];
+        poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+
+    /// Whether a send or a receive has failed because the other end was closed. A failure that the other end sent as
+    /// its answer never makes this true.
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Relaxed)
     }
 
     /// Sends a message.
@@ -57,7 +77,7 @@ impl Channel {
         serde_json::to_writer(&mut frame, message).map_err(io::Error::from)?;
         let len = frame.len() - 4;
         if len > MAX_FRAME || descriptors.len() > MAX_DESCRIPTORS {
-            return Err(Kind::Failed.because("the message is too large"));
+            return Err(too_large());
         }
         frame[..4].copy_from_slice(&(len as u32).to_le_bytes());
         let mut sent = self.transmit(&frame, descriptors)?;
@@ -77,35 +97,29 @@ impl Channel {
         Ok(self.receive_with()?.0)
     }
 
-    /// Receives a message and the descriptors that came with it.
+    /// Receives a message and the descriptors that came with it. If there is no room for those, the message is dropped
+    /// and the next one can be read.
     pub fn receive_with<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
-        let mut header = [0; 4];
-        let (got, descriptors) = self.collect(&mut header)?;
-        let mut stream = self.stream();
-        stream.read_exact(&mut header[got..]).map_err(lost)?;
-        let len = u32::from_le_bytes(header) as usize;
-        if len > MAX_FRAME {
-            return Err(Kind::Failed.because("the message is too large"));
-        }
-        // The buffer grows with what arrives, so a false length costs nothing.
-        let mut text = Vec::new();
-        if stream.take(len as u64).read_to_end(&mut text).map_err(lost)? < len {
-            return Err(lost(io::ErrorKind::UnexpectedEof.into()));
-        }
-        match serde_json::from_slice(&text) {
-            Ok(message) => Ok((message, descriptors)),
-            Err(error) => Err(Kind::Failed.because(format_args!("malformed message: {error}"))),
-        }
+        let frame = self.read_frame()?;
+        Ok((parse(&frame.text)?, frame.descriptors.ok_or_else(too_many_files)?))
     }
 
-    /// Receives what [`Self::send_descriptors`] sent.
+    /// Receives what [`Self::send_descriptors`] sent. If there is no room for them all, it keeps none, and the next
+    /// message can be read.
     pub fn receive_descriptors(&self, count: usize) -> Result<Vec<OwnedFd>> {
-        let mut all = Vec::new();
-        while all.len() < count {
-            let ((), batch) = self.receive_with()?;
-            all.extend(batch);
+        let mut all = Some(Vec::new());
+        for _ in 0..count.div_ceil(MAX_DESCRIPTORS) {
+            let frame = self.read_frame()?;
+            parse::<()>(&frame.text)?;
+            match (&mut all, frame.descriptors) {
+                (Some(all), Some(batch)) => all.extend(batch),
+                _ => all = None,
+            }
         }
-        Ok(all)
+        match all.ok_or_else(too_many_files)? {
+            all if all.len() == count => Ok(all),
+            all => Err(Kind::Failed.because(format_args!("{} descriptors came instead of {count}", all.len()))),
+        }
     }
 
     /// Sends a request and returns its answer, which may be the other side's failure.
@@ -115,68 +129,62 @@ impl Channel {
     }
 
     fn transmit(&self, bytes: &[u8], descriptors: &[BorrowedFd]) -> Result<usize> {
-        let mut control: Control = [0; _];
-        let mut part = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
-        let mut header = message_header(&mut part, &mut control);
-        let len = size_of_val(descriptors);
-        // SAFETY: `control` is aligned and holds a header and MAX_DESCRIPTORS ints, which the caller does not exceed.
-        // A BorrowedFd has the layout of an int.
-        unsafe {
-            let entry = libc::CMSG_FIRSTHDR(&header);
-            (*entry).cmsg_level = libc::SOL_SOCKET;
-            (*entry).cmsg_type = libc::SCM_RIGHTS;
-            (*entry).cmsg_len = libc::CMSG_LEN(len as u32) as usize;
-            libc::CMSG_DATA(entry).copy_from(descriptors.as_ptr().cast(), len);
-            header.msg_controllen = if len == 0 { 0 } else { libc::CMSG_SPACE(len as u32) as usize };
+        let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+            return Err(too_large());
         }
-        // SAFETY: the header points at `part` and `control`, which outlive the call.
-        retry(|| unsafe { libc::sendmsg(self.0.as_raw_fd(), &header, libc::MSG_NOSIGNAL) })
+        retry_on_intr(|| sendmsg(self.stream(), &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL))
+            .map_err(|error| self.lost(error.into()))
     }
 
-    fn collect(&self, bytes: &mut [u8]) -> Result<(usize, Vec<OwnedFd>)> {
-        let mut control: Control = [0; _];
-        let mut part = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-        let mut header = message_header(&mut part, &mut control);
-        // SAFETY: the header points at `part` and `control`, which outlive the call.
-        let got = retry(|| unsafe { libc::recvmsg(self.0.as_raw_fd(), &mut header, libc::MSG_CMSG_CLOEXEC) })?;
-        // SAFETY: the kernel filled in the control message, and the descriptors in it are new and ours.
-        let descriptors = unsafe {
-            let entry = libc::CMSG_FIRSTHDR(&header);
-            let rights = !entry.is_null() && (*entry).cmsg_type == libc::SCM_RIGHTS;
-            let count = if rights { ((*entry).cmsg_len - libc::CMSG_LEN(0) as usize) / size_of::<RawFd>() } else { 0 };
-            (0..count).map(|index| OwnedFd::from_raw_fd(*libc::CMSG_DATA(entry).cast::<RawFd>().add(index))).collect()
-        };
-        if header.msg_flags & libc::MSG_CTRUNC != 0 {
-            return Err(Kind::Failed.because("too many open files; raise the hard limit (ulimit -Hn)"));
+    fn read_frame(&self) -> Result<Frame> {
+        let (mut header, mut space) = ([0; 4], [MaybeUninit::uninit(); CONTROL_BYTES]);
+        let (mut stream, mut control) = (self.stream(), RecvAncillaryBuffer::new(&mut space));
+        let got = retry_on_intr(|| {
+            recvmsg(stream, &mut [IoSliceMut::new(&mut header)], &mut control, RecvFlags::CMSG_CLOEXEC)
+        })
+        .map_err(|error| self.lost(error.into()))?;
+        let mut descriptors = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(batch) = message {
+                descriptors.extend(batch);
+            }
         }
-        Ok((got, descriptors))
+        stream.read_exact(&mut header[got.bytes..]).map_err(|error| self.lost(error))?;
+        let len = u32::from_le_bytes(header) as usize;
+        if len > MAX_FRAME {
+            return Err(too_large());
+        }
+        // The buffer grows with what arrives, so a false length costs nothing.
+        let mut text = Vec::new();
+        if stream.take(len as u64).read_to_end(&mut text).map_err(|error| self.lost(error))? < len {
+            return Err(self.lost(io::ErrorKind::UnexpectedEof.into()));
+        }
+        Ok(Frame { text, descriptors: (!got.flags.contains(ReturnFlags::CTRUNC)).then_some(descriptors) })
     }
-}
 
-fn message_header(part: &mut libc::iovec, control: &mut Control) -> libc::msghdr {
-    // SAFETY: all zeros is a valid msghdr.
-    let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
-    header.msg_iov = part;
-    header.msg_iovlen = 1;
-    header.msg_controllen = size_of::<Control>();
-    header.msg_control = control.as_mut_ptr().cast();
-    header
-}
-
-fn retry(mut call: impl FnMut() -> isize) -> Result<usize> {
-    loop {
-        match usize::try_from(call()).map_err(|_| io::Error::last_os_error()) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            outcome => return outcome.map_err(lost),
+    fn lost(&self, error: io::Error) -> Failure {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof, WouldBlock};
+        match error.kind() {
+            UnexpectedEof | BrokenPipe | ConnectionReset => {
+                self.closed.store(true, Relaxed);
+                Kind::Failed.because("the connection was closed")
+            }
+            WouldBlock | TimedOut => Kind::Timeout.because("no answer"),
+            _ => error.into(),
         }
     }
 }
 
-fn lost(error: io::Error) -> crate::Failure {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof, WouldBlock};
-    match error.kind() {
-        UnexpectedEof | BrokenPipe | ConnectionReset => Kind::Failed.because("the connection was closed"),
-        WouldBlock | TimedOut => Kind::Timeout.because("no answer"),
-        _ => error.into(),
-    }
+fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T> {
+    serde_json::from_slice(text).map_err(|error| Kind::Failed.because(format_args!("malformed message: {error}")))
+}
+
+fn too_large() -> Failure {
+    Kind::Failed.because("the message is too large")
+}
+
+fn too_many_files() -> Failure {
+    Kind::Failed.because("too many open files; raise the hard limit (ulimit -Hn)")
 }

@@ -5,9 +5,12 @@
 //! take it first.
 
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::{Channel, Kind, Result};
 
@@ -20,10 +23,12 @@ pub const PARKED_THREAD: &str = "gpunap-parked";
 pub const LOCKED_THREAD: &str = "gpunap-locked";
 
 /// Fills `bytes` from the kernel's random source.
-pub fn random(bytes: &mut [u8]) -> io::Result<()> {
-    // SAFETY: `bytes` is writable for its length.
-    let got = unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) };
-    if got == bytes.len() as isize { Ok(()) } else { Err(io::Error::last_os_error()) }
+pub fn random(mut bytes: &mut [u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let got = rustix::io::retry_on_intr(|| getrandom(&mut *bytes, GetRandomFlags::empty()))?;
+        bytes = &mut bytes[got..];
+    }
+    Ok(())
 }
 
 /// Listens on `name`.
@@ -38,7 +43,7 @@ pub fn listen_as_job() -> io::Result<UnixListener> {
     listen(&format!("{JOB_PREFIX}{}/{:016x}", std::process::id(), u64::from_ne_bytes(salt)))
 }
 
-/// The pid and user of the other end.
+/// The pid and user of the other end. Outside our pid namespace its pid is 0, which rustix could not return.
 pub fn peer(stream: &UnixStream) -> io::Result<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
     let mut len = size_of_val(&peer) as libc::socklen_t;
@@ -51,8 +56,7 @@ pub fn peer(stream: &UnixStream) -> io::Result<libc::ucred> {
 
 /// This process's effective user.
 pub fn user() -> u32 {
-    // SAFETY: geteuid cannot fail.
-    unsafe { libc::geteuid() }
+    rustix::process::geteuid().as_raw()
 }
 
 /// Whether the other end is this user or root.
@@ -62,20 +66,10 @@ pub fn is_trusted(stream: &UnixStream) -> bool {
 
 /// Connects to `name`, whoever listens there. A listener that has stopped accepting gives an error, and no wait.
 pub fn connect(name: &str) -> io::Result<UnixStream> {
-    let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as u16, sun_path: [0; 108] };
-    let path = address.sun_path.get_mut(1..=name.len()).ok_or(io::ErrorKind::InvalidInput)?;
-    path.iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte as libc::c_char);
-    let len = (size_of_val(&address.sun_family) + 1 + name.len()) as libc::socklen_t;
-    // SAFETY: the new descriptor is ours, and `address` is readable for `len` bytes.
-    unsafe {
-        let descriptor = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK, 0);
-        let stream =
-            (descriptor >= 0).then(|| UnixStream::from_raw_fd(descriptor)).ok_or_else(io::Error::last_os_error)?;
-        if libc::connect(descriptor, (&raw const address).cast(), len) != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        stream.set_nonblocking(false).map(|()| stream)
-    }
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let stream = UnixStream::from(rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?);
+    rustix::net::connect(&stream, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+    stream.set_nonblocking(false).map(|()| stream)
 }
 
 /// The control sockets in this network namespace, each with the pid that its process knows itself by.

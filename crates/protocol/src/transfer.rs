@@ -5,6 +5,12 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+impl From<gpunap_os::threads::Panic> for crate::Failure {
+    fn from(panic: gpunap_os::threads::Panic) -> Self {
+        crate::Kind::Failed.because(panic)
+    }
+}
+
 /// One physical GPU buffer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Item {

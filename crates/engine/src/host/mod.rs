@@ -1,10 +1,19 @@
-//! Host memory and cores.
+//! Moved to `gpunap_os`.
+#![allow(missing_docs)]
 
-mod region;
-mod room;
-mod threads;
+pub use gpunap_os::memory::{available, available_to, populate, resident};
+pub(crate) use gpunap_os::region::Region;
+pub use gpunap_os::threads::{THREAD_NAME, worker, workers};
+use gpunap_protocol::Result;
 
-pub(crate) use region::Region;
-pub use region::populate;
-pub use room::{available, available_to, resident};
-pub use threads::{THREAD_NAME, catch, in_parallel, worker, workers};
+pub fn in_parallel<I: Send, T: Send>(
+    inputs: Vec<I>,
+    threads: usize,
+    work: impl Fn(I) -> Result<T> + Sync,
+) -> Vec<Result<T>> {
+    gpunap_os::threads::in_parallel(inputs, threads, work)
+}
+
+pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    gpunap_os::threads::catch(work)
+}

@@ -4,18 +4,19 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
+use crate::memory::populate;
+
 const HUGE_PAGE: usize = 2 << 20;
-const PAGE: usize = 4096;
 
 /// A private or file-backed mapping that asks for huge pages, and that children and core dumps leave out.
-pub(crate) struct Region {
+pub struct Region {
     address: usize,
     len: usize,
 }
 
 impl Region {
     /// Maps `len` bytes at a multiple of `align`, from a file and offset or from nowhere, preferably on `node`.
-    pub(crate) fn map(len: usize, align: usize, file: Option<(&File, u64)>, node: Option<u32>) -> io::Result<Self> {
+    pub fn map(len: usize, align: usize, file: Option<(&File, u64)>, node: Option<u32>) -> io::Result<Self> {
         let align = align.max(HUGE_PAGE);
         let anonymous = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         let (flags, descriptor, offset) =
@@ -54,16 +55,18 @@ impl Region {
         }
     }
 
-    pub(crate) fn start(&self) -> *mut u8 {
+    /// Its first byte.
+    pub fn start(&self) -> *mut u8 {
         self.address as *mut u8
     }
 
-    pub(crate) fn len(&self) -> usize {
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
         self.len
     }
 
     /// Gives every page its memory now.
-    pub(crate) fn populate(&self) -> io::Result<()> {
+    pub fn populate(&self) -> io::Result<()> {
         // SAFETY: the range is this mapping.
         unsafe { populate(self.start(), self.len) }
     }
@@ -74,25 +77,4 @@ impl Drop for Region {
         // SAFETY: the range is this mapping, which is not used again.
         unsafe { libc::munmap(self.start().cast(), self.len) };
     }
-}
-
-/// Gives every page of a range its memory, and keeps the contents.
-///
-/// # Safety
-/// The range must be a writable mapping that nobody else is writing to.
-pub unsafe fn populate(start: *mut u8, len: usize) -> io::Result<()> {
-    // SAFETY: the caller vouches for the range.
-    if unsafe { libc::madvise(start.cast(), len, libc::MADV_POPULATE_WRITE) } == 0 {
-        return Ok(());
-    }
-    let error = io::Error::last_os_error();
-    // Linux before 5.14 lacks the advice.
-    if error.raw_os_error() != Some(libc::EINVAL) {
-        return Err(error);
-    }
-    for offset in (0..len).step_by(PAGE) {
-        // SAFETY: inside the range, and it writes back what it read.
-        unsafe { start.add(offset).write_volatile(start.add(offset).read_volatile()) };
-    }
-    Ok(())
 }

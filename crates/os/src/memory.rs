@@ -1,7 +1,10 @@
-//! How much host memory is free.
+//! How much host memory is free, and taking it.
 
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
+
+use rustix::io::Errno;
+use rustix::mm::{Advice, madvise};
 
 /// The bytes that this process can still take without meeting the OOM killer, on the machine and in its cgroups.
 pub fn available() -> u64 {
@@ -21,12 +24,12 @@ pub fn available_to(process: impl std::fmt::Display) -> u64 {
             _ => return None,
         };
         let own = Path::new(root).join(path.trim_start_matches('/'));
-        own.ancestors().take_while(|group| group.starts_with(root)).filter_map(|group| room_in(group, names)).min()
+        own.ancestors().take_while(|group| group.starts_with(root)).filter_map(|group| free_in(group, names)).min()
     });
     in_groups.fold(machine, u64::min)
 }
 
-fn room_in(group: &Path, [limit, usage, prefix]: [&str; 3]) -> Option<u64> {
+fn free_in(group: &Path, [limit, usage, prefix]: [&str; 3]) -> Option<u64> {
     let number = |name| fs::read_to_string(group.join(name)).ok()?.trim().parse::<u64>().ok();
     let cache = |list| field(&group.join("memory.stat"), &format!("{prefix}{list}_file ")).unwrap_or(0);
     Some(number(limit)?.saturating_sub(number(usage)?.saturating_sub(cache("active") + cache("inactive"))))
@@ -42,4 +45,23 @@ fn field(file: &Path, name: &str) -> Option<u64> {
         .ok()?
         .lines()
         .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+}
+
+/// Gives every page of a range its memory, and keeps the contents.
+///
+/// # Safety
+/// The range must be a writable mapping that nobody else is writing to.
+pub unsafe fn populate(start: *mut u8, len: usize) -> io::Result<()> {
+    const PAGE: usize = 4096;
+    // SAFETY: the caller vouches for the range.
+    match unsafe { madvise(start.cast(), len, Advice::LinuxPopulateWrite) } {
+        // Linux before 5.14 lacks the advice.
+        Err(Errno::INVAL) => {}
+        outcome => return Ok(outcome?),
+    }
+    for offset in (0..len).step_by(PAGE) {
+        // SAFETY: inside the range, and it writes back what it read.
+        unsafe { start.add(offset).write_volatile(start.add(offset).read_volatile()) };
+    }
+    Ok(())
 }
