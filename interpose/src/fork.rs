@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpunap_protocol::descriptors;
 
-use crate::sharing::marks;
+use crate::memory::marks;
 
 const DEVICES: &str = "/dev/nvidia";
 

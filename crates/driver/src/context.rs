@@ -109,3 +109,29 @@ impl Drop for Primary {
         let _ = unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device.0) };
     }
 }
+
+/// A context of its own, apart from the device's primary one.
+pub struct Created(Context);
+
+impl Created {
+    /// Creates one. The thread's current context stays as it is.
+    pub fn new(device: Device) -> Result<Self> {
+        // SAFETY: `out` gives a valid place.
+        let handle = out(|handle| unsafe { sys::cuCtxCreate_v2(handle, 0, device.0) })?;
+        // The driver has pushed it.
+        drop(Current(PhantomData));
+        Ok(Self(Context(handle)))
+    }
+
+    /// The context.
+    pub fn context(&self) -> Context {
+        self.0
+    }
+}
+
+impl Drop for Created {
+    fn drop(&mut self) {
+        // SAFETY: the context is ours and not used again.
+        let _ = unsafe { sys::cuCtxDestroy_v2(self.0.0) };
+    }
+}

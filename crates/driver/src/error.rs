@@ -18,6 +18,7 @@ pub mod code {
     pub const OPERATING_SYSTEM: i32 = 304;
     pub const INVALID_HANDLE: i32 = 400;
     pub const NOT_FOUND: i32 = 500;
+    pub const NOT_READY: i32 = 600;
     pub const NOT_SUPPORTED: i32 = 801;
     pub const UNKNOWN: i32 = 999;
 }

@@ -12,10 +12,10 @@ pub mod sys;
 mod vmm;
 
 pub use checkpoint::{MIN_DRIVER, Process, ProcessState};
-pub use context::{Context, Current, Primary};
+pub use context::{Context, Created, Current, Primary};
 pub use device::{Device, Uuid, attribute, init, version};
 pub use error::{Error, Result, code};
 pub use library::{SONAME, is_simulated, load, set_resolver};
-pub use memory::{DeviceBuffer, Pinned};
+pub use memory::{DeviceBuffer, Flag, Pinned};
 pub use stream::{Event, Function, Module, Stream};
 pub use vmm::{Access, Location, Physical, Properties, Reservation, set_access, unmap};

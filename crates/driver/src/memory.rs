@@ -1,5 +1,6 @@
 //! Plain device allocations and pinned host ranges. Make and drop them with their context current.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use crate::sys::{self, out};
@@ -57,6 +58,44 @@ impl Drop for DeviceBuffer {
     }
 }
 
+/// A word of pinned host memory, which starts at zero and for which streams of any context can wait.
+pub struct Flag {
+    host: usize,
+    address: u64,
+}
+
+impl Flag {
+    /// Allocates one.
+    pub fn new() -> Result<Self> {
+        let mut host = std::ptr::null_mut();
+        // SAFETY: `host` is a valid place.
+        unsafe { sys::cuMemHostAlloc(&mut host, size_of::<u32>() as u64, PORTABLE_AND_MAPPED) }?;
+        let mut flag = Self { host: host as usize, address: 0 };
+        flag.set(0);
+        // SAFETY: the place is valid, and the memory is mapped.
+        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut flag.address, host, 0) }.map(|()| flag)
+    }
+
+    /// Its device address.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Changes it. That takes no driver call.
+    pub fn set(&self, value: u32) {
+        // SAFETY: the word is aligned, lives as long as `self`, and the host touches it only here.
+        unsafe { AtomicU32::from_ptr(self.host as *mut u32) }.store(value, Ordering::SeqCst);
+    }
+}
+
+impl Drop for Flag {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours and not used again.
+        let _ = unsafe { sys::cuMemFreeHost(self.host as *mut _) };
+    }
+}
+
+const PORTABLE_AND_MAPPED: u32 = 3;
 const ALREADY_REGISTERED: i32 = 712;
 const NOT_REGISTERED: i32 = 713;
 
@@ -78,7 +117,6 @@ impl Pinned {
     /// # Safety
     /// The range must stay mapped until the result is dropped.
     pub unsafe fn new(host: *mut u8, len: usize) -> Result<Self> {
-        const PORTABLE_AND_MAPPED: u32 = 3;
         // SAFETY: the caller vouches for the range.
         let register = || unsafe { sys::cuMemHostRegister_v2(host.cast(), len as u64, PORTABLE_AND_MAPPED) };
         match register() {

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, c_void};
 
 use crate::sys::{self, Handle, out};
-use crate::{Error, Result, code};
+use crate::{Context, Error, Result, code};
 
 /// A stream that does not synchronise with the default one. Dropping it waits for its work.
 pub struct Stream(Handle);
@@ -24,11 +24,16 @@ impl Stream {
 
     /// Marks the end of the work that is queued so far.
     pub fn mark(&self) -> Result<Event> {
-        const NO_TIMING: u32 = 2;
-        // SAFETY: `out` gives a valid place.
-        let event = out(|event| unsafe { sys::cuEventCreate(event, NO_TIMING) }).map(Event)?;
+        let event = Event::new()?;
         // SAFETY: both are alive.
         unsafe { sys::cuEventRecord(event.0, self.0) }.map(|()| event)
+    }
+
+    /// Holds back the work that is queued from now on until the word at a device address is at least `value`.
+    pub fn wait_for(&self, address: u64, value: u32) -> Result<()> {
+        const AT_LEAST: u32 = 0;
+        // SAFETY: the stream is alive, and the driver checks the address.
+        unsafe { sys::cuStreamWaitValue32_v2(self.0, address, value, AT_LEAST) }
     }
 
     /// Queues zeroing of device memory.
@@ -86,6 +91,35 @@ impl Drop for Stream {
 pub struct Event(Handle);
 
 impl Event {
+    fn new() -> Result<Self> {
+        const NO_TIMING: u32 = 2;
+        // SAFETY: `out` gives a valid place.
+        out(|event| unsafe { sys::cuEventCreate(event, NO_TIMING) }).map(Self)
+    }
+
+    /// Marks the end of the work that is queued so far in all streams of `context`.
+    pub fn after(context: Context) -> Result<Self> {
+        let _current = context.enter()?;
+        let event = Self::new()?;
+        // SAFETY: the event is alive, and the driver checks the context.
+        unsafe { sys::cuCtxRecordEvent(context.raw(), event.0) }.map(|()| event)
+    }
+
+    /// Has all later work of `context` and its green contexts wait for this, on the device.
+    pub fn hold_back(&self, context: Context) -> Result<()> {
+        // SAFETY: the event is alive, and the driver checks the context.
+        unsafe { sys::cuCtxWaitEvent(context.raw(), self.0) }
+    }
+
+    /// Whether the work before it is done.
+    pub fn is_reached(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        match unsafe { sys::cuEventQuery(self.0) } {
+            Err(error) if error.code == code::NOT_READY => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+
     /// Waits until the stream has got there.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is alive.

@@ -66,6 +66,10 @@ calls! {
     cuDevicePrimaryCtxRelease_v2(device: i32);
     cuDevicePrimaryCtxGetState(device: i32, flags: *mut u32, active: *mut i32);
 
+    cuCtxCreate_v2(context: *mut Handle, flags: u32, device: i32);
+    cuCtxDestroy_v2(context: Handle);
+    cuCtxRecordEvent(context: Handle, event: Handle);
+    cuCtxWaitEvent(context: Handle, event: Handle);
     cuCtxGetCurrent(context: *mut Handle);
     cuCtxPushCurrent_v2(context: Handle);
     cuCtxPopCurrent_v2(context: *mut Handle);
@@ -77,11 +81,13 @@ calls! {
     cuStreamCreate(stream: *mut Handle, flags: u32);
     cuStreamDestroy_v2(stream: Handle);
     cuStreamSynchronize(stream: Handle);
+    cuStreamWaitValue32_v2(stream: Handle, address: u64, value: u32, flags: u32);
     cuStreamIsCapturing(stream: Handle, status: *mut i32);
     cuThreadExchangeStreamCaptureMode(mode: *mut i32);
     cuEventCreate(event: *mut Handle, flags: u32);
     cuEventDestroy_v2(event: Handle);
     cuEventRecord(event: Handle, stream: Handle);
+    cuEventQuery(event: Handle);
     cuEventSynchronize(event: Handle);
 
     cuModuleLoadData(module: *mut Handle, image: *const c_void);
@@ -112,6 +118,8 @@ calls! {
     cuMemGetInfo_v2(free: *mut u64, total: *mut u64);
     cuMemAlloc_v2(address: *mut u64, size: u64);
     cuMemFree_v2(address: u64);
+    cuMemHostAlloc(host: *mut *mut c_void, size: u64, flags: u32);
+    cuMemFreeHost(host: *mut c_void);
     cuMemHostRegister_v2(host: *mut c_void, size: u64, flags: u32);
     cuMemHostUnregister(host: *mut c_void);
     cuMemHostGetDevicePointer_v2(address: *mut u64, host: *mut c_void, flags: u32);

@@ -3,7 +3,7 @@
 use gpunap_driver::{Access, Context, Device, Physical, Properties, Reservation, Result, attribute, code, sys, unmap};
 
 use super::{capture, code_of, give, written};
-use crate::memory::{Allocation, Buffer, Mapping, Memory, Untracked, memory};
+use crate::memory::{Allocation, Buffer, Mapping, Memory, Tie, Untracked, memory};
 use crate::route::Call;
 
 /// The driver packs allocations up to this size into shared pages, and gives larger ones whole pages as VMM does.
@@ -54,7 +54,8 @@ unsafe fn leave_to_driver(call: &Call, size: u64, in_context: bool, managed: boo
     let result = call.forward();
     if result == code::SUCCESS {
         let (context, device) = Context::current().unzip();
-        let entry = Untracked { size, context: context.filter(|_| in_context), device, managed, blocker: None };
+        let entry =
+            Untracked { size, context: context.filter(|_| in_context), device, tie: managed.then_some(Tie::Managed) };
         // SAFETY: the call has succeeded.
         memory().untracked.insert(unsafe { written(call.args::<1>()[0]) }, entry);
     }

@@ -10,12 +10,11 @@ use gpunap_protocol::job::Request;
 use gpunap_protocol::{Kind, Result, socket};
 
 use super::{alloc, capture, code_of, give};
-use crate::memory::{Buffer, memory};
+use crate::memory::{Buffer, Tie, memory};
 use crate::route::Call;
 use crate::sharing;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"gpunap\0\x01");
-const SMALL: &str = "it shares an allocation of at most 1 MiB by CUDA IPC; make that allocation larger";
 
 /// `cuIpcGetMemHandle(handle, address)`.
 pub unsafe fn get_handle(call: &Call) -> i32 {
@@ -27,7 +26,7 @@ pub unsafe fn get_handle(call: &Call) -> i32 {
         // The driver's checkpoint would turn such memory into a private copy, unnoticed by those who have opened it.
         let result = call.forward();
         if result == code::SUCCESS {
-            memory.tie_untracked(address, SMALL);
+            memory.tie_untracked(address, Tie::SmallIpc);
         }
         return result;
     };

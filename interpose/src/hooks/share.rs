@@ -9,11 +9,9 @@ use gpunap_protocol::descriptors::Guarded;
 
 use super::vmm::{forward_handle, handle_of, id_of};
 use super::{give, written};
-use crate::memory::memory;
+use crate::memory::{Tie, memory};
 use crate::route::Call;
 use crate::sharing;
-
-const MULTICAST: &str = "it has bound GPU memory to a multicast object; for NCCL, set NCCL_NVLS_ENABLE=0";
 
 /// `cuMemExportToShareableHandle(shared, handle, type, flags)`.
 pub unsafe fn export(call: &Call) -> i32 {
@@ -51,7 +49,7 @@ pub unsafe fn export(call: &Call) -> i32 {
         (buffer.exported, buffer.unclaimed) = (true, buffer.unclaimed.saturating_add(1));
         let _signed = buffer.share();
     } else {
-        buffer.blocker = Some("it has exported GPU memory in a way that gpunap cannot follow, such as a fabric handle");
+        buffer.blocker = Some(Tie::Fabric);
     }
     result
 }
@@ -76,18 +74,18 @@ pub unsafe fn import(call: &Call) -> i32 {
 /// `cuMemGetHandleForAddressRange(shared, address, size, type, flags)`.
 pub unsafe fn export_range(call: &Call) -> i32 {
     let [_, address, size] = call.args();
-    tie_range(call, address, size, "it has exported GPU memory as a dma-buf, as for RDMA")
+    tie_range(call, address, size, Tie::DmaBuf)
 }
 
 /// `cuMemPoolExportPointer(shared, address)`.
 pub unsafe fn export_pooled(call: &Call) -> i32 {
-    tie_range(call, call.args::<2>()[1], 1, "it has exported an allocation of a stream-ordered pool")
+    tie_range(call, call.args::<2>()[1], 1, Tie::Pool)
 }
 
 /// `cuMulticastBindAddr(multicast, offset, address, size, flags)`.
 pub unsafe fn bind_address(call: &Call) -> i32 {
     let [_, _, address, size] = call.args();
-    tie_range(call, address, size, MULTICAST)
+    tie_range(call, address, size, Tie::Multicast)
 }
 
 /// `cuMulticastBindMem(multicast, offset, handle, offset, size, flags)`.
@@ -99,10 +97,10 @@ pub unsafe fn bind_handle(call: &Call) -> i32 {
     };
     // SAFETY: one handle for another.
     let result = unsafe { call.forward_with(2, handle) };
-    tie(result, [id], MULTICAST)
+    tie(result, [id], Tie::Multicast)
 }
 
-fn tie_range(call: &Call, address: u64, size: u64, reason: &'static str) -> i32 {
+fn tie_range(call: &Call, address: u64, size: u64, reason: Tie) -> i32 {
     let ids: Vec<u64> = memory().overlapping(address, size).map(|(_, mapping)| mapping.buffer).collect();
     let result = tie(call.forward(), ids, reason);
     if result == code::SUCCESS {
@@ -113,7 +111,7 @@ fn tie_range(call: &Call, address: u64, size: u64, reason: &'static str) -> i32 
     result
 }
 
-fn tie(result: i32, ids: impl IntoIterator<Item = u64>, reason: &'static str) -> i32 {
+fn tie(result: i32, ids: impl IntoIterator<Item = u64>, reason: Tie) -> i32 {
     let mut memory = memory();
     for id in ids.into_iter().filter(|_| result == code::SUCCESS) {
         memory.buffers.entry(id).and_modify(|buffer| buffer.blocker = Some(reason));

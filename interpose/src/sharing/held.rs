@@ -10,10 +10,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use gpunap_protocol::Result;
 use gpunap_protocol::descriptors::Guarded;
 
-use super::{Origin, give_back, marks, origin_of, recognise};
+use super::{Origin, give_back, origin_of, recognise};
 use crate::hooks::ipc;
 use crate::lock;
-use crate::memory::memory;
+use crate::memory::{Memory, marks, memory};
 
 static HAS_STAND_INS: AtomicBool = AtomicBool::new(false);
 /// What the stand-ins have replaced. Until the whole job has paused, an exporter may still free its buffer.
@@ -49,6 +49,18 @@ pub fn set_aside() -> Result<BTreeSet<u32>> {
         }
     }
     Ok(exporters)
+}
+
+/// Undoes [`set_aside`] for the buffers that stay, so that the application may pass them on meanwhile.
+pub fn put_back_staying(memory: &Memory) {
+    let origin = |buffer: &crate::memory::Buffer| buffer.lender.unwrap_or((std::process::id(), buffer.id));
+    let staying: BTreeSet<Origin> = memory.buffers.values().filter(|it| it.stays.is_some()).map(origin).collect();
+    let originals = lock(&ORIGINALS);
+    for number in marks::of_application() {
+        let original = marks::stands_for(number).filter(|it| staying.contains(it)).and_then(|it| originals.get(&it));
+        // A stand-in that stays is put back with the others.
+        let _ = original.map(|original| marks::replace(number, original.as_fd()));
+    }
 }
 
 /// Closes what the stand-ins have replaced, as the process begins to leave.

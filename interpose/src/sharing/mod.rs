@@ -4,25 +4,20 @@
 //! exporter saves the memory, and lends it again afterwards. An export that no importer has answered for may have gone
 //! to anybody, and rules a checkpoint out.
 
-mod foreign;
 pub mod held;
-pub mod marks;
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-pub use foreign::Foreign;
 use gpunap_driver::{Context, Device, Physical, Properties, code};
 use gpunap_protocol::job::Request;
 use gpunap_protocol::{Channel, Kind, Result, socket};
 
 use crate::hooks::ipc;
 use crate::lock;
-use crate::memory::{Buffer, Memory, memory};
-
-/// The process that has exported a buffer, and its id there.
-pub type Origin = (u32, u64);
+pub use crate::memory::Origin;
+use crate::memory::{Buffer, Memory, marks, memory};
 
 /// How long an exporter may take to answer. One that is stopped must not stop its importers.
 const ANSWER: Duration = Duration::from_secs(10);
@@ -98,8 +93,8 @@ fn recognise(memory: &mut Memory, number: RawFd, claimant: Option<u32>) -> Optio
     let id = match marks::stands_for(number) {
         Some((_, id)) => id,
         None => {
-            let exported = memory.own().filter(|(_, buffer)| buffer.exported);
-            marks::copy_among(number, exported.filter_map(|(id, it)| Some((id, it.descriptor.as_ref()?.as_raw_fd()))))?
+            let exported = memory.buffers.iter().filter(|(_, buffer)| buffer.exported);
+            marks::copy_among(number, exported.filter_map(|(&id, it)| Some((id, it.descriptor.as_ref()?.as_raw_fd()))))?
         }
     };
     let buffer = memory.buffers.get_mut(&id)?;

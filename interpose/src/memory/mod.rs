@@ -1,26 +1,33 @@
 //! The ledger of the application's GPU memory.
 
+mod foreign;
+pub mod marks;
+mod ties;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
 
+use foreign::Foreign;
 use gpunap_driver::{Access, Context, Device, Physical, Properties, Reservation, code};
+use gpunap_protocol::Item;
 use gpunap_protocol::descriptors::Guarded;
 use gpunap_protocol::job::State;
-use gpunap_protocol::{Bytes, Failure, Item, Kind};
+pub use ties::Tie;
 
 use crate::dirty;
 use crate::job::status;
-use crate::sharing::{Foreign, Origin, marks};
 
 /// GPU memory that is set aside on each device, so that a checkpoint has room to work when the GPU is full.
 const RESERVE: u64 = 8 << 20;
 
-/// Other importers may have the same memory, and nobody knows which.
-pub const ORPHANED: &str = "it has imported GPU memory that its exporter has freed or left behind";
-const UNIDENTIFIED: &str = "it shares memory that gpunap cannot trace: from a process without gpunap, or not plain \
-    device memory; for NCCL, set NCCL_NVLS_ENABLE=0 and NCCL_CUMEM_HOST_ENABLE=0";
+/// See [`Tie::Orphaned`].
+pub const ORPHANED: Tie = Tie::Orphaned;
+
+/// The process that has exported a buffer, and its id there.
+pub type Origin = (u32, u64);
 
 /// The ledger. Hooks hold it only for calls that do not wait for the GPU; a checkpoint holds it throughout.
 pub static MEMORY: Mutex<Memory> = Mutex::new(Memory {
@@ -66,6 +73,8 @@ pub struct Memory {
 
 /// Physical memory. It lives as long as the application has a handle to it or a mapping of it.
 pub struct Buffer {
+    /// Its key in the ledger.
+    pub id: u64,
     pub device: Device,
     pub size: u64,
     /// What it is created with.
@@ -79,8 +88,10 @@ pub struct Buffer {
     /// The application's handles.
     pub handles: u32,
     mappings: u32,
-    /// Why it cannot be replaced by a copy.
-    pub blocker: Option<&'static str>,
+    /// Why it cannot be replaced by a copy for as long as it lives.
+    pub blocker: Option<Tie>,
+    /// Why it stays on the GPU during this suspend.
+    pub stays: Option<Tie>,
     /// The process that it was opened or imported from, and its id there. That process saves it.
     pub lender: Option<Origin>,
     /// The processes that have opened or imported it.
@@ -131,15 +142,15 @@ pub struct Untracked {
     pub context: Option<Context>,
     /// The GPU of the context that was current. A pool that was named may be on another.
     pub device: Option<Device>,
-    pub managed: bool,
-    /// How it is tied to something outside the process, which the driver's checkpoint would cut.
-    pub blocker: Option<&'static str>,
+    /// What rules the driver's checkpoint out for as long as it lives.
+    pub tie: Option<Tie>,
 }
 
 impl Buffer {
     /// A buffer with no handle or mapping yet.
     pub fn new(device: Device, size: u64, properties: Properties, physical: Physical) -> Self {
         Self {
+            id: 0,
             device,
             size,
             properties,
@@ -149,6 +160,7 @@ impl Buffer {
             handles: 0,
             mappings: 0,
             blocker: None,
+            stays: None,
             lender: None,
             borrowers: BTreeSet::new(),
             awaited: BTreeSet::new(),
@@ -163,6 +175,10 @@ impl Buffer {
     /// Whether the process holds none of its memory, by handle or by descriptor.
     pub fn is_absent(&self) -> bool {
         self.physical.is_none() && self.descriptor.is_none()
+    }
+
+    fn is_to_save(&self) -> bool {
+        self.lender.is_none() && self.stays.is_none()
     }
 
     /// Its physical memory.
@@ -220,7 +236,7 @@ impl Memory {
             self.set_aside(buffer.device);
         }
         self.last_id += 1;
-        self.buffers.insert(self.last_id, buffer);
+        self.buffers.insert(self.last_id, Buffer { id: self.last_id, ..buffer });
         self.last_id
     }
 
@@ -283,11 +299,11 @@ impl Memory {
     }
 
     /// Notes a tie of the allocation at `address`, if that is left to the driver.
-    pub fn tie_untracked(&mut self, address: u64, reason: &'static str) {
+    pub fn tie_untracked(&mut self, address: u64, tie: Tie) {
         if let Some((start, entry)) = self.untracked.range_mut(..=address).next_back()
             && address - start < entry.size
         {
-            entry.blocker = Some(reason);
+            entry.tie.get_or_insert(tie);
         }
     }
 
@@ -316,12 +332,12 @@ impl Memory {
 
     /// The buffers that this process has to save, in the order in which every list of them goes.
     pub fn own(&self) -> impl Iterator<Item = (u64, &Buffer)> {
-        self.buffers.iter().filter(|(_, buffer)| buffer.lender.is_none()).map(|(&id, buffer)| (id, buffer))
+        self.buffers.iter().filter(|(_, buffer)| buffer.is_to_save()).map(|(&id, buffer)| (id, buffer))
     }
 
     /// The same on one device, to change.
     pub fn own_on(&mut self, device: Device) -> impl Iterator<Item = &mut Buffer> {
-        self.buffers.values_mut().filter(move |buffer| buffer.lender.is_none() && buffer.device == device)
+        self.buffers.values_mut().filter(move |buffer| buffer.is_to_save() && buffer.device == device)
     }
 
     /// The same on one device, for the engine.
@@ -337,38 +353,26 @@ impl Memory {
         sums
     }
 
-    /// The live processes that share memory with this one.
+    /// The live processes with which this one shares memory that does not stay.
     pub fn sharers(&self) -> BTreeSet<u32> {
         let of = |buffer: &Buffer| {
             buffer.borrowers.iter().copied().chain(buffer.lender.map(|(pid, _)| pid)).collect::<Vec<_>>()
         };
-        self.buffers.values().flat_map(of).collect::<BTreeSet<_>>().into_iter().filter(is_alive).collect()
-    }
-
-    /// What rules a checkpoint out.
-    pub fn blockers(&self) -> Vec<Failure> {
-        let mut reasons: BTreeSet<String> =
-            self.buffers.values().filter_map(|buffer| buffer.blocker).map(String::from).collect();
-        let managed: u64 = self.untracked.values().filter(|other| other.managed).map(|other| other.size).sum();
-        if managed > 0 {
-            reasons.insert(format!("it has {} of managed memory, which the driver cannot checkpoint", Bytes(managed)));
-        }
-        reasons.extend(self.untracked.values().filter_map(|other| other.blocker).map(String::from));
-        if self.foreign.is_in_use() {
-            reasons.insert(UNIDENTIFIED.into());
-        }
-        if self.buffers.values().any(|buffer| buffer.unclaimed > 0) {
-            reasons.insert("it has exported GPU memory that no process under gpunap has imported".into());
-        }
-        let exporters = self.buffers.values().filter(|buffer| buffer.imported).filter_map(|it| Some(it.lender?.0));
-        if !exporters.collect::<BTreeSet<_>>().iter().all(is_alive) {
-            reasons.insert(ORPHANED.into());
-        }
-        reasons.into_iter().map(|reason| Kind::Unsupported.because(reason)).collect()
+        self.buffers
+            .values()
+            .filter(|buffer| buffer.stays.is_none())
+            .flat_map(of)
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .filter(is_alive)
+            .collect()
     }
 }
 
-/// A process that has exited has no program any more, even before it is reaped.
+/// Whether any thread of a process runs. One that has exited has no program any more, even before it is reaped.
 pub fn is_alive(pid: &u32) -> bool {
-    std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty())
+    let has_program = |task: &Path| std::fs::read(task.join("cmdline")).is_ok_and(|line| !line.is_empty());
+    let process = Path::new("/proc").join(pid.to_string());
+    let threads = || std::fs::read_dir(process.join("task")).into_iter().flatten().flatten();
+    has_program(&process) || threads().any(|thread| has_program(&thread.path()))
 }

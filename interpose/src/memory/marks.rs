@@ -92,7 +92,7 @@ pub fn stand_in((pid, id): Origin) -> io::Result<OwnedFd> {
 
 /// The buffer that a [`stand_in`] names.
 pub fn stands_for(number: RawFd) -> Option<Origin> {
-    let target = std::fs::read_link(format!("/proc/self/fd/{number}")).ok()?;
+    let target = std::fs::read_link(format!("/proc/thread-self/fd/{number}")).ok()?;
     let name = target.to_str()?.strip_prefix("/memfd:")?.strip_prefix(STAND_IN)?.split(' ').next()?;
     name.split_once('-').and_then(|(pid, id)| pid.parse().ok().zip(id.parse().ok()))
 }
@@ -106,7 +106,7 @@ pub fn replace(number: RawFd, with: BorrowedFd) -> io::Result<()> {
 
 /// The open descriptors that are not gpunap's own.
 pub fn of_application() -> Vec<RawFd> {
-    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let entries = std::fs::read_dir("/proc/thread-self/fd").into_iter().flatten().flatten();
     let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     numbers.filter(|&number| !descriptors::is_guarded(number)).collect()
 }

@@ -23,6 +23,11 @@ impl Foreign {
         !self.handles.is_empty() || self.mappings.values().any(|mapping| mapping.shared)
     }
 
+    /// The size of the shared mappings.
+    pub fn bytes(&self) -> u64 {
+        self.mappings.values().filter(|mapping| mapping.shared).map(|mapping| mapping.size).sum()
+    }
+
     pub fn import(&mut self, handle: u64) {
         *self.handles.entry(handle).or_default() += 1;
     }

@@ -1,0 +1,147 @@
+//! What keeps memory from being replaced by a copy.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use gpunap_protocol::{Bytes, Failure, Kind};
+
+use super::{Buffer, Memory, Origin, is_alive};
+
+macro_rules! ties {
+    ($($(#[$note:meta])* $tie:ident = $name:literal, $reason:literal, $refusal:literal;)*) => {
+        /// How memory is tied to something that would not follow it to another place.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Tie { $($(#[$note])* $tie,)* }
+
+        impl Tie {
+            /// What it is called between processes.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$tie => $name,)* }
+            }
+
+            /// Undoes [`Self::name`]. A tie that only another build knows is still a tie.
+            pub fn named(name: &str) -> Self {
+                match name { $($name => Self::$tie,)* _ => Self::Untraceable }
+            }
+
+            /// What a report says of memory that has stayed.
+            pub fn reason(self) -> &'static str {
+                match self { $(Self::$tie => $reason,)* }
+            }
+
+            /// What a refusal says of the process.
+            fn refusal(self) -> &'static str {
+                match self { $(Self::$tie => $refusal,)* }
+            }
+        }
+    };
+}
+
+ties! {
+    Multicast = "multicast", "bound to a multicast object",
+        "it has bound GPU memory to a multicast object; for NCCL, set NCCL_NVLS_ENABLE=0";
+    DmaBuf = "dma-buf", "exported as a dma-buf, as for RDMA", "it has exported GPU memory as a dma-buf, as for RDMA";
+    Rdma = "rdma", "registered for RDMA", "it has registered GPU memory with a network card for RDMA";
+    /// See [`has_unseen_registrations`].
+    UnseenRdma = "unseen-rdma", "possibly registered for RDMA",
+        "it uses InfiniBand while nvidia-peermem is loaded, so a network card may be holding its GPU memory";
+    Storage = "storage", "registered with GPUDirect Storage", "it has registered GPU memory with GPUDirect Storage";
+    GdrCopy = "gdrcopy", "pinned by GDRCopy", "it has pinned GPU memory with GDRCopy";
+    Fabric = "fabric", "exported as a fabric handle",
+        "it has exported GPU memory in a way that gpunap cannot follow, such as a fabric handle";
+    Unclaimed = "unclaimed", "exported to a process without gpunap",
+        "it has exported GPU memory that no process under gpunap has imported";
+    /// Other importers may have the same memory, and nobody knows which.
+    Orphaned = "orphaned", "imported from a process that has freed it or ended",
+        "it has imported GPU memory that its exporter has freed or left behind";
+    Outsider = "outsider", "shared with a process outside the job",
+        "it shares GPU memory with a process outside the job";
+    Managed = "managed", "managed memory", "managed memory, which the driver cannot checkpoint";
+    Untraceable = "untraceable", "shared in a way that gpunap cannot trace",
+        "it shares memory that gpunap cannot trace: from a process without gpunap, or not plain device memory; \
+         for NCCL, set NCCL_NVLS_ENABLE=0 and NCCL_CUMEM_HOST_ENABLE=0";
+    Pool = "pool", "exported from a stream-ordered pool", "it has exported an allocation of a stream-ordered pool";
+    SmallIpc = "small-ipc", "a small allocation shared by CUDA IPC",
+        "it shares an allocation of at most 1 MiB by CUDA IPC; make that allocation larger";
+}
+
+impl Memory {
+    /// The buffers that cannot move now, by id.
+    fn tied(&self) -> BTreeMap<u64, Tie> {
+        let exporters = self.buffers.values().filter(|buffer| buffer.imported).filter_map(|it| Some(it.lender?.0));
+        let mut ended: BTreeSet<u32> = exporters.collect();
+        ended.retain(|pid| !is_alive(pid));
+        let unseen = has_unseen_registrations().then_some(Tie::UnseenRdma);
+        let tie = |buffer: &Buffer| {
+            let is_orphan = buffer.imported && buffer.lender.is_some_and(|(pid, _)| ended.contains(&pid));
+            (buffer.blocker.or(unseen))
+                .or((buffer.unclaimed > 0).then_some(Tie::Unclaimed))
+                .or(is_orphan.then_some(Tie::Orphaned))
+        };
+        self.buffers.iter().filter_map(|(&id, buffer)| Some((id, tie(buffer)?))).collect()
+    }
+
+    /// Marks the buffers that cannot move now as staying, and those for which `also` knows a reason.
+    pub fn pin_tied(&mut self, also: impl Fn(&Buffer) -> Option<Tie>) {
+        let tied = self.tied();
+        for (id, buffer) in &mut self.buffers {
+            buffer.stays = tied.get(id).copied().or_else(|| also(buffer));
+        }
+    }
+
+    /// Undoes [`Self::pin_tied`].
+    pub fn unpin(&mut self) {
+        self.buffers.values_mut().for_each(|buffer| buffer.stays = None);
+    }
+
+    /// The borrowed buffers that this process has tied, and which therefore have to stay in their lenders too.
+    pub fn tied_borrowings(&self) -> Vec<(Origin, Tie)> {
+        self.tied().into_iter().filter_map(|(id, tie)| Some((self.buffers.get(&id)?.lender?, tie))).collect()
+    }
+
+    /// The bytes that cannot move, by cause. Borrowed ones are left to their lender, if that is part of the job.
+    pub fn staying(&self) -> Vec<(Tie, u64)> {
+        let tied = self.tied();
+        let mut mapped = BTreeMap::<u64, u64>::new();
+        for mapping in self.mappings.values() {
+            let end = mapped.entry(mapping.buffer).or_default();
+            *end = (mapping.offset + mapping.size).max(*end);
+        }
+        let tracked = self.buffers.iter().filter_map(|(id, buffer)| {
+            let tie = buffer.stays.or_else(|| tied.get(id).copied())?;
+            let counts = buffer.lender.is_none() || matches!(tie, Tie::Orphaned | Tie::Outsider);
+            counts.then(|| (tie, buffer.size.max(mapped.get(id).copied().unwrap_or(0))))
+        });
+        let mut sums = BTreeMap::<Tie, u64>::new();
+        tracked.chain(self.tied_in_driver()).for_each(|(tie, bytes)| *sums.entry(tie).or_default() += bytes);
+        sums.into_iter().filter(|&(_, bytes)| bytes > 0).collect()
+    }
+
+    /// The ties and sizes of memory that is left to the driver.
+    fn tied_in_driver(&self) -> impl Iterator<Item = (Tie, u64)> {
+        let allocations = self.untracked.values().filter_map(|it| Some((it.tie?, it.size)));
+        allocations.chain(self.foreign.is_in_use().then(|| (Tie::Untraceable, self.foreign.bytes())))
+    }
+
+    /// What rules the driver's checkpoint out.
+    pub fn blockers(&self) -> Vec<Failure> {
+        let mut ties: BTreeMap<Tie, u64> = self.tied().into_values().map(|tie| (tie, 0)).collect();
+        ties.extend(has_unseen_registrations().then_some((Tie::UnseenRdma, 0)));
+        self.tied_in_driver().for_each(|(tie, bytes)| *ties.entry(tie).or_default() += bytes);
+        let refusal = |(tie, bytes): (Tie, u64)| match tie {
+            Tie::Managed => Kind::Unsupported.because(format_args!("it has {} of {}", Bytes(bytes), tie.refusal())),
+            _ => Kind::Unsupported.because(tie.refusal()),
+        };
+        ties.into_iter().map(refusal).collect()
+    }
+}
+
+/// Whether a network card may hold any GPU memory of this process. Registering it through nvidia-peermem takes no
+/// CUDA call.
+fn has_unseen_registrations() -> bool {
+    let open = || std::fs::read_dir("/proc/thread-self/fd").into_iter().flatten().flatten();
+    ["/sys/module/nvidia_peermem", "/sys/module/nv_peer_mem"].iter().any(|module| Path::new(module).exists())
+        && open()
+            .flat_map(|it| it.path().read_link())
+            .any(|it| it.to_string_lossy().starts_with("/dev/infiniband/uverbs"))
+}
