@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use gpunap_engine::host::in_parallel;
 use gpunap_protocol::dirty::{Counts, Explanation, Mode};
 use gpunap_protocol::job::Request;
 use gpunap_protocol::{Bytes, Kind, Method, Result};
@@ -174,7 +175,11 @@ fn job(pid: u32) -> Result<Overview> {
         let launch_shares = Shares::of(explanation.kernels);
         Ok(Process { pid: member.pid, name: process::name(member.pid), launch_shares, explanation })
     };
-    Ok(Overview { processes: Job::find(pid)?.members.iter().map(ask).collect::<Result<_>>()? })
+    // Side by side, since each may take a sample.
+    let members = Job::find(pid)?.members;
+    Ok(Overview {
+        processes: in_parallel(members.iter().collect(), members.len(), ask).into_iter().collect::<Result<_>>()?,
+    })
 }
 
 impl fmt::Display for Overview {
@@ -185,10 +190,16 @@ impl fmt::Display for Overview {
 
 impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Explanation { dirty, always_scans, kernels, last_checkpoint, writers } = &self.explanation;
-        write!(f, "Process {} ({}) runs with --dirty={}", self.pid, self.name, dirty.mode)?;
-        if dirty.mode == Mode::Scan {
-            return f.write_str(", so its launches are not tracked.");
+        let Explanation { dirty, always_scans, sampled_seconds, kernels, last_checkpoint, writers } = &self.explanation;
+        write!(f, "Process {} ({}) {dirty}", self.pid, self.name)?;
+        match sampled_seconds {
+            Some(seconds) => write!(
+                f,
+                ".\nIt was tracked for {seconds} s just now. The counts are of that and of earlier tracking; \
+                 --dirty=verified counts every launch"
+            )?,
+            None if dirty.mode == Mode::Scan => return f.write_str("."),
+            None => {}
         }
         if let Some((bytes, tier)) = dirty.predicted_bytes.zip(dirty.tier.as_ref()) {
             write!(f, ": {} predicted dirty ({tier})", Bytes(bytes))?;
@@ -207,7 +218,7 @@ impl fmt::Display for Process {
             }
             write!(f, "; {} of {} scanned.", Bytes(last.scanned_bytes), Bytes(last.tracked_bytes))?;
         }
-        if let Some(reason) = always_scans {
+        if let Some(reason) = always_scans.as_ref().filter(|_| dirty.stood_down.is_none()) {
             write!(f, "\nEvery checkpoint scans all memory: {reason}.")?;
         }
         if !writers.is_empty() {

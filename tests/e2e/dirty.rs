@@ -1,10 +1,12 @@
 //! Dirty tracking: what is predicted, when a scan is skipped, and that the data always comes back.
 
+use std::time::Duration;
+
 use gpunap_protocol::job::Request;
 use gpunap_protocol::socket;
 use serde_json::{Value, json};
 
-use crate::support::{CHUNK, Job, MIB, World, exit, number, programs};
+use crate::support::{CHUNK, Job, MIB, World, eventually, exit, number, programs};
 
 cases! {
     proved_writes_are_all_that_is_scanned: sim_both, gpu;
@@ -21,6 +23,10 @@ cases! {
     a_miss_among_proofs_ends_all_skipping: sim, gpu;
     private_tables_end_skipping: sim;
     scan_mode_tracks_nothing: sim;
+    by_default_tracking_stays_on_where_it_spares_scans: sim, gpu;
+    by_default_private_tables_stand_tracking_down: sim;
+    a_runtime_program_stands_down_and_is_explained: gpu;
+    tracking_rests_after_a_guess_until_the_next_checkpoint: sim;
     muted_writes_go_unnoted_and_are_not_lost: sim, gpu;
     endless_launches_take_bounded_memory: sim;
     a_file_is_explained_without_a_gpu: sim;
@@ -111,7 +117,7 @@ fn every_way_to_load_and_launch_is_proved(world: World) {
 fn launches_through_the_runtime_are_proved(world: World) {
     // A virtual architecture, since `native` leaves no PTX.
     let program = programs::build("nvcc", source!("runtime.cu"), &["-arch=compute_75"]);
-    let job = world.start(&mut world.under(program));
+    let job = world.start(&mut world.under_with("--dirty=verified", program));
     job.lines_until_ready();
     let explanation = explain(&job);
     let kernel = writer(&explanation, "_Z9add_indexPj");
@@ -252,6 +258,88 @@ fn scan_mode_tracks_nothing(world: World) {
     assert_eq!(job.obey("sum"), before);
     let misspelt = world.run(&mut world.under_with("--dirty=shade", "true"));
     assert!(misspelt.to_string().contains("the modes are verified, shadow and scan"));
+}
+
+fn by_default_tracking_stays_on_where_it_spares_scans(world: World) {
+    let job = world.start(&mut world.under(programs::linked(source!("scribe.c"), &[]))).ready("");
+    job.cycle();
+    assert_eq!(round(&job, "stamp 1M 1"), proved([1, 1, 1]));
+    let dirty = job.status()["dirty"].take();
+    assert_eq!(
+        (&dirty["mode"], &dirty["auto"], &dirty["stood_down"]),
+        (&json!("verified"), &json!(true), &Value::Null)
+    );
+    assert_eq!(explain(&job)["sampled_seconds"], Value::Null);
+}
+
+/// Why a job's tracking has stood down.
+#[track_caller]
+fn stood_down(job: &Job) -> String {
+    let dirty = job.status()["dirty"].take();
+    assert!(dirty["mode"] == "scan" && dirty["tier"].is_null() && dirty["predicted_bytes"].is_null(), "{dirty}");
+    dirty["stood_down"].as_str().unwrap().into()
+}
+
+/// Makes a cycle that must bring the scribe's data back, and returns the chunks that were scanned and moved.
+#[track_caller]
+fn scanned_and_moved(job: &Job) -> [u64; 2] {
+    let (before, report) = (job.obey("sum"), job.cycle());
+    assert_eq!((job.obey("sum"), number(&report, "missed_bytes")), (before, 0));
+    ["scanned_bytes", "moved_bytes"].map(|key| number(&report, key) / CHUNK)
+}
+
+/// Explains a scribe that obeys `script` over and over meanwhile.
+fn explain_during(world: &World, job: &Job, script: &str) -> Value {
+    let mut asking = world.begin(&mut world.command(&format!("explain {} --json", job.pid)));
+    while !asking.has_ended() {
+        job.obey(script);
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    asking.finish().json()["processes"][0].take()
+}
+
+fn by_default_private_tables_stand_tracking_down(world: World) {
+    let job = scribe(&world, "auto");
+    let threads = || std::fs::read_dir(format!("/proc/{}/task", job.pid)).unwrap().count();
+    let before = threads();
+    job.obey("table runtime; stamp 1M 1; load file; record 4M; retarget 2M; replay; unseen 6M");
+    assert!(stood_down(&job).contains("private tables"));
+    // A connection's thread may linger, but one that analyses kernels would stay.
+    eventually("no thread has been added", || threads() <= before);
+    assert_eq!(scanned_and_moved(&job), [256, 4]);
+    assert_eq!(explain(&job)["writers"], json!([]));
+
+    let explanation = explain_during(&world, &job, "stamp 7M 1");
+    let stamp = writer(&explanation, "stamp");
+    assert!(explanation["sampled_seconds"] == 1.0 && number(&stamp, "guessed") > 0, "{explanation}");
+    assert!(stamp["reason"].as_str().unwrap().contains("its code was not kept"), "{stamp}");
+    job.obey("stamp 3M 1");
+    assert_eq!(writer(&explain(&job), "stamp")["launches"], stamp["launches"], "the sample has ended");
+    assert_eq!(scanned_and_moved(&job), [256, 2]);
+    assert!(job.gpunap("explain").ok().contains("tracked for 1 s"));
+}
+
+fn a_runtime_program_stands_down_and_is_explained(world: World) {
+    let job = world.start(&mut world.under(programs::build("nvcc", source!("runtime.cu"), &["-arch=compute_75"])));
+    job.lines_until_ready();
+    assert!(stood_down(&job).contains("private tables"));
+    job.cycle();
+    assert_eq!(explain(&job)["sampled_seconds"], 1.0);
+    assert_eq!(job.ask("check"), "0 wrong, errors 0 0");
+}
+
+fn tracking_rests_after_a_guess_until_the_next_checkpoint(world: World) {
+    let job = scribe(&world, "auto");
+    for _ in 0..2 {
+        // More calls than a page of the journal holds.
+        job.obey("scatter 5M");
+        (0..30).for_each(|_| drop(job.obey("value 5M;".repeat(40))));
+        eventually("tracking rests", || job.status()["dirty"]["mode"] == "scan");
+        assert!(stood_down(&job).contains("was not proved"));
+        job.obey("stamp 1M 1");
+        assert_eq!(scanned_and_moved(&job), [256, 2]);
+        assert_eq!(round(&job, "stamp 2M 1"), proved([1, 1, 1]));
+    }
 }
 
 fn endless_launches_take_bounded_memory(world: World) {

@@ -16,8 +16,10 @@ pub const VARIABLE: &str = "GPUNAP_DIRTY";
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
-    /// Fingerprints decide, and only what is proved clean goes unscanned.
+    /// [`Self::Verified`] where that can spare a scan, and [`Self::Scan`] where it cannot.
     #[default]
+    Auto,
+    /// Fingerprints decide, and only what is proved clean goes unscanned.
     Verified,
     /// Predictions decide if every write was proved, and fingerprints otherwise.
     Shadow,
@@ -35,8 +37,9 @@ impl FromStr for Mode {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let named = [Self::Verified, Self::Shadow, Self::Scan].into_iter().find(|mode| mode.to_string() == text);
-        named.ok_or_else(|| "the modes are verified, shadow and scan".into())
+        let named =
+            [Self::Auto, Self::Verified, Self::Shadow, Self::Scan].into_iter().find(|mode| mode.to_string() == text);
+        named.ok_or_else(|| "the modes are verified, shadow and scan, and auto to have gpunap choose".into())
     }
 }
 
@@ -44,14 +47,32 @@ impl FromStr for Mode {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Summary {
-    /// The process's mode.
+    /// The mode that holds now, which is never [`Mode::Auto`].
     pub mode: Mode,
+    /// Whether the process has chosen it itself.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub auto: bool,
+    /// Why it has chosen not to track its launches, if it has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stood_down: Option<String>,
     /// The worst tier of any write. `None` without tracking.
     pub tier: Option<String>,
     /// The size of the chunks that may have changed. `None` without tracking.
     pub predicted_bytes: Option<u64>,
     /// Changed chunks that predictions had left out, over all suspends.
     pub missed_bytes: u64,
+}
+
+/// Which mode holds and why, in words that follow the name of a process.
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.stood_down, self.mode) {
+            (Some(reason), _) => write!(f, "has stood its launch tracking down, which cannot spare a scan: {reason}"),
+            (None, Mode::Scan) => f.write_str("runs with --dirty=scan, so its launches are not tracked"),
+            (None, _) if self.auto => f.write_str("tracks its launches, since that can spare it scans"),
+            (None, mode) => write!(f, "tracks its launches, as --dirty={mode} asks"),
+        }
+    }
 }
 
 /// What kind of thing has written.
@@ -113,7 +134,7 @@ pub struct Writer {
     pub tier: String,
     /// Why.
     pub reason: String,
-    /// Since the process started.
+    /// All that was tracked.
     #[serde(flatten)]
     pub total: Counts,
     /// Since the last checkpoint.
@@ -150,7 +171,9 @@ pub struct Explanation {
     pub dirty: Summary,
     /// Why no scan is skipped even if every write is proved.
     pub always_scans: Option<String>,
-    /// All kernel launches since the process started.
+    /// For how long tracking, which had stood down, was turned on for this answer.
+    pub sampled_seconds: Option<f64>,
+    /// All kernel launches that were tracked.
     pub kernels: Counts,
     /// The last suspend.
     pub last_checkpoint: Option<Checkpoint>,

@@ -3,7 +3,8 @@
 use gpunap_protocol::dirty::Source;
 use gpunap_shadow::{Stride, Tier, Write};
 
-use super::journal::{Event, note};
+use super::event::Event;
+use super::journal::note;
 use super::read;
 use crate::route::Call;
 

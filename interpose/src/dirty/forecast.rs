@@ -11,14 +11,18 @@ use gpunap_protocol::keeper::Order;
 use gpunap_protocol::{Method, Transfer};
 use gpunap_shadow::Tier;
 
+use super::switches::{Sample, is_on, is_tracking, mode};
 use super::tracker::{Tracker, is_damaged, tracker};
-use super::{is_on, journal, mode, trust, worker};
+use super::{journal, trust, worker};
 use crate::memory::{Buffer, Memory};
 
 /// How long a checkpoint, or the look at the status before it, waits for analyses that might spare it a scan.
 const BRIEFLY: Duration = Duration::from_millis(10);
 /// How long `explain` waits for them.
 const AT_LEISURE: Duration = Duration::from_secs(2);
+/// How long `explain` tracks a process whose tracking has stood down.
+const SAMPLE: Duration = Duration::from_secs(1);
+const RESTING: &str = "a write since the last checkpoint was not proved, so the next one scans; tracking then goes on";
 
 /// The tracker, with everything folded in. The launches of a kernel that has no verdict by then are guessed.
 fn settled(patience: Duration) -> MutexGuard<'static, Tracker> {
@@ -78,7 +82,8 @@ pub fn attach<'a>(memory: &Memory, orders: impl Iterator<Item = &'a mut Order>) 
     let mut tracker = settled(patience(doubt.as_ref()));
     let mut marked = marked(&tracker, memory);
     let mut checkpoint = Checkpoint { tier: tracker.tier.to_string(), ..Checkpoint::default() };
-    let may_skip = is_on() && tracker.tier == Tier::Proved && doubt.is_none() && !is_damaged();
+    let is_tracking = is_tracking();
+    let may_skip = is_tracking && tracker.tier == Tier::Proved && doubt.is_none() && !is_damaged();
     if may_skip {
         open_to_rdma(memory).for_each(|id| _ = marked.remove(&id));
     }
@@ -91,20 +96,20 @@ pub fn attach<'a>(memory: &Memory, orders: impl Iterator<Item = &'a mut Order>) 
         checkpoint.method = order.method;
         // Without a forecast a buffer is fingerprinted, and with a whole one it is scored as well.
         let is_scored = order.method != Method::CopyForecast;
-        for item in order.items.iter_mut().filter(|_| is_on()) {
+        for item in order.items.iter_mut().filter(|_| is_tracking) {
             let whole = std::iter::once(0..(item.size / CHUNK) as u32);
             item.forecast = marked.remove(&item.id).or_else(|| is_scored.then(|| whole.collect()));
         }
     }
     checkpoint.kernels = kernels(&tracker, |writer| writer.since_checkpoint);
-    tracker.ordered = Some(checkpoint);
+    tracker.ordered = is_tracking.then_some(checkpoint);
     tracker.reset();
 }
 
 /// Notes how the last orders turned out.
 pub fn score(transfer: &Transfer) {
     let mut tracker = tracker();
-    let Some(ordered) = tracker.ordered.take().filter(|_| is_on()) else { return };
+    let Some(ordered) = tracker.ordered.take() else { return };
     if transfer.missed_bytes > 0 && ordered.tier == Tier::Proved.as_str() {
         trust::lose("a checkpoint has found changes that no proved write accounts for");
     }
@@ -134,10 +139,17 @@ pub fn predicted_bytes(memory: &Memory) -> u64 {
 /// The figures of a status.
 pub fn summary(predicted_bytes: Option<u64>) -> Summary {
     let tracker = tracker();
+    let is_tracking = is_tracking();
     Summary {
-        mode: mode(),
-        tier: is_on().then(|| tracker.tier.to_string()),
-        predicted_bytes: predicted_bytes.filter(|_| is_on()),
+        mode: match mode() {
+            _ if !is_tracking => Mode::Scan,
+            Mode::Auto => Mode::Verified,
+            asked => asked,
+        },
+        auto: mode() == Mode::Auto,
+        stood_down: (is_on() && !is_tracking).then(|| trust::doubt(Mode::Auto).unwrap_or_else(|| RESTING.into())),
+        tier: is_tracking.then(|| tracker.tier.to_string()),
+        predicted_bytes: predicted_bytes.filter(|_| is_tracking),
         missed_bytes: tracker.missed_bytes,
     }
 }
@@ -149,6 +161,11 @@ fn kernels(tracker: &Tracker, counts: impl Fn(&gpunap_protocol::dirty::Writer) -
 
 /// Who has written how much. `summary` is asked once the analyses have had their time.
 pub fn explain(summary: impl FnOnce() -> Summary) -> Explanation {
+    let sample = (is_on() && !is_tracking()).then(Sample::begin);
+    let sampled_seconds = sample.map(|_sample| {
+        std::thread::sleep(SAMPLE);
+        SAMPLE.as_secs_f64()
+    });
     drop(settled(AT_LEISURE));
     let (dirty, always_scans) = (summary(), trust::doubt(mode()));
     let tracker = tracker();
@@ -157,6 +174,7 @@ pub fn explain(summary: impl FnOnce() -> Summary) -> Explanation {
     Explanation {
         dirty,
         always_scans,
+        sampled_seconds,
         kernels: kernels(&tracker, |writer| writer.total),
         last_checkpoint: tracker.last.clone(),
         writers,

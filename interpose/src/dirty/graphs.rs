@@ -1,17 +1,15 @@
 //! Executable graphs. Their nodes are read from the driver when they are instantiated, and again when they change.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use gpunap_driver::sys::{self, Handle};
 use gpunap_shadow::Tier;
 
+use super::arguments::Launch;
 use super::copies::{Copy3d, Fill};
-use super::journal::{self, Event};
-use super::launches::Launch;
-use super::tracker::Outcome;
-use super::{handles, read};
+use super::event::{Event, Graph, Node};
+use super::{handles, journal, read, switches};
 use crate::lock;
 use crate::route::Call;
 
@@ -19,24 +17,6 @@ use crate::route::Call;
 const DEPTH: usize = 16;
 
 static EXECUTABLES: Mutex<BTreeMap<Handle, Arc<Graph>>> = Mutex::new(BTreeMap::new());
-
-/// A node that may write, with its parameters.
-type Node = (Event, Vec<u8>);
-
-/// What a replay may write. Disabled nodes count too.
-#[derive(Default)]
-pub struct Graph {
-    pub nodes: BTreeMap<Handle, Node>,
-    /// The interval in which the nodes were last marked, and what came of each.
-    pub marked: Mutex<Option<(u64, Vec<Outcome>)>>,
-    pub replayed: AtomicBool,
-}
-
-impl Clone for Graph {
-    fn clone(&self) -> Self {
-        Self { nodes: self.nodes.clone(), ..Self::default() }
-    }
-}
 
 fn blind(what: &'static str) -> Node {
     (Event::Blind(what, Tier::Unknown), Vec::new())
@@ -56,7 +36,7 @@ struct KernelNode {
 unsafe fn launch_node(launch: Launch) -> Node {
     let mut bytes = Vec::new();
     // SAFETY: the caller vouches for it.
-    (unsafe { launch.event(&handles::kernel(launch.function), &mut bytes) }, bytes)
+    (unsafe { Event::launch(&launch, &handles::kernel(launch.function), &mut bytes) }, bytes)
 }
 
 impl Graph {
@@ -138,12 +118,30 @@ impl Graph {
     }
 }
 
+/// Whether the graph `executable` is still followed. Once tracking has stood down, one that changes is forgotten.
+fn is_followed(executable: Handle) -> bool {
+    let has_stood_down = switches::has_stood_down();
+    if has_stood_down {
+        lock(&EXECUTABLES).remove(&executable);
+    }
+    !has_stood_down
+}
+
+/// # Safety
+/// The driver must have just made `executable` do what `graph` says.
+unsafe fn follow(executable: Handle, graph: Handle) {
+    if is_followed(executable) {
+        // SAFETY: the caller vouches for it.
+        let graph = unsafe { Graph::of(graph) };
+        lock(&EXECUTABLES).insert(executable, graph);
+    }
+}
+
 /// `cuGraphInstantiate(executable, graph, ...)` in all its forms.
 pub unsafe fn instantiate(call: &Call) {
     if let [place @ 1..=u64::MAX, graph] = call.args() {
         // SAFETY: the call has succeeded.
-        let (executable, graph) = unsafe { (read(place), Graph::of(graph as Handle)) };
-        lock(&EXECUTABLES).insert(executable, graph);
+        unsafe { follow(read(place), graph as Handle) }
     }
 }
 
@@ -151,8 +149,7 @@ pub unsafe fn instantiate(call: &Call) {
 pub unsafe fn update(call: &Call) {
     let [executable, graph] = call.args();
     // SAFETY: the call has succeeded.
-    let graph = unsafe { Graph::of(graph as Handle) };
-    lock(&EXECUTABLES).insert(executable as Handle, graph);
+    unsafe { follow(executable as Handle, graph as Handle) }
 }
 
 /// Replaces a node after a call that begins `(executable, node)`. Replays in the journal keep the graph as it was.
@@ -166,7 +163,10 @@ fn set(call: &Call, new: Node) {
 
 /// `cuGraphExecKernelNodeSetParams(executable, node, parameters)`.
 pub unsafe fn set_kernel(call: &Call) {
-    let [_, _, params] = call.args();
+    let [executable, _, params] = call.args();
+    if !is_followed(executable as Handle) {
+        return;
+    }
     // SAFETY: the driver has accepted them, which without a function it does only in the version that has a kernel.
     unsafe {
         let mut launch: Launch = read(params);
@@ -202,5 +202,7 @@ pub fn destroy(call: &Call) {
 /// `cuGraphLaunch(executable, stream)`.
 pub fn launch(call: &Call) {
     let graph = lock(&EXECUTABLES).get(&(call.args::<1>()[0] as Handle)).cloned();
-    journal::note(graph.map_or(Event::Blind("graphs whose making gpunap has not seen", Tier::Unknown), Event::Replay));
+    journal::note(
+        graph.map_or(Event::Blind("graphs whose making gpunap has not followed", Tier::Unknown), Event::Replay),
+    );
 }

@@ -3,55 +3,17 @@
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use gpunap_driver::sys::{self, Handle};
 use gpunap_driver::{Context, code};
-use gpunap_shadow::{Template, Tier, limits};
+use gpunap_shadow::{Tier, limits};
 
-use super::images::Image;
-use super::sieve::Sieve;
+use super::code::Image;
+use super::kernel::{Kernel, Verdict};
 use super::{journal, read};
 use crate::lock;
 use crate::route::Call;
-
-/// What the analysis has found.
-pub enum Verdict {
-    Template(Template),
-    Unproved(Tier, String),
-}
-
-impl Verdict {
-    pub fn unproved(tier: Tier, reason: impl ToString) -> Self {
-        Self::Unproved(tier, reason.to_string())
-    }
-}
-
-/// A kernel that has been launched.
-pub struct Kernel {
-    pub name: String,
-    /// Where the driver packs each parameter, all within `param_bytes`.
-    params: Vec<Range<usize>>,
-    /// At most [`limits::PARAM_BYTES`].
-    pub param_bytes: usize,
-    pub verdict: OnceLock<Verdict>,
-    /// Its row in the tracker.
-    pub row: OnceLock<usize>,
-    /// Set once the tracker has seen that it is never proved.
-    pub sieve: OnceLock<Option<Sieve>>,
-}
-
-impl Kernel {
-    fn new(name: String, params: Vec<Range<usize>>) -> Self {
-        let param_bytes = params.iter().map(|param| param.end).max().unwrap_or(0);
-        Self { name, params, param_bytes, verdict: OnceLock::new(), row: OnceLock::new(), sieve: OnceLock::new() }
-    }
-
-    #[inline]
-    pub fn params(&self) -> impl Iterator<Item = Range<usize>> {
-        self.params.iter().cloned()
-    }
-}
 
 /// The driver has each thing twice.
 #[derive(Clone, Copy, PartialEq, Eq)]

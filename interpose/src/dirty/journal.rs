@@ -6,75 +6,23 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
-use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use gpunap_driver::sys::Handle;
-use gpunap_protocol::dirty::Source;
-use gpunap_shadow::{Tier, Write, limits};
 
-use super::graphs::Graph;
-use super::handles::{self, Kernel};
-use super::launches::Launch;
+use super::arguments::Launch;
+use super::event::{Event, Page};
+use super::kernel::Kernel;
 use super::prefetch::{claim, prefetch};
-use super::sieve::{self, Sieve};
+use super::sieve::Sieve;
 use super::tracker::tracker;
 use super::worker;
 use crate::local::local;
 use crate::lock;
 
 const LANES: usize = 16;
-const PAGE_EVENTS: usize = 1024;
-const PAGE_BYTES: usize = 128 << 10;
-const PAGE_WORDS: usize = 8 << 10;
-const PAGE_NODES: usize = 1024;
 const RECENT: usize = 256;
-
-/// Something that may have written.
-#[derive(Clone)]
-pub enum Event {
-    /// A launch. Its packed parameters are a part of the bytes that come with the event.
-    Launch {
-        kernel: Arc<Kernel>,
-        grid: [u32; 3],
-        block: [u32; 3],
-        params: Range<usize>,
-    },
-    Write(Source, Write),
-    Replay(Arc<Graph>),
-    /// Something whose writes cannot be told, by name.
-    Blind(&'static str, Tier),
-}
-
-/// Events, and the parameters of the launches among them.
-pub struct Page {
-    pub events: Vec<Event>,
-    pub bytes: Vec<u8>,
-    /// Launches that have been through a [`Sieve`], and have no event.
-    pub sifted: Vec<u64>,
-    /// The size of the graphs that it replays for the first time. It may be all that keeps them alive.
-    pub nodes: usize,
-}
-
-impl Page {
-    pub fn new() -> Self {
-        let (events, bytes) = (Vec::with_capacity(PAGE_EVENTS), Vec::with_capacity(PAGE_BYTES));
-        Self { events, bytes, sifted: Vec::with_capacity(PAGE_WORDS), nodes: 0 }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.events.is_empty() && self.sifted.is_empty()
-    }
-
-    #[inline]
-    fn has_room(&self) -> bool {
-        self.events.len() < self.events.capacity()
-            && self.bytes.capacity() - self.bytes.len() >= limits::PARAM_BYTES
-            && self.sifted.capacity() - self.sifted.len() >= sieve::MOST_WORDS
-            && self.nodes < PAGE_NODES
-    }
-}
 
 /// Handles are addresses that the driver chose, so one multiplication spreads them well enough.
 #[derive(Default)]
@@ -170,12 +118,15 @@ pub fn expect_launch(function: Handle) {
     claim(end);
 }
 
+/// Finds the kernel behind a handle that the driver has just accepted.
+type Describe = unsafe fn(Handle) -> Arc<Kernel>;
+
 /// Notes a launch.
 ///
 /// # Safety
 /// The driver must have accepted it, in a call that has not returned to the application yet.
 #[inline(always)]
-pub unsafe fn note_launch(launch: &Launch) {
+pub unsafe fn note_launch(launch: &Launch, describe: Describe) {
     let mut own = lane();
     let Lane { page, recent, .. } = &mut *own;
     let is_sifted = match recent.get(place_in_recent(launch.function)) {
@@ -189,14 +140,14 @@ pub unsafe fn note_launch(launch: &Launch) {
     local().traces.set(traces);
     if !is_sifted {
         // SAFETY: the caller vouches for the launch.
-        unsafe { look_up_and_note(launch, own) };
+        unsafe { look_up_and_note(launch, describe, own) };
     }
 }
 
 /// # Safety
 /// As for [`note_launch`].
 #[inline(never)]
-unsafe fn look_up_and_note(launch: &Launch, mut own: MutexGuard<'static, Lane>) {
+unsafe fn look_up_and_note(launch: &Launch, describe: Describe, mut own: MutexGuard<'static, Lane>) {
     loop {
         let Lane { page, kernels, recent } = &mut *own;
         if let Some(kernel) = kernels.get(&launch.function) {
@@ -209,13 +160,13 @@ unsafe fn look_up_and_note(launch: &Launch, mut own: MutexGuard<'static, Lane>) 
                 }
             }
             // SAFETY: the caller vouches for the launch, and this is its kernel.
-            page.events.push(unsafe { launch.event(kernel, &mut page.bytes) });
+            page.events.push(unsafe { Event::launch(launch, kernel, &mut page.bytes) });
             claim(page.events.as_ptr_range().end as usize + 64);
             return claim(page.bytes.as_ptr_range().end as usize + 64);
         }
         drop(own);
         // SAFETY: the driver has accepted the handle.
-        let kernel = unsafe { handles::kernel(launch.function) };
+        let kernel = unsafe { describe(launch.function) };
         own = lane();
         own.kernels.insert(launch.function, kernel);
     }

@@ -1,7 +1,8 @@
 //! Dirty tracking: which chunks the application may have written since the previous save.
 //!
 //! A calling thread only notes its call in the [`journal`]. The [`worker`] analyses kernels and folds the journal
-//! into the [`tracker`]'s marks, from which [`forecast`] tells a checkpoint what it may skip.
+//! into the [`tracker`]'s marks, from which [`forecast`] tells a checkpoint what it may skip. By default all that stops
+//! where it cannot spare a scan; see [`switches`].
 //!
 //! Locks are taken in this order: the ledger, the tracker, a lane of the journal, the worker's queue. None but the
 //! ledger is held across a call to the driver.
@@ -9,71 +10,44 @@
 //! The functions that the table names run after their call has succeeded, unless they say otherwise. They are
 //! `unsafe` because they read that call's arguments, and only as far as the driver has.
 
+mod arguments;
 mod chunks;
+mod code;
 pub mod copies;
+mod event;
 pub mod forecast;
 pub mod graphs;
 pub mod handles;
 pub mod images;
 mod journal;
+mod kernel;
 pub mod launches;
 mod prefetch;
 mod sieve;
+mod switches;
 mod tracker;
 pub mod trust;
 mod worker;
 
 use std::ops::Range;
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpunap_protocol::dirty::{Mode, Source, VARIABLE};
+use gpunap_protocol::dirty::Source;
 use gpunap_shadow::{Tier, Write};
 
 use crate::memory::Mapping;
 use crate::route::Call;
-use journal::Event;
+use event::Event;
+pub use switches::is_muted;
+use switches::is_on;
 use tracker::tracker;
-
-/// What every launch reads, in one cache line.
-#[repr(align(64))]
-struct Switches {
-    mode: LazyLock<Mode>,
-    muted: AtomicBool,
-}
-
-static SWITCHES: Switches = Switches {
-    mode: LazyLock::new(|| match std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
-        Some(name) => name.to_string_lossy().parse().unwrap_or(Mode::Scan),
-        None => Mode::default(),
-    }),
-    muted: AtomicBool::new(false),
-};
-
-/// The mode that the environment asks for. A name that means nothing gives the one that needs no trust.
-#[inline]
-pub fn mode() -> Mode {
-    *SWITCHES.mode
-}
-
-/// Whether writing calls go unnoted. Modules and graphs are followed all the same.
-#[inline]
-pub fn is_muted() -> bool {
-    SWITCHES.muted.load(Ordering::Relaxed)
-}
 
 /// Mutes tracking, or ends that. The caller must keep checkpoints away from one to the other, so that the next finds
 /// the note that anything may have been written.
 pub fn mute(muted: bool) {
-    if muted && is_on() {
+    if muted && switches::is_tracking() {
         journal::note(Event::Blind("calls while tracking was muted", Tier::Unknown));
     }
-    SWITCHES.muted.store(muted, Ordering::SeqCst);
-}
-
-#[inline]
-fn is_on() -> bool {
-    mode() != Mode::Scan
+    switches::mute(muted);
 }
 
 /// Shows a call to `observer`. Nothing that happens there reaches the application.
@@ -111,7 +85,7 @@ pub fn failed(_: &Call) {
 
 /// Notes that gpunap itself has zeroed a range.
 pub fn zeroed(range: Range<u64>) {
-    if is_on() {
+    if is_on() && !switches::has_stood_down() {
         journal::note(Event::Write(Source::Fill, Write::contiguous(range.start, range.end - range.start)));
     }
 }

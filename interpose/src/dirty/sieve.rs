@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use gpunap_shadow::Tier;
 
-use super::launches::Launch;
+use super::arguments::Launch;
 use super::prefetch::{prefetch, prefetch_code};
 use super::read;
 

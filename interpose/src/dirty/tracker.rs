@@ -7,10 +7,10 @@ use gpunap_protocol::dirty::{Checkpoint, Counts, Source, Writer};
 use gpunap_shadow::Tier;
 
 use super::chunks::Chunks;
-use super::graphs::Graph;
-use super::handles::{Kernel, Verdict};
-use super::journal::{Event, Page};
+use super::event::{Event, Graph, Outcome, Page};
+use super::kernel::{Kernel, Verdict};
 use super::sieve::{self, Sieve, Sifted};
+use super::switches;
 use crate::lock;
 
 /// The most kernels that are counted apart, and how much of a name is kept.
@@ -62,16 +62,6 @@ pub struct Row {
     explained: Option<Tier>,
 }
 
-/// What came of one event.
-#[derive(Clone, Copy)]
-pub struct Outcome {
-    row: usize,
-    tier: Tier,
-    bytes: u64,
-    /// False if the kernel's analysis had not finished.
-    is_final: bool,
-}
-
 impl Tracker {
     /// Marks and counts the events of a page, and empties it.
     pub fn fold(&mut self, page: &mut Page) {
@@ -88,8 +78,16 @@ impl Tracker {
         page.nodes = 0;
     }
 
-    /// Starts the next interval.
+    /// Stops noting writes until the next save, if that has to scan whatever else is written.
+    pub fn rest_if_useless(&mut self) {
+        if self.tier != Tier::Proved && switches::rest() {
+            self.tier = Tier::Unknown;
+        }
+    }
+
+    /// Starts the next interval. No call may be in progress.
     pub fn reset(&mut self) {
+        switches::end_rest();
         self.chunks.clear();
         self.interval += 1;
         self.tier = Tier::Proved;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpunap_protocol::dirty::Mode;
 
-use super::read;
+use super::{read, switches};
 use crate::route::Call;
 
 /// The tables that the CUDA runtime fetches for itself.
@@ -31,6 +31,7 @@ static LOST: OnceLock<String> = OnceLock::new();
 /// Rules skipping out for the rest of the process's life.
 pub fn lose(reason: impl Into<String>) {
     let _ = LOST.set(reason.into());
+    switches::stand_down();
 }
 
 /// `cuGetExportTable(table, id)`. Asking counts, whatever the answer.
@@ -41,6 +42,7 @@ pub unsafe fn export_table(call: &Call) -> i32 {
         lose("it has fetched private tables of the driver, through which work can start unseen");
     }
     HAS_TABLE.store(true, Ordering::Release);
+    switches::stand_down();
     result
 }
 
@@ -50,7 +52,9 @@ pub fn doubt(mode: Mode) -> Option<String> {
         if mode != Mode::Shadow {
             return Some("it uses the driver's private tables, as the CUDA runtime does".into());
         }
-        let Ok(maps) = std::fs::read("/proc/self/maps") else { return Some("its libraries cannot be listed".into()) };
+        let Ok(maps) = std::fs::read("/proc/thread-self/maps") else {
+            return Some("its libraries cannot be listed".into());
+        };
         let maps = String::from_utf8_lossy(&maps);
         let is_closed = |file: &&str| CLOSED_LIBRARIES.split(' ').any(|start| file.starts_with(start));
         if let Some(file) = maps.lines().filter_map(|line| Some(line.rsplit_once('/')?.1)).find(is_closed) {

@@ -1,15 +1,15 @@
 //! The background thread, which analyses kernels and folds full pages. It never calls the driver.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use gpunap_engine::host;
 use gpunap_shadow::{Error, Ptx, Tier};
 
-use super::handles::{Kernel, Verdict};
-use super::images::{self, Stored};
-use super::journal::Page;
+use super::event::Page;
+use super::kernel::{Kernel, Stored, Verdict};
 use super::tracker::{Tracker, tracker};
 use super::trust;
 use crate::{lock, poll, server};
@@ -76,15 +76,23 @@ pub fn fold_one(tracker: &mut Tracker) -> bool {
     true
 }
 
+/// Only a job that fills pages pays enough for tracking to be given a rest.
+fn fold_in_background() {
+    let mut tracker = tracker();
+    if fold_one(&mut tracker) {
+        tracker.rest_if_useless();
+    }
+}
+
 fn run() {
-    let mut shelf = Opened::default();
+    let mut opened = Opened::default();
     loop {
         let is_idle = |queue: &mut Queue| queue.full.is_empty() && queue.kernels.is_empty();
         let (mut queue, _) =
             WORK.wait_timeout_while(lock(&QUEUE), LINGER, is_idle).unwrap_or_else(PoisonError::into_inner);
         if is_idle(&mut queue) {
             drop(queue);
-            shelf = Opened::default();
+            opened = Opened::default();
             drop(WORK.wait_while(lock(&QUEUE), is_idle));
             continue;
         }
@@ -92,10 +100,10 @@ fn run() {
         let next = queue.kernels.front().filter(|_| queue.full.len() < PAGES / 2).cloned();
         drop(queue);
         if let Some((kernel, code)) = next {
-            let verdict = host::catch(|| Ok(shelf.judge(&kernel, &code)));
+            let verdict = catch_unwind(AssertUnwindSafe(|| opened.judge(&kernel, &code)));
             let _ = kernel.verdict.set(verdict.unwrap_or_else(|_| Verdict::unproved(Tier::Unknown, "internal error")));
             lock(&QUEUE).kernels.pop_front();
-        } else if std::panic::catch_unwind(|| fold_one(&mut tracker())).is_err() {
+        } else if catch_unwind(fold_in_background).is_err() {
             trust::lose("tracking has met an internal error");
         }
     }
@@ -109,7 +117,7 @@ impl Opened {
     fn open(&mut self, code: &Arc<Stored>) -> &Result<Ptx, Error> {
         let entry = match self.0.iter().position(|(known, _)| known.as_ptr() == Arc::as_ptr(code)) {
             Some(index) => self.0.remove(index),
-            None => (Arc::downgrade(code), code.module.open(Some(images::architecture()))),
+            None => (Arc::downgrade(code), code.module.open(Some(code.architecture))),
         };
         let mut bytes = 0;
         let excess = self.0.iter().rposition(|(_, ptx)| {
