@@ -2,19 +2,23 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::{Doing, Result};
 
-/// A command that succeeded.
+/// A command that has ended.
 pub struct Finished {
+    pub status: ExitStatus,
     /// From before its start to after its exit.
     pub seconds: f64,
     pub stdout: String,
+    /// The end of its stderr.
+    pub stderr: String,
 }
 
 impl Finished {
@@ -25,9 +29,25 @@ impl Finished {
 
 /// Runs `command`, killing it after `limit`. A failure quotes the end of its stderr.
 pub fn run(command: &mut Command, limit: Duration) -> Result<Finished> {
+    match attempt(command, limit)? {
+        finished if finished.status.success() => Ok(finished),
+        Finished { status, stdout, stderr, .. } => {
+            // With `--json`, gpunap puts its failure on stdout.
+            let said = if stderr.trim().is_empty() { stdout } else { stderr };
+            Err(format!("{} failed ({status}): {:.1000}", name(command), said.trim()))
+        }
+    }
+}
+
+fn name(command: &Command) -> String {
     let words = [command.get_program()].into_iter().chain(command.get_args().take(1));
     let name = words.map(|word| word.to_string_lossy().rsplit('/').next().unwrap_or("").to_owned());
-    let name = format!("`{}`", name.collect::<Vec<_>>().join(" "));
+    format!("`{}`", name.collect::<Vec<_>>().join(" "))
+}
+
+/// As [`run`], but any exit status will do.
+pub fn attempt(command: &mut Command, limit: Duration) -> Result<Finished> {
+    let name = name(command);
     // Files, because a daemon that the command leaves behind could hold a pipe open.
     let capture = || tempfile::tempfile().and_then(|file| Ok((file.try_clone()?, file))).doing("making a file");
     let ((stdout, out), (stderr, err)) = (capture()?, capture()?);
@@ -40,16 +60,18 @@ pub fn run(command: &mut Command, limit: Duration) -> Result<Finished> {
         kill(pid);
         return Err(format!("{name} did not end in {} s", limit.as_secs()));
     };
-    match status.doing(format!("waiting for {name}"))? {
-        status if status.success() => Ok(Finished { seconds: took.as_secs_f64(), stdout: end_of(&stdout, u64::MAX) }),
-        status => Err(format!("{name} failed ({status}): {}", end_of(&stderr, 1000).trim())),
-    }
+    let status = status.doing(format!("waiting for {name}"))?;
+    Ok(Finished {
+        status,
+        seconds: took.as_secs_f64(),
+        stdout: end_of(&stdout, u64::MAX),
+        stderr: end_of(&stderr, 1000),
+    })
 }
 
 /// Kills a process that this one started, or one below that.
 pub fn kill(pid: u32) {
-    // SAFETY: takes no pointers.
-    unsafe { libc::kill(pid as i32, libc::SIGKILL) };
+    let _ = Pid::from_raw(pid as i32).map(|pid| kill_process(pid, Signal::KILL));
 }
 
 /// Up to `limit` bytes from the end of a file.

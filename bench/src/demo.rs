@@ -27,7 +27,7 @@ pub struct DemoArgs {
 pub fn demo(args: DemoArgs) -> Result<()> {
     let rig = find_gpu(args.sim)?;
     let real = !rig.gpu.simulated;
-    let host = gpunap_engine::host::available();
+    let host = gpunap_os::memory::available();
     let fitting = (8 * GIB).min(rig.gpu.free_bytes / 2).min(host / 3) / (64 * MIB) * (64 * MIB);
     let size = args.size.unwrap_or(if real { fitting.max(64 * MIB) } else { 64 * MIB });
     let mut launcher = Launcher::new(&rig, Path::new(""), Vec::new(), false);

@@ -6,25 +6,23 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{self, Receiver};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use gpunap_criu::Restored;
+use gpunap_os::process;
+use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::{Doing, Result, command, procfs};
+use crate::{Doing, Result, command};
 
 const POLL: Duration = Duration::from_millis(10);
 
 /// The workloads that may be killed, and have not been seen to end.
-fn mortal() -> MutexGuard<'static, Vec<u32>> {
-    static PIDS: Mutex<Vec<u32>> = Mutex::new(Vec::new());
-    PIDS.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static MORTAL: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 
 /// Kills every workload that [`Job::kill`] would.
 pub fn kill_all() {
-    mortal().iter().flat_map(|&pid| procfs::tree(pid)).for_each(command::kill);
+    MORTAL.lock().iter().flat_map(|&pid| process::tree(pid)).for_each(command::kill);
 }
 
 /// An answer, and when it arrived.
@@ -53,10 +51,10 @@ impl Job {
     /// Starts `command` with its stderr in `log`. No answer may take longer than `limit`.
     pub fn start(command: Command, log: &Path, limit: Duration) -> Result<Self> {
         Self::connect(log, limit, |streams| spawn(command, streams).map(Process::Child))
-            .inspect(|job| mortal().push(job.pid()))
+            .inspect(|job| MORTAL.lock().push(job.pid()))
     }
 
-    /// Starts a command that brings a job back and stands in for it.
+    /// Starts a command that brings a job back, now or after a crash, and stands in for it.
     pub fn restore(command: Command, log: &Path, limit: Duration) -> Result<Self> {
         Self::connect(log, limit, |streams| spawn(command, streams).map(Process::Restorer))
     }
@@ -94,10 +92,11 @@ impl Job {
         }
     }
 
-    fn ended(&mut self) -> Option<ExitStatus> {
+    /// Its exit status, once it has one.
+    pub fn ended(&mut self) -> Option<ExitStatus> {
         match &mut self.process {
             Process::Child(child) => {
-                let mut mortal = mortal();
+                let mut mortal = MORTAL.lock();
                 child.try_wait().ok()?.inspect(|_| mortal.retain(|&pid| pid != child.id()))
             }
             Process::Restorer(child) => child.try_wait().ok()?,
@@ -163,14 +162,15 @@ impl Job {
     /// such a job is only told that its input has ended.
     pub fn kill(&mut self) {
         if matches!(self.process, Process::Child(_)) && self.ended().is_none() {
-            procfs::tree(self.pid()).into_iter().for_each(command::kill);
+            process::tree(self.pid()).into_iter().for_each(command::kill);
         }
         if self.stdin.take().is_some() {
             self.wait(self.limit.min(Duration::from_secs(20)));
         }
     }
 
-    fn wait(&mut self, limit: Duration) -> Option<ExitStatus> {
+    /// Waits for its end, but no longer than `limit`.
+    pub fn wait(&mut self, limit: Duration) -> Option<ExitStatus> {
         let deadline = Instant::now() + limit;
         loop {
             match self.ended() {

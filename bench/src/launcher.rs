@@ -2,18 +2,20 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
+use std::process::Command;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use gpunap_engine::host;
+use gpunap_os::process;
 use gpunap_protocol::dirty::Mode;
 use serde_json::{Value, json};
 
 use crate::job::Job;
 use crate::options::Peer;
 use crate::rig::Rig;
-use crate::{GIB, Result, procfs};
+use crate::{Doing, GIB, Result, memory};
 
 /// An allowance for a process's context and code.
 const CONTEXT_BYTES: u64 = 3 * GIB / 2;
@@ -25,6 +27,8 @@ const PREPARE_LIMIT: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Keeper,
+    /// The same under the baseline binary.
+    Baseline,
     InProcess,
     /// Without the preload, for the driver's own checkpoint.
     Plain,
@@ -34,10 +38,22 @@ pub enum Role {
     Preload(Mode),
 }
 
+impl Role {
+    pub fn has_keeper(self) -> bool {
+        matches!(self, Self::Keeper | Self::Baseline)
+    }
+
+    /// The rig whose gpunap starts and controls a workload in this role.
+    pub fn rig(self, rig: &Rig) -> &Rig {
+        rig.baseline().filter(|_| self == Self::Baseline).unwrap_or(rig)
+    }
+}
+
 impl From<Peer> for Role {
     fn from(peer: Peer) -> Self {
         match peer {
-            Peer::Gpunap => Self::Keeper,
+            Peer::Gpunap | Peer::KeepContext => Self::Keeper,
+            Peer::Baseline => Self::Baseline,
             Peer::InProcess => Self::InProcess,
             Peer::CudaCheckpoint | Peer::Tuned | Peer::Framework => Self::Plain,
         }
@@ -55,6 +71,8 @@ pub struct Spec {
     pub bytes: u64,
     /// Whether it has to be fit for snapshots.
     pub snapshots: bool,
+    /// How many ranks torchrun is to start, for a script that needs it.
+    pub ranks: Option<u32>,
 }
 
 impl Spec {
@@ -65,12 +83,17 @@ impl Spec {
             args: vec![format!("--size={bytes}B"), format!("--buffers={buffers}")],
             bytes,
             snapshots: false,
+            ranks: None,
         }
+    }
+
+    pub fn script(role: Role, file: &'static str, args: Vec<String>, bytes: u64) -> Self {
+        Self { role, script: Some(file), args, bytes, snapshots: false, ranks: None }
     }
 
     /// The GPU memory that it needs, and the host memory that a keeper prepares for it.
     fn needs(&self) -> [u64; 2] {
-        [self.bytes + CONTEXT_BYTES, if self.role == Role::Keeper { self.bytes } else { 0 }]
+        [self.bytes + CONTEXT_BYTES, if self.role.has_keeper() { self.bytes } else { 0 }]
     }
 }
 
@@ -113,7 +136,7 @@ pub struct Launcher<'a> {
 impl<'a> Launcher<'a> {
     pub fn new(rig: &'a Rig, python: &'a Path, run_options: Vec<String>, early: bool) -> Self {
         // The rest of the host's memory is for the peers' copies and for stores on tmpfs.
-        let host_bytes = host::available();
+        let host_bytes = gpunap_os::memory::available();
         let room = [rig.gpu.free_bytes.saturating_sub(GIB), host_bytes / 5 * 2];
         let room = if rig.gpu.simulated { [4 * CONTEXT_BYTES, room[1]] } else { room };
         let (waiting, started, alone, used) = Default::default();
@@ -203,19 +226,22 @@ impl<'a> Launcher<'a> {
     }
 
     fn spawn(&mut self, spec: &Spec, cache: usize) -> Result<Job> {
-        let rig = self.rig;
+        let rig = spec.role.rig(self.rig);
         let program = if spec.script.is_some() { self.python } else { rig.executable() };
         let mut command = match spec.role {
-            Role::Keeper if spec.snapshots => {
+            Role::Keeper | Role::Baseline if spec.snapshots => {
                 rig.preloaded(&[&self.run_options[..], &["--snapshots".into()]].concat(), program)
             }
-            Role::Keeper => rig.preloaded(&self.run_options, program),
+            Role::Keeper | Role::Baseline => rig.preloaded(&self.run_options, program),
             Role::InProcess => rig.preloaded(&[&self.run_options[..], &["--no-keeper".into()]].concat(), program),
             Role::Preload(mode) => rig.preloaded(&[format!("--dirty={mode}"), "--no-keeper".into()], program),
             Role::Plain | Role::Bare => rig.bare(program),
         };
         if spec.role == Role::Plain {
             rig.make_tunable(&mut command);
+        }
+        if let Some(ranks) = spec.ranks {
+            add_torchrun(&mut command, ranks)?;
         }
         if let Some(script) = spec.script {
             command.arg(rig.path(script)).args(rig.gpu.simulated.then_some("--rehearse"));
@@ -238,13 +264,23 @@ impl<'a> Launcher<'a> {
         let answer = answer.map_err(|cause| format!("{cause}\n{}", job.stderr()))?;
         let mut ready = answer.fields;
         ready["start_seconds"] = json!((answer.at - job.started).as_secs_f64());
-        if spec.role == Role::Keeper {
-            ready["prepared"] = json!(await_keeper(self.rig, job.pid())?);
+        // Ranks are only checked, so they need not wait for what would speed up their first cycle.
+        if spec.role.has_keeper() && spec.ranks.is_none() {
+            ready["prepared"] = json!(await_keeper(spec.role.rig(self.rig), job.pid())?);
             ready["prepare_seconds"] = json!(answer.at.elapsed().as_secs_f64());
         }
-        let baseline_bytes = procfs::memory(&procfs::tree(job.pid()));
+        let baseline_bytes = memory::on_host(&process::tree(job.pid()));
         Ok(Subject { job, spec, ready, baseline_bytes, _lease: lease })
     }
+}
+
+/// Turns a Python command into torchrun's, with a meeting place on this machine alone.
+fn add_torchrun(python: &mut Command, ranks: u32) -> Result<()> {
+    let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|probe| probe.local_addr());
+    let port = free.doing("finding a free port")?.port();
+    python.args(["-m", "torch.distributed.run", "--master-addr=127.0.0.1"]);
+    python.args([format!("--master-port={port}"), format!("--nproc-per-node={ranks}")]);
+    Ok(())
 }
 
 /// Waits until the keeper is idle, and says whether it has prepared memory for the job.
@@ -252,11 +288,12 @@ pub fn await_keeper(rig: &Rig, pid: u32) -> Result<bool> {
     // A job asks only once its allocations have settled, so an idle keeper may have work coming.
     const QUIET: Duration = Duration::from_secs(3);
     let (start, mut busy) = (Instant::now(), Instant::now());
+    let pids = process::tree(pid);
     loop {
         let Some(keeper) = keeper_of(rig, pid)? else { return Ok(false) };
         if keeper.preparing {
             busy = Instant::now();
-        } else if keeper.host_bytes.iter().any(|&(owner, bytes)| owner == pid && bytes > 0) {
+        } else if keeper.host_bytes.iter().any(|&(owner, bytes)| pids.contains(&owner) && bytes > 0) {
             return Ok(true);
         }
         if busy.elapsed() > QUIET || start.elapsed() > PREPARE_LIMIT {

@@ -11,19 +11,20 @@ mod effects;
 mod harness;
 mod job;
 mod launcher;
+mod memory;
 mod options;
 mod pages;
-mod procfs;
 mod progress;
 mod report;
 mod rig;
+mod run;
 mod stats;
 mod storage;
 pub mod workload;
 
 pub use demo::{DemoArgs, demo};
-pub use harness::bench;
 pub use options::BenchArgs;
+pub use run::bench;
 pub use workload::{WorkloadArgs, workload};
 
 type Result<T> = std::result::Result<T, String>;

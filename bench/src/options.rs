@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::value_parser;
+use gpunap_protocol::dirty::Mode;
 use gpunap_protocol::units;
 
 /// Options of `gpunap bench`.
@@ -17,13 +18,16 @@ pub struct BenchArgs {
     /// What to measure [default: what suits each case]
     #[arg(long, value_delimiter = ',', value_name = "PEER,...")]
     pub(crate) peers: Vec<Peer>,
+    /// Another gpunap binary, such as the last release, to measure beside this one in random, frameworks and snapshot
+    #[arg(long, value_name = "PATH")]
+    pub(crate) baseline: Option<PathBuf>,
     /// Cycles for gpunap and calls of PyTorch's async checkpoint (at least 2), the first included
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub(crate) cycles: u32,
     /// Cycles for the slow peers and for stores on a disk
     #[arg(long, default_value_t = 2, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub(crate) peer_cycles: u32,
-    /// Processes of each kind where the preload's cost is measured: verified, scan, and two kinds without it
+    /// Processes of each kind where the preload's cost is measured: as --dirty says, scan, and two without it
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = value_parser!(u32).range(2..=1000))]
     pub(crate) copies: u32,
     /// Timed turns of each of those processes
@@ -39,8 +43,8 @@ pub struct BenchArgs {
     #[arg(long, value_name = "SHARE", value_parser = parse_share)]
     pub(crate) vllm_share: Option<f64>,
     /// How gpunap finds changed data; passed to `gpunap run`
-    #[arg(long, value_parser = ["verified", "shadow", "scan"])]
-    pub(crate) dirty: Option<String>,
+    #[arg(long, value_name = "MODE")]
+    pub(crate) dirty: Option<Mode>,
     /// Folders to put snapshots in. Cases that need one use the first
     #[arg(long, value_delimiter = ',', default_value = "/dev/shm,/var/tmp", value_name = "DIR,...")]
     pub(crate) stores: Vec<PathBuf>,
@@ -69,11 +73,16 @@ pub struct BenchArgs {
 pub enum Peer {
     /// gpunap with its keeper
     Gpunap,
+    /// gpunap with `suspend --keep-context`, on an idle vLLM
+    KeepContext,
+    /// The binary that --baseline names, with its keeper
+    #[value(skip)]
+    Baseline,
     /// gpunap without a keeper
     InProcess,
     /// The driver alone; for snapshots, with CRIU
     CudaCheckpoint,
-    /// The driver alone, staging in huge pages
+    /// The driver alone, staging in huge pages; for snapshots, PyTorch's async checkpoint with pinned memory that it keeps
     Tuned,
     /// The framework's own means: vLLM's sleep mode, torch.save and PyTorch's async checkpoint
     Framework,
@@ -83,6 +92,8 @@ impl Peer {
     pub fn label(self) -> &'static str {
         match self {
             Self::Gpunap => "gpunap",
+            Self::KeepContext => "gpunap --keep-context",
+            Self::Baseline => "baseline",
             Self::InProcess => "gpunap in-process",
             Self::CudaCheckpoint => "cuda-checkpoint",
             Self::Tuned => "cuda-checkpoint tuned",

@@ -20,6 +20,8 @@ pub struct Cycle {
     pub back: Value,
     /// While off the GPU: how much the job's memory has grown, plus its keeper's.
     pub extra_host_bytes: Option<u64>,
+    /// While off the GPU: the GPU memory that the job still has, where a peer keeps its context.
+    pub gpu_bytes: Option<u64>,
     /// Whether the job was in the middle of a round.
     pub mid_work: bool,
 }
@@ -63,6 +65,22 @@ impl Row {
     /// The spread of a figure over the cycles after the first.
     pub fn later(&self, figure: impl Fn(&Cycle) -> Option<f64>) -> Option<Spread> {
         Spread::of(self.cycles.iter().skip(usize::from(!self.warm)).filter_map(figure))
+    }
+
+    /// Notes how this build's row `own` compares with this one, the baseline's.
+    pub fn compare_with(&mut self, own: &Self) {
+        type Figure = fn(&Cycle) -> Option<f64>;
+        let figures: [(&str, Figure); 2] = [("out", |cycle| Some(cycle.out_seconds)), ("back", |it| it.back_seconds)];
+        for (way, figure) in figures {
+            if let Some((own, other)) = own.later(figure).zip(self.later(figure)) {
+                let (own, other) = (own.median, other.median);
+                self.fact(&format!("{way}_time_ratio"), own / other);
+                self.speed_notes.push(format!(
+                    "later {way}: this build takes {:.3}x the baseline's time, {own:.3} s against {other:.3}",
+                    own / other
+                ));
+            }
+        }
     }
 
     fn extra_host_bytes(&self) -> Option<u64> {
@@ -152,6 +170,11 @@ impl Report {
         let _ = self.save(Value::Null);
     }
 
+    /// The latest row of `peer` in the same case and variant as `row`.
+    pub fn last_like(&self, row: &Row, peer: &str) -> Option<&Row> {
+        self.rows.iter().rfind(|it| it.case == row.case && it.variant == row.variant && it.peer == peer)
+    }
+
     /// Saves the results with the row that is being measured, so that a run that is killed says where it was.
     pub fn save_unfinished(&self, case: &str, row: &Row, step: &str) {
         if self.file.is_some() {
@@ -233,6 +256,14 @@ mod tests {
         );
         let json = row(true).json();
         assert_eq!((&json["first"], &json["later"]["out_seconds"]["median"]), (&Value::Null, &json!(2.0)));
+    }
+
+    #[test]
+    fn a_baseline_is_compared_by_its_later_cycles() {
+        let mut baseline = row(false);
+        baseline.cycles[2].out_seconds = 5.0;
+        baseline.compare_with(&row(false));
+        assert_eq!(json!(baseline.facts), json!({"out_time_ratio": 0.5}));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::rc::Rc;
 use std::time::Duration;
 use std::{env, fs};
 
@@ -14,7 +15,9 @@ use crate::workload::Gpu;
 use crate::{Doing, Result};
 
 const HUGE_PAGES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/huge_pages.so"));
-const SCRIPTS: [(&str, &str); 7] = [
+const SCRIPTS: [(&str, &str); 9] = [
+    ("finetune.py", include_str!("../workloads/finetune.py")),
+    ("ranks.py", include_str!("../workloads/ranks.py")),
     ("charts.py", include_str!("../workloads/charts.py")),
     ("steer.py", include_str!("../workloads/steer.py")),
     ("train.py", include_str!("../workloads/train.py")),
@@ -24,6 +27,7 @@ const SCRIPTS: [(&str, &str); 7] = [
     ("stencil.ptx", include_str!("../workloads/stencil.ptx")),
 ];
 
+#[derive(Clone)]
 pub struct Rig {
     pub gpu: Gpu,
     /// The longest wait for one command or answer.
@@ -33,7 +37,11 @@ pub struct Rig {
     gpunap: PathBuf,
     /// The simulated driver's folder, if that is in use.
     simulator: Option<PathBuf>,
-    scratch: TempDir,
+    /// Variables for every command.
+    environment: Vec<(&'static str, OsString)>,
+    /// The same rig around another gpunap binary.
+    baseline: Option<Box<Rig>>,
+    scratch: Rc<TempDir>,
 }
 
 impl Rig {
@@ -46,7 +54,9 @@ impl Rig {
             fs::write(scratch.path().join(name), bytes).doing("filling the scratch folder")?;
         }
         let cuda_checkpoint = if simulated { None } else { on_path("cuda-checkpoint").filter(|path| *path != gpunap) };
-        let mut rig = Self { gpu: Gpu::default(), limit, cuda_checkpoint, gpunap, simulator: None, scratch };
+        let (gpu, simulator, environment, baseline) = Default::default();
+        let mut rig =
+            Self { gpu, limit, cuda_checkpoint, gpunap, simulator, environment, baseline, scratch: scratch.into() };
         if simulated {
             let library = rig.run(rig.gpunap().args(["lib-path", "--sim"]))?.stdout;
             rig.simulator = Path::new(library.trim_end()).parent().map(Path::to_owned);
@@ -59,6 +69,28 @@ impl Rig {
         Ok(rig)
     }
 
+    /// Adds the gpunap `binary` that this one is compared with.
+    pub fn add_baseline(&mut self, binary: &Path) -> Result<()> {
+        // Two builds of the simulated driver cannot share devices.
+        let mut other = self.with_own_simulator("baseline", &[]);
+        other.gpunap = binary.canonicalize().doing(format!("--baseline {}", binary.display()))?;
+        other.run(other.gpunap().arg("lib-path")).doing("--baseline must be a gpunap binary")?;
+        self.baseline = Some(other.into());
+        Ok(())
+    }
+
+    /// The rig of the baseline binary, if there is one.
+    pub fn baseline(&self) -> Option<&Self> {
+        self.baseline.as_deref()
+    }
+
+    /// A copy whose simulated devices are its own, and have these settings.
+    pub fn with_own_simulator(&self, name: &str, settings: &[(&'static str, &str)]) -> Self {
+        let settings = settings.iter().map(|&(name, value)| (name, value.into()));
+        let environment = settings.chain([("GPUNAP_SIM_DIR", self.path(name).into())]).collect();
+        Self { environment, ..self.clone() }
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.scratch.path().join(name)
     }
@@ -68,7 +100,13 @@ impl Rig {
     }
 
     pub fn gpunap(&self) -> Command {
-        Command::new(&self.gpunap)
+        self.command(&self.gpunap)
+    }
+
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.envs(self.environment.iter().cloned());
+        command
     }
 
     /// `program` under `gpunap run` with these options.
@@ -80,7 +118,7 @@ impl Rig {
 
     /// `program` on the same driver, without gpunap.
     pub fn bare(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
+        let mut command = self.command(program);
         if let Some(folder) = &self.simulator {
             command.env("LD_LIBRARY_PATH", prepended("LD_LIBRARY_PATH", folder));
         }
@@ -110,8 +148,19 @@ impl Rig {
 
     /// Runs `gpunap VERB PID OPTIONS --json`, and returns its time and its output.
     pub fn control(&self, verb: &str, pid: u32, options: &[&OsStr]) -> Result<(f64, Value)> {
-        let finished = self.run(self.gpunap().arg(verb).arg(pid.to_string()).args(options).arg("--json"))?;
+        let finished = self.run(&mut self.control_command(verb, pid, options))?;
         Ok((finished.seconds, finished.json()?))
+    }
+
+    /// As [`Self::control`], for a command that may fail.
+    pub fn attempt(&self, verb: &str, pid: u32, options: &[&OsStr]) -> Result<Finished> {
+        command::attempt(&mut self.control_command(verb, pid, options), self.limit)
+    }
+
+    fn control_command(&self, verb: &str, pid: u32, options: &[&OsStr]) -> Command {
+        let mut command = self.gpunap();
+        command.arg(verb).arg(pid.to_string()).args(options).arg("--json");
+        command
     }
 
     /// Has the driver alone take a process off the GPU, or bring it back, and returns the time. Every workload has one

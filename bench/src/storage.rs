@@ -1,17 +1,16 @@
 //! Folders for snapshots, and what their disks can do.
 
-use std::fs::{File, OpenOptions, Permissions};
+use std::fs::{OpenOptions, Permissions};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use gpunap_kernels::pattern;
+use rustix::fs::{FallocateFlags, OFlags, fallocate, statfs};
 use tempfile::TempDir;
 
-use crate::pages::Pages;
-use crate::{Doing, MIB, Result};
+use crate::{Doing, MIB, Result, pages};
 
 /// A private folder in `parent`, removed on drop.
 pub fn folder_in(parent: &Path) -> Result<TempDir> {
@@ -21,11 +20,21 @@ pub fn folder_in(parent: &Path) -> Result<TempDir> {
 }
 
 pub fn is_tmpfs(folder: &Path) -> bool {
-    // SAFETY: all zeros is a valid statfs.
-    let mut facts: libc::statfs = unsafe { std::mem::zeroed() };
-    // SAFETY: the descriptor is open, and `facts` is a valid place.
-    let found = File::open(folder).is_ok_and(|open| unsafe { libc::fstatfs(open.as_raw_fd(), &mut facts) } == 0);
-    found && facts.f_type == libc::TMPFS_MAGIC
+    const TMPFS_MAGIC: i64 = 0x0102_1994;
+    statfs(folder).is_ok_and(|facts| facts.f_type == TMPFS_MAGIC)
+}
+
+/// The plain files at or below `path`, in order.
+pub fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(Vec::from_iter(path.is_file().then(|| path.to_owned())));
+    }
+    let mut all = Vec::new();
+    for entry in path.read_dir()? {
+        all.extend(files(&entry?.path())?);
+    }
+    all.sort();
+    Ok(all)
 }
 
 /// GB/s of writing about `bytes` of random data durably, and of reading them, by direct I/O from eight threads.
@@ -33,19 +42,23 @@ pub fn direct_rates(folder: &Path, bytes: u64) -> io::Result<[f64; 2]> {
     const THREADS: u64 = 8;
     const BLOCK: u64 = 8 * MIB;
     let path = folder.join("rate");
-    let file = OpenOptions::new().read(true).write(true).create_new(true).custom_flags(libc::O_DIRECT).open(&path);
+    let file = OpenOptions::new()
+        .read(true)
+        .write(true)
+        .create_new(true)
+        .custom_flags(OFlags::DIRECT.bits() as i32)
+        .open(&path);
     // A file system without direct I/O refuses only after it has made the file.
     let _ = std::fs::remove_file(path);
     let file = file?;
     let each = bytes.div_ceil(THREADS * BLOCK);
     let total = each * THREADS * BLOCK;
     // Writes that extend a file take turns. Where space cannot be reserved, the length alone has to do.
-    // SAFETY: the descriptor is open.
-    if unsafe { libc::fallocate(file.as_raw_fd(), 0, 0, total as i64) } != 0 {
+    if fallocate(&file, FallocateFlags::empty(), 0, total).is_err() {
         file.set_len(total)?;
     }
     let share = |thread: u64, write: bool| {
-        let mut block = Pages::new(BLOCK as usize)?;
+        let mut block = pages::huge(BLOCK as usize)?;
         block.as_chunks_mut().0.iter_mut().zip(0..).for_each(|(word, at)| *word = pattern(thread, at).to_le_bytes());
         (0..each).map(|index| (index * THREADS + thread) * BLOCK).try_for_each(|offset| {
             if write { file.write_all_at(&block, offset) } else { file.read_exact_at(&mut block, offset) }
@@ -79,7 +92,7 @@ mod tests {
         let folder = folder_in(&std::env::temp_dir()).unwrap();
         match direct_rates(folder.path(), MIB) {
             Ok(rates) => assert!(rates.iter().all(|rate| rate.is_finite() && *rate > 0.0)),
-            Err(error) => assert_eq!(error.raw_os_error(), Some(libc::EINVAL), "only direct I/O may be missing"),
+            Err(error) => assert_eq!(error.kind(), io::ErrorKind::InvalidInput, "only direct I/O may be missing"),
         }
         assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
     }

@@ -17,12 +17,13 @@ import argparse
 import ctypes
 import faulthandler
 import json
+import multiprocessing
 import os
 import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 os.environ.update(
     DO_NOT_TRACK="1",
@@ -61,17 +62,18 @@ class Workload(ABC):
         """A checksum of the model."""
 
     def versions(self) -> dict[str, str]:
-        """The frameworks in use."""
-        names = ("torch", "transformers", "peft", "deepspeed", "vllm", "torchvision")
-        return {name: str(getattr(sys.modules[name], "__version__", "")) for name in names if name in sys.modules}
+        """What it says of its software when it is ready."""
+        return versions()
 
     def commands(self) -> dict[str, Callable[..., Answer | None]]:
         """Its own commands, which take the line's other words."""
         return {}
 
-    def close(self) -> None:
-        """Ends whatever would outlive the process."""
-        return
+
+def versions() -> dict[str, str]:
+    """The frameworks in use."""
+    names = ("torch", "transformers", "peft", "deepspeed", "vllm", "torchvision")
+    return {name: str(getattr(sys.modules[name], "__version__", "")) for name in names if name in sys.modules}
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -151,6 +153,15 @@ def say(name: str, fields: Answer | None = None) -> None:
         line = line[os.write(1, line) :]
 
 
+def leave() -> NoReturn:
+    """Ends the process. The frameworks' own teardown takes seconds, and measures nothing."""
+    for worker in multiprocessing.active_children():
+        worker.terminate()
+        worker.join()
+    sys.stderr.flush()
+    os._exit(0)
+
+
 def serve(build: Callable[[], Workload]) -> None:
     """Builds a workload and obeys stdin. An exception ends the process with its traceback."""
     sys.stdout = sys.stderr
@@ -177,7 +188,4 @@ def serve(build: Callable[[], Workload]) -> None:
             say(name, commands[name](*words))
         else:
             say("error", {"message": f"unknown command '{name}'"})
-    workload.close()
-    sys.stderr.flush()
-    # The frameworks' own teardown takes seconds, and measures nothing.
-    os._exit(0)
+    leave()

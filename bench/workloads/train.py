@@ -4,10 +4,10 @@ A result is the list of the steps' losses as hexadecimal floats. Besides the com
 
     save PATH         torch.save of the model and optimizer; answers with its "seconds"
     save-async PATH   PyTorch's async checkpoint of the same; "seconds" is the stall, "total_seconds" the whole
+    save-tuned PATH   the same at its best, staged in pinned memory that it keeps; every call must name the same PATH
 """
 
 import argparse
-import multiprocessing
 import os
 import socket
 import time
@@ -23,6 +23,7 @@ class Trainer(steer.Workload):
 
     model: Any
     optimizer: Any
+    tuned_writer: Any = None
     round_steps = 8
     sprint_steps = 3
 
@@ -50,7 +51,7 @@ class Trainer(steer.Workload):
         return steer.checksum(self.model.parameters())
 
     def commands(self) -> dict[str, Callable[..., steer.Answer | None]]:
-        return {"save": self.save, "save-async": self.save_async}
+        return {"save": self.save, "save-async": self.save_async, "save-tuned": self.save_tuned}
 
     def state(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
@@ -61,18 +62,27 @@ class Trainer(steer.Workload):
         return steer.timed(lambda: torch.save(self.state(), " ".join(path)))
 
     def save_async(self, *path: str) -> steer.Answer:
+        return self.save_in_background(checkpoint_id=" ".join(path))
+
+    def save_tuned(self, *path: str) -> steer.Answer:
+        from torch.distributed.checkpoint import FileSystemWriter
+
+        if self.tuned_writer is None:
+            self.tuned_writer = FileSystemWriter(" ".join(path), cache_staged_state_dict=True, overwrite=True)
+        return self.save_in_background(storage_writer=self.tuned_writer)
+
+    def save_in_background(self, **where: Any) -> steer.Answer:
+        import torch
         from torch.distributed.checkpoint import async_save
 
         start = time.perf_counter()
-        pending: Any = async_save(self.state(), checkpoint_id=" ".join(path), no_dist=True)
+        pending: Any = async_save(self.state(), no_dist=True, **where)
+        if torch.cuda.is_initialized():
+            # Copies to pinned memory return before they are done.
+            torch.cuda.synchronize()
         stall = time.perf_counter() - start
         pending.result()
         return {"seconds": stall, "total_seconds": time.perf_counter() - start}
-
-    def close(self) -> None:
-        for worker in multiprocessing.active_children():
-            worker.terminate()
-            worker.join()
 
 
 class Sequences:

@@ -1,8 +1,9 @@
 //! The demo, the benchmark and their workload.
 
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::{MIB, World, eventually, exit, number};
 
@@ -15,6 +16,8 @@ cases! {
     the_cost_is_measured_on_processes_of_every_kind: sim;
     a_hang_names_its_step_and_leaves_the_results_so_far: sim;
     the_async_checkpoint_is_timed_on_a_later_call_too: criu;
+    another_binary_is_measured_beside_this_one: sim;
+    growth_is_given_as_ratios: sim;
     the_workload_notices_damage: sim;
 }
 
@@ -47,9 +50,13 @@ done
 "#
     );
     let path = world.path("python");
-    std::fs::write(&path, script).unwrap();
-    std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o755)).unwrap();
+    write_program(&path, &script);
     format!("--python {}", path.display())
+}
+
+fn write_program(path: &Path, script: &str) {
+    std::fs::write(path, script).unwrap();
+    std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o755)).unwrap();
 }
 
 fn the_demo_verifies_and_quotes_no_simulated_speed(world: World) {
@@ -127,18 +134,41 @@ fn a_hang_names_its_step_and_leaves_the_results_so_far(world: World) {
 
 fn the_async_checkpoint_is_timed_on_a_later_call_too(world: World) {
     let (python, store) = (fake_python(&world, ""), world.path(""));
-    let options = format!("--peers framework --cycles 1 --peer-cycles 1 --stores {} {python}", store.display());
+    let options = format!("--peers framework,tuned --cycles 1 --peer-cycles 1 --stores {} {python}", store.display());
     let rows = passed_rows(&world, &format!("--only snapshot {options}"));
     let calls = rows.iter().map(|row| (row["peer"].as_str().unwrap(), row["cycles"].as_array().unwrap().len()));
-    assert_eq!(calls.collect::<Vec<_>>(), [("torch.save", 1), ("PyTorch async", 2)]);
+    assert_eq!(calls.collect::<Vec<_>>(), [("torch.save", 1), ("PyTorch async", 2), ("PyTorch async tuned", 2)]);
+}
+
+fn another_binary_is_measured_beside_this_one(world: World) {
+    let (other, calls) = (world.path("other"), world.path("calls"));
+    let script = format!("#!/bin/sh\necho $1 >>{}\nexec {} \"$@\"\n", calls.display(), World::binary().display());
+    write_program(&other, &script);
+    let rows = passed_rows(
+        &world,
+        &format!("--only random --size 8M --peers gpunap --cycles 2 --baseline {}", other.display()),
+    );
+    assert_eq!(rows.iter().map(|row| &row["peer"]).collect::<Vec<_>>(), ["gpunap", "baseline"]);
+    let calls = std::fs::read_to_string(calls).unwrap();
+    assert_eq!(["run", "suspend", "resume"].map(|verb| calls.lines().filter(|&it| it == verb).count()), [1, 2, 2]);
+    world.gpunap("bench --sim --only random --baseline absent").refused(exit::FAILED, "--baseline absent");
+}
+
+fn growth_is_given_as_ratios(world: World) {
+    let rows = passed_rows(&world, "--only scale --size 2M --peers in-process --cycles 2");
+    let counts: Vec<_> = rows.iter().map(|row| &row["facts"]["counts"]).collect();
+    assert_eq!(counts, [&json!([125, 1250]), &json!([1, 4])]);
+    assert!(rows.iter().all(|row| row["facts"]["growth"]["host_memory"].as_f64() > Some(1.0)), "{rows:?}");
 }
 
 fn the_workload_notices_damage(world: World) {
-    let job = world.start(world.under(World::binary()).args(["workload", "--size", "8M", "--buffers", "2"]));
-    assert!(job.line().contains("ready"));
-    job.cycle();
-    assert!(job.ask("verify").contains(r#""wrong_words":0"#));
-    job.ask("damage");
-    job.cycle();
-    assert!(job.ask("verify").contains(r#""wrong_words":1"#));
+    for (options, wrong) in [("--buffers=2", 1), ("--mapped", 1), ("--processes=2", 2)] {
+        let job = world.start(world.under(World::binary()).args(["workload", "--size", "8M", options]));
+        assert!(job.line().contains("ready"));
+        job.cycle();
+        assert!(job.ask("verify").contains(r#""wrong_words":0"#));
+        job.ask("damage");
+        job.cycle();
+        assert!(job.ask("verify").contains(&format!(r#""wrong_words":{wrong}"#)), "{options}");
+    }
 }

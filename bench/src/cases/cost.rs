@@ -8,7 +8,7 @@ use gpunap_protocol::job::Request;
 use gpunap_protocol::socket;
 use serde_json::{Map, Value, json};
 
-use super::framework::Script;
+use super::script::Script;
 use super::{Kind, spread};
 use crate::effects::{Effects, KINDS, Ratio, Turns};
 use crate::harness::Bench;
@@ -18,15 +18,10 @@ use crate::options::Peer::Gpunap;
 use crate::report::Row;
 use crate::{Doing, MIB, Result, cores};
 
-/// The control is plain too. It goes through everything that the others do, and so shows what no cost looks like.
-const ROLES: [(&str, Role); KINDS] = [
-    ("plain", Role::Bare),
-    ("verified", Role::Preload(Mode::Verified)),
-    ("control", Role::Bare),
-    ("scan", Role::Preload(Mode::Scan)),
-];
 const PLAIN: usize = 0;
-const VERIFIED: usize = 1;
+/// Under the preload, in the mode that is measured.
+const MEASURED: usize = 1;
+/// Plain too. It goes through everything that the others do, and so shows what no cost looks like.
 const CONTROL: usize = 2;
 const SCAN: usize = 3;
 /// Enough for a workload's main thread, its autograd thread and gpunap's background thread.
@@ -39,8 +34,21 @@ const WANTED: f64 = 0.01;
 pub struct Cost(pub Option<Script>);
 
 impl Cost {
+    /// The name and role of a kind of process.
+    fn kind(&self, bench: &Bench, kind: usize) -> (String, Role) {
+        // An empty kernel is tracked by default too, but muting would have the default stand down.
+        let usual = if self.0.is_some() { Mode::default() } else { Mode::Verified };
+        let preloaded = |mode: Mode| (mode.to_string(), Role::Preload(mode));
+        match kind {
+            PLAIN => ("plain".into(), Role::Bare),
+            CONTROL => ("control".into(), Role::Bare),
+            SCAN => preloaded(Mode::Scan),
+            _ => preloaded(bench.args.dirty.filter(|&mode| mode != Mode::Scan).unwrap_or(usual)),
+        }
+    }
+
     fn spec(&self, bench: &Bench, kind: usize) -> Spec {
-        let role = ROLES[kind].1;
+        let role = self.kind(bench, kind).1;
         self.0.map_or_else(|| Spec::random(role, 8 * MIB, 1), |script| script.spec(bench, role))
     }
 
@@ -78,19 +86,24 @@ impl Cost {
                     turns[place].1.extend((round >= WARM_ROUNDS).then_some(seconds));
                 }
             }
-            if let Some(place) = kinds.iter().position(|&kind| kind == VERIFIED).filter(|_| index + 1 == plan.len()) {
+            if let Some(place) = kinds.iter().position(|&kind| kind == MEASURED).filter(|_| index + 1 == plan.len()) {
                 pairs = self.take_pairs(bench, &mut subjects[place], row)?;
             }
             for (subject, (kind, seconds)) in subjects.iter_mut().zip(&turns) {
                 let dirty = tracking(bench, subject)?;
-                processes.push(json!({"kind": ROLES[*kind].0, "wave": index, "dirty": dirty, "seconds": seconds}));
+                if let Some(reason) = dirty["stood_down"].as_str() {
+                    row.notes = vec![format!("tracking has stood down: {reason}")];
+                }
+                processes.push(
+                    json!({"kind": self.kind(bench, *kind).0, "wave": index, "dirty": dirty, "seconds": seconds}),
+                );
                 // All end side by side; dropping them would take one at a time.
                 subject.job.send("quit")?;
             }
             done.push(turns);
             row.fact("ready", &subjects[0].ready);
             row.fact("processes", &processes);
-            self.conclude(&done, &pairs, row)?;
+            self.conclude(bench, &done, &pairs, row)?;
         }
         Ok(())
     }
@@ -113,18 +126,16 @@ impl Cost {
     }
 
     /// Writes down what the waves so far show.
-    fn conclude(&self, waves: &[Vec<Turns>], pairs: &[[f64; 2]], row: &mut Row) -> Result<()> {
+    fn conclude(&self, bench: &Bench, waves: &[Vec<Turns>], pairs: &[[f64; 2]], row: &mut Row) -> Result<()> {
         let Some(effects) = Effects::fit(waves) else { return Ok(()) };
         let plain = waves.iter().flatten().filter(|(kind, _)| [PLAIN, CONTROL].contains(kind));
         let seconds = spread(plain.flat_map(|(_, turns)| turns.iter().copied()))?.median;
-        let lines = [
-            (VERIFIED, "--dirty=verified", &[PLAIN, CONTROL][..]),
-            (SCAN, "--dirty=scan", &[PLAIN, CONTROL]),
-            (CONTROL, "noise floor, plain against plain", &[PLAIN]),
-        ];
-        let between = lines.map(|(kind, label, against)| (ROLES[kind].0, label, effects.ratio(kind, against)));
-        let within =
-            Ratio::of_pairs(pairs).map(|ratio| ("tracking", "tracking, on against muted in one process", ratio));
+        let between = [MEASURED, SCAN, CONTROL].map(|kind| match self.kind(bench, kind).0 {
+            name if kind == CONTROL => (name, "noise floor, plain against plain".into(), effects.ratio(kind, &[PLAIN])),
+            name => (name.clone(), format!("--dirty={name}"), effects.ratio(kind, &[PLAIN, CONTROL])),
+        });
+        let within = Ratio::of_pairs(pairs)
+            .map(|ratio| ("tracking".into(), "tracking, as it is against muted in one process".into(), ratio));
         let mut ratios = Map::new();
         row.speed_notes.clear();
         for (key, label, ratio) in within.into_iter().chain(between) {
@@ -133,7 +144,7 @@ impl Cost {
                 None => format!("{:+.0} ns", 1e9 * seconds * (ratio - 1.0)),
             });
             row.speed_notes.push(format!("{label}: {estimate} (95%: {low} to {high})"));
-            ratios.insert(key.into(), json!(ratio));
+            ratios.insert(key, json!(ratio));
         }
         let unit = match self.0 {
             Some(_) => format!("turn takes {:.0} ms", 1e3 * seconds),
@@ -142,7 +153,7 @@ impl Cost {
         let (count, deviation) = (waves.iter().flatten().count(), 100.0 * effects.deviation);
         row.speed_notes
             .push(format!("a plain {unit}; {count} processes, with a standard deviation of {deviation:.2}%"));
-        let Ratio { estimate, high, .. } = effects.ratio(VERIFIED, &[PLAIN, CONTROL]);
+        let Ratio { estimate, high, .. } = effects.ratio(MEASURED, &[PLAIN, CONTROL]);
         if high - estimate > WANTED && self.0.is_some() {
             let copies = (count / KINDS) as f64 * ((high - estimate) / WANTED).powi(2);
             row.speed_notes.push(format!("to resolve 1% between processes, take about --copies {:.0}", copies.ceil()));

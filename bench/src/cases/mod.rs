@@ -2,11 +2,18 @@
 
 mod cost;
 mod framework;
+mod idle;
 mod random;
+mod ranks;
+mod reference;
+mod scale;
+mod script;
 mod server;
 mod snapshot;
+mod supervised;
 mod switch;
 
+use gpunap_criu::Criu;
 use gpunap_protocol::Bytes;
 
 use crate::harness::Bench;
@@ -14,9 +21,10 @@ use crate::launcher::{Role, Spec, Subject};
 use crate::options::Peer;
 use crate::report::Row;
 use crate::stats::Spread;
-use crate::{GIB, Result};
+use crate::{Doing, GIB, Result};
 use cost::Cost;
-use framework::{Framework, Script};
+use framework::Framework;
+use script::{DEEPSPEED, SMALL_VLLM, Script, TRAINER, VLLM};
 use switch::Switch;
 
 pub struct Case {
@@ -61,12 +69,6 @@ impl Case {
         if specs.is_empty() { Err("none of the chosen peers takes part".into()) } else { Ok(specs) }
     }
 }
-
-const TRAINER: Script = Script { file: "train.py", args: &["full"], bytes: 14 * GIB };
-const DEEPSPEED: Script = Script { file: "train.py", args: &["deepspeed"], bytes: 4 * GIB };
-const VLLM: Script = Script { file: "serve.py", args: &[], bytes: 34 * GIB };
-/// With a KV cache for 4,096 tokens, so that several fit on a GPU.
-const SMALL_VLLM: Script = Script { args: &["--bytes=17179869184"], bytes: 17 * GIB, ..VLLM };
 
 pub fn all() -> Vec<Case> {
     fn usual(name: &'static str, about: &'static str, kind: impl Kind + 'static) -> Case {
@@ -116,6 +118,13 @@ pub fn all() -> Vec<Case> {
         ),
         extra("crash-deepspeed", "DeepSpeed, killed after three snapshots", snapshot::Crash(DEEPSPEED)),
         extra("crash-vllm", "a warmed-up vLLM, restored from a snapshot, beside its cold start", snapshot::WarmStart),
+        extra(
+            "crash-supervised",
+            "a Hugging Face Trainer under `run --every`, killed three times",
+            supervised::Supervised,
+        ),
+        extra("ranks", "two ranks on one GPU: DDP, FSDP and ZeRO-3 over NCCL, and DDP over gloo", ranks::Ranks),
+        extra("scale", "how cost grows with ten times the buffers or processes; needs --sim", scale::Scale),
     ]
 }
 
@@ -141,6 +150,11 @@ fn each_peer(
             });
         }
     }
+}
+
+/// Fails unless CRIU works here.
+fn check_criu() -> Result<()> {
+    Criu::find().and_then(|criu| criu.check()).map(drop).doing("needs CRIU")
 }
 
 fn spread(samples: impl IntoIterator<Item = f64>) -> Result<Spread> {

@@ -6,7 +6,7 @@ use super::{Kind, each_peer, roles};
 use crate::cycle::{cycle, verify};
 use crate::harness::Bench;
 use crate::launcher::{Role, Spec, Subject};
-use crate::options::Peer::{self, CudaCheckpoint, Gpunap, InProcess, Tuned};
+use crate::options::Peer::{self, Baseline, CudaCheckpoint, Gpunap, InProcess, Tuned};
 use crate::report::{Cycle, Row};
 use crate::{MIB, Result};
 
@@ -51,9 +51,9 @@ pub struct Random {
 impl Random {
     fn peers(&self, bench: &Bench) -> Vec<Peer> {
         match (self.buffers, self.parts) {
-            (1, [32]) => bench.peers(&[Gpunap, InProcess, CudaCheckpoint, Tuned], &[]),
+            (1, [32]) => bench.peers(&[Gpunap, Baseline, InProcess, CudaCheckpoint, Tuned], &[]),
             (_, [64]) => bench.peers(&[Gpunap], &[InProcess, CudaCheckpoint, Tuned]),
-            _ => bench.peers(&[Gpunap, InProcess, CudaCheckpoint], &[Tuned]),
+            _ => bench.peers(&[Gpunap, Baseline, InProcess, CudaCheckpoint], &[Tuned]),
         }
     }
 }

@@ -1,51 +1,24 @@
 //! An idle vLLM: how soon it leaves the GPU and answers again, and whether its own sleep mode still works.
 
-use std::time::Instant;
-
-use super::framework::{Reference, idle_cycle, note_moved};
-use super::{Kind, SMALL_VLLM, VLLM, each_peer, roles, spread};
+use super::idle::serving_cycles;
+use super::reference::Reference;
+use super::script::{SMALL_VLLM, VLLM};
+use super::{Kind, each_peer, roles};
 use crate::Result;
 use crate::cycle::cycle;
 use crate::harness::Bench;
 use crate::launcher::{Role, Spec, Subject};
-use crate::options::Peer::{self, CudaCheckpoint, Framework, Gpunap, InProcess, Tuned};
+use crate::options::Peer::{self, CudaCheckpoint, Framework, Gpunap, InProcess, KeepContext, Tuned};
 use crate::report::Row;
 
-/// With most of the GPU, under each way of parking it.
+/// With most of the GPU, under each way of suspending it.
 pub struct Server;
 
 impl Server {
     fn peers(bench: &Bench) -> Vec<Peer> {
-        let mut peers = bench.peers(&[Gpunap, Framework], &[InProcess, CudaCheckpoint, Tuned]);
+        let mut peers = bench.peers(&[KeepContext, Gpunap, Framework], &[InProcess, CudaCheckpoint, Tuned]);
         peers.sort_by_key(|&peer| Role::from(peer) == Role::Plain);
         peers
-    }
-
-    fn measure(bench: &Bench, subject: &mut Subject, peer: Peer, row: &mut Row) -> Result<()> {
-        bench.step(row, "a token before any checkpoint");
-        let token = subject.job.ask("first")?;
-        let mut waits = Vec::new();
-        for _ in 0..bench.cycles(peer) {
-            bench.step(row, "five requests");
-            subject.job.ask("work")?;
-            idle_cycle(bench, subject, peer, row, |job| {
-                let start = Instant::now();
-                let same = job.ask("first")? == token;
-                waits.push(start.elapsed().as_secs_f64());
-                if same { Ok(()) } else { Err("the first token has changed".into()) }
-            })?;
-        }
-        let totals: Vec<f64> =
-            row.cycles.iter().zip(waits).filter_map(|(cycle, wait)| Some(cycle.back_seconds? + wait)).collect();
-        let later = spread(totals.iter().copied().skip(usize::from(totals.len() > 1)))?;
-        row.speed_notes.push(format!("from the start of a resume to the first token: {:.2} s", later.median));
-        row.fact("first_token_seconds", totals);
-        note_moved(row);
-        row.notes.push(match peer {
-            Framework => "keeps the weights, drops the KV and prefix caches, and leaves its context on the GPU".into(),
-            _ => "keeps the weights and the KV and prefix caches, and leaves the GPU".into(),
-        });
-        Ok(())
     }
 }
 
@@ -61,7 +34,7 @@ impl Kind for Server {
     }
 
     fn run(&self, bench: &mut Bench) {
-        each_peer(bench, &Self::peers(bench), "", Self::measure);
+        each_peer(bench, &Self::peers(bench), "", serving_cycles);
     }
 }
 

@@ -7,14 +7,15 @@ use gpunap_criu::Criu;
 use gpunap_protocol::Bytes;
 use serde_json::Value;
 
-use super::framework::{Reference, Script};
-use super::{Kind, TRAINER, VLLM};
+use super::reference::Reference;
+use super::script::{Script, TRAINER, VLLM};
+use super::{Kind, check_criu};
 use crate::harness::Bench;
 use crate::job::{Job, number};
 use crate::launcher::{Role, Spec, Subject};
-use crate::options::Peer::{CudaCheckpoint, Framework, Gpunap};
+use crate::options::Peer::{self, Baseline, CudaCheckpoint, Framework, Gpunap, Tuned};
 use crate::report::{Cycle, Row};
-use crate::storage::{direct_rates, folder_in, is_tmpfs};
+use crate::storage::{direct_rates, files, folder_in, is_tmpfs};
 use crate::{Doing, GIB, Result};
 
 /// What a restored job is asked, after the rounds before its last snapshot.
@@ -22,7 +23,7 @@ const AFTERWARDS: [&str; 2] = ["first", "work"];
 
 /// `specs`, if CRIU works here.
 fn with_criu(specs: Vec<Spec>) -> Result<Vec<Spec>> {
-    Criu::find().and_then(|criu| criu.check()).doing("needs CRIU")?;
+    check_criu()?;
     Ok(specs.into_iter().map(|spec| Spec { snapshots: true, ..spec }).collect())
 }
 
@@ -30,9 +31,11 @@ fn reference(bench: &Bench, plain: &mut Result<Subject>, rounds: &[&str]) -> Res
     Reference::of_plain(bench, plain, &[rounds, &AFTERWARDS].concat())
 }
 
-fn snapshot<'a>(bench: &Bench, job: &Job, folder: &Path, row: &'a mut Row) -> Result<&'a mut Cycle> {
+/// Takes a snapshot into a store in `folder`, and adds it to `row`.
+pub fn snapshot<'a>(bench: &Bench, subject: &Subject, folder: &Path, row: &'a mut Row) -> Result<&'a mut Cycle> {
+    let rig = subject.spec.role.rig(bench.rig);
     let (seconds, mut out) =
-        bench.rig.control("snapshot", job.pid(), &["--to".as_ref(), folder.join("store").as_ref()])?;
+        rig.control("snapshot", subject.job.pid(), &["--to".as_ref(), folder.join("store").as_ref()])?;
     out["caller_seconds"] = seconds.into();
     row.bytes = out["tracked_bytes"].as_u64().unwrap_or(row.bytes);
     row.cycles.push(Cycle { out_seconds: number(&out, "stall_seconds")?, out, ..Cycle::default() });
@@ -41,10 +44,10 @@ fn snapshot<'a>(bench: &Bench, job: &Job, folder: &Path, row: &'a mut Row) -> Re
 }
 
 /// Kills the job, and puts `gpunap restore` in its place.
-fn crash(bench: &Bench, subject: &mut Subject, folder: &Path, row: &Row) -> Result<()> {
+pub fn crash(bench: &Bench, subject: &mut Subject, folder: &Path, row: &Row) -> Result<()> {
     bench.step(row, "the restore");
     subject.job.kill();
-    let mut command = bench.rig.gpunap();
+    let mut command = subject.spec.role.rig(bench.rig).gpunap();
     command.arg("restore").arg(folder.join("store"));
     subject.job = Job::restore(command, &bench.rig.path("restored.log"), bench.rig.limit)?;
     Ok(())
@@ -119,10 +122,11 @@ impl Stall {
             bench.step(row, format_args!("round {} of {rounds}", round + 1));
             reference.check(round as usize, &subject.job.ask("work")?)?;
             if !on_disk || rounds - round <= bench.args.peer_cycles {
-                snapshot(bench, &subject.job, folder.path(), row)?;
+                snapshot(bench, subject, folder.path(), row)?;
             }
         }
         note_writing(row);
+        row.notes.push("saves the whole job: all GPU memory, and every process with its memory and open files".into());
         crash(bench, subject, folder.path(), row)?;
         time_restore(&mut subject.job, "finished step", reference, rounds as usize, row)?;
         note_reading(&subject.job.stderr(), row);
@@ -131,14 +135,17 @@ impl Stall {
 
     /// PyTorch's own ways, by the workload's `command`.
     fn pytorch(bench: &Bench, subject: &mut Subject, command: &str, calls: u32, row: &mut Row) -> Result<()> {
+        let folder = folder_in(&bench.args.stores[0])?;
         for call in 1..=calls {
             bench.step(row, format_args!("call {call} of {calls}"));
-            let folder = folder_in(&bench.args.stores[0])?;
+            let saved = files(folder.path()).doing("listing what was saved")?;
+            saved.iter().try_for_each(std::fs::remove_file).doing("removing what was saved")?;
             let out = subject.job.ask(&format!("{command} {}", folder.path().join("state").display()))?;
             row.cycles.push(Cycle { out_seconds: number(&out, "seconds")?, out, ..Cycle::default() });
         }
-        row.bytes = 0;
-        row.notes.push("saves the model and the optimizer only, and is not loaded back".into());
+        let saved = files(folder.path()).doing("listing what was saved")?;
+        row.bytes = saved.iter().flat_map(|file| file.metadata()).map(|file| file.len()).sum();
+        row.notes.push("saves the state dicts of the model and the optimizer only, and is not loaded back".into());
         Ok(())
     }
 
@@ -174,36 +181,41 @@ impl Stall {
         time_restore(&mut subject.job, "finished step", &reference, 0, row)
     }
 
-    fn stores<'a>(bench: &Bench<'a>) -> &'a [std::path::PathBuf] {
-        if bench.peers(&[Gpunap], &[]).is_empty() { &[] } else { &bench.args.stores }
+    /// Each build of gpunap that takes part, with each store.
+    fn stores<'a>(bench: &Bench<'a>) -> Vec<(Peer, &'a Path)> {
+        let peers = bench.peers(&[Gpunap, Baseline], &[]);
+        bench.args.stores.iter().flat_map(|store| peers.iter().map(|&peer| (peer, store.as_path()))).collect()
     }
 }
 
 impl Kind for Stall {
     fn specs(&self, bench: &Bench) -> Result<Vec<Spec>> {
-        let roles = [Role::Plain].into_iter().chain(Self::stores(bench).iter().map(|_| Role::Keeper));
+        let roles = [Role::Plain].into_iter().chain(Self::stores(bench).into_iter().map(|(peer, _)| peer.into()));
         with_criu(roles.map(|role| TRAINER.spec(bench, role)).collect())
     }
 
     fn run(&self, bench: &mut Bench) {
         let mut plain = bench.take(Role::Plain);
         let reference = reference(bench, &mut plain, &vec!["work"; bench.args.cycles as usize]);
-        for store in Self::stores(bench) {
-            let mut subject = bench.take(Role::Keeper);
-            bench.row(Row::new(Gpunap.label(), medium(store)), &mut subject, |bench, subject, row| {
+        for (peer, store) in Self::stores(bench) {
+            let mut subject = bench.take(peer.into());
+            bench.row(Row::new(peer.label(), medium(store)), &mut subject, |bench, subject, row| {
                 Self::gpunap(bench, subject, store, &reference.clone()?, row)
             });
         }
         let medium = medium(&bench.args.stores[0]);
-        let peers = bench.peers(&[Framework, CudaCheckpoint], &[]);
-        if peers.contains(&Framework) {
-            // The async checkpoint's first call is several times as slow as those that a job goes on to make.
-            let (few, several) = (bench.args.peer_cycles, bench.args.cycles.max(2));
-            for (peer, command, calls) in [("torch.save", "save", few), ("PyTorch async", "save-async", several)] {
-                bench.row(Row::new(peer, medium), &mut plain, |bench, subject, row| {
-                    Self::pytorch(bench, subject, command, calls, row)
-                });
-            }
+        let peers = bench.peers(&[Framework, Tuned, CudaCheckpoint], &[]);
+        // The async checkpoint's first call is several times as slow as those that a job goes on to make.
+        let (few, several) = (bench.args.peer_cycles, bench.args.cycles.max(2));
+        let ways = [
+            (Framework, "torch.save", "save", few),
+            (Framework, "PyTorch async", "save-async", several),
+            (Tuned, "PyTorch async tuned", "save-tuned", several),
+        ];
+        for (_, label, command, calls) in ways.into_iter().filter(|(peer, ..)| peers.contains(peer)) {
+            bench.row(Row::new(label, medium), &mut plain, |bench, subject, row| {
+                Self::pytorch(bench, subject, command, calls, row)
+            });
         }
         if peers.contains(&CudaCheckpoint) {
             bench.row(Row::new("cuda-checkpoint + CRIU", medium), &mut plain, Self::criu);
@@ -244,7 +256,7 @@ impl Crash {
             bench.step(row, format_args!("snapshot {round}"));
             subject.job.send(Self::ROUND)?;
             subject.job.expect("busy")?;
-            let cycle = snapshot(bench, &subject.job, folder.path(), row)?;
+            let cycle = snapshot(bench, subject, folder.path(), row)?;
             let answer = subject.job.expect("work")?.fields;
             cycle.mid_work = number(&answer, "seconds")? > reference.seconds(round)? + cycle.out_seconds / 2.0;
             reference.check(round, &answer)?;
@@ -285,7 +297,7 @@ impl Kind for WarmStart {
             let reference = Reference::take_and_rewind(&mut subject.job, &[&["work"][..], &AFTERWARDS].concat())?;
             reference.check(0, &subject.job.ask("work")?)?;
             bench.step(row, "the snapshot");
-            snapshot(bench, &subject.job, folder.path(), row)?;
+            snapshot(bench, subject, folder.path(), row)?;
             note_writing(row);
             crash(bench, subject, folder.path(), row)?;
             time_restore(&mut subject.job, "token", &reference, 1, row)

@@ -2,11 +2,12 @@
 
 use std::time::Instant;
 
-use gpunap_engine::host;
+use gpunap_os::memory;
 use gpunap_protocol::Bytes;
 use serde_json::Value;
 
-use super::{Kind, VLLM, partner, spread};
+use super::script::VLLM;
+use super::{Kind, partner, spread};
 use crate::cycle::verify;
 use crate::harness::Bench;
 use crate::job::{Job, number};
@@ -142,7 +143,7 @@ impl Switch {
     fn changeable(bench: &Bench, pid: u32) -> Result<u64> {
         await_keeper(bench.rig, pid)?;
         let held: u64 = keeper_of(bench.rig, pid)?.iter().flat_map(|keeper| &keeper.host_bytes).map(|it| it.1).sum();
-        Ok((host::available() + held).saturating_sub(HOST_MARGIN) / 2)
+        Ok((memory::available() + held).saturating_sub(HOST_MARGIN) / 2)
     }
 
     fn measure(self, bench: &mut Bench) -> Result<()> {
@@ -204,7 +205,7 @@ impl Switch {
 impl Kind for Switch {
     fn specs(&self, bench: &Bench) -> Result<Vec<Spec>> {
         let specs = vec![self.spec(bench); 2];
-        let (copies, available) = (2 * specs[0].bytes, host::available());
+        let (copies, available) = (2 * specs[0].bytes, memory::available());
         match self {
             Self::Roomy if !bench.launcher.holds(&specs) => Err("two jobs of --size do not fit on the GPU".into()),
             Self::Tight if bench.size() < 2 * Self::spare(bench) => {

@@ -4,14 +4,16 @@ use std::time::{Duration, Instant};
 
 use gpunap_driver::{DeviceBuffer, Function, Module, Result, Stream};
 use gpunap_kernels::{CHUNK, PTX, THREADS, pattern};
+use rustix::rand::{GetRandomFlags, getrandom};
 
+use super::memory::Buffer;
 use crate::{Doing, MIB};
 
 const MAX_BLOCKS: u64 = 4096;
 
 pub struct Data {
     stream: Stream,
-    buffers: Vec<DeviceBuffer>,
+    buffers: Vec<Buffer>,
     /// One for each chunk of each buffer, in order.
     seeds: Vec<u64>,
     /// A counter of wrong words, then a seed for each chunk.
@@ -24,19 +26,19 @@ pub struct Data {
 }
 
 impl Data {
-    pub fn new(size: u64, count: u64) -> crate::Result<Self> {
+    pub fn new(size: u64, count: u64, mapped: bool) -> crate::Result<Self> {
         let sizes = split(size, count)?;
         let mut seed = [0; 8];
-        gpunap_protocol::socket::random(&mut seed).doing("seeding")?;
-        Self::allocate(&sizes, Random::new(u64::from_ne_bytes(seed))).doing("filling the GPU")
+        getrandom(&mut seed, GetRandomFlags::empty()).doing("seeding")?;
+        Self::allocate(&sizes, mapped, Random::new(u64::from_ne_bytes(seed))).doing("filling the GPU")
     }
 
-    fn allocate(sizes: &[u64], random: Random) -> Result<Self> {
+    fn allocate(sizes: &[u64], mapped: bool, random: Random) -> Result<Self> {
         let module = Module::load(PTX)?;
         let chunks: u64 = sizes.iter().map(|&size| chunks(size)).sum();
         let mut data = Self {
             stream: Stream::new()?,
-            buffers: sizes.iter().map(|&size| DeviceBuffer::new(size)).collect::<Result<_>>()?,
+            buffers: sizes.iter().map(|&size| Buffer::new(size, mapped)).collect::<Result<_>>()?,
             seeds: vec![0; chunks as usize],
             table: DeviceBuffer::new(8 + 8 * chunks)?,
             random,
@@ -50,7 +52,7 @@ impl Data {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.buffers.iter().map(DeviceBuffer::size).sum()
+        self.buffers.iter().map(|buffer| buffer.size).sum()
     }
 
     /// Rewrites a share of the chunks, and returns their size.
@@ -79,9 +81,7 @@ impl Data {
 
     /// Flips a bit in the last byte.
     pub fn damage(&self) -> Result<()> {
-        let (buffer, mut byte) = (&self.buffers[self.buffers.len() - 1], [0]);
-        buffer.read(buffer.size() - 1, &mut byte)?;
-        buffer.write(buffer.size() - 1, &[byte[0] ^ 1])
+        self.buffers.last().map_or(Ok(()), Buffer::flip_last_bit)
     }
 
     /// The time that the caller spends in `count` launches. Short bursts keep the GPU's queue from filling up, which
@@ -107,9 +107,9 @@ impl Data {
         self.table.write(0, &table)?;
         let mut first = 0;
         for buffer in &self.buffers {
-            let count = chunks(buffer.size());
+            let count = chunks(buffer.size);
             if seeds[first as usize..][..count as usize].iter().any(|&seed| seed != 0) {
-                let args = [buffer.address(), buffer.size() / 8, self.table.address() + 8 + 8 * first];
+                let args = [buffer.address, buffer.size / 8, self.table.address() + 8 + 8 * first];
                 launch(count.min(MAX_BLOCKS) as u32, args)?;
             }
             first += count;

@@ -15,6 +15,8 @@
 //! goes on. It finds `libcuda.so.1` in the usual places.
 
 mod data;
+mod group;
+mod memory;
 mod probe;
 
 use std::io::{BufRead, Write};
@@ -37,6 +39,12 @@ pub struct WorkloadArgs {
     /// How many buffers to spread it over
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..))]
     buffers: u64,
+    /// Make each buffer with cuMemCreate, in whole pages, in place of cuMemAlloc
+    #[arg(long)]
+    mapped: bool,
+    /// Start this many such workloads, and pass each command on to all
+    #[arg(long, value_name = "N", group = "errand", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    processes: Option<u32>,
     /// Only describe the GPU and measure its link, as JSON
     #[arg(long, group = "errand")]
     probe: bool,
@@ -53,6 +61,11 @@ pub struct WorkloadArgs {
 
 /// Runs the built-in workload.
 pub fn workload(args: WorkloadArgs) -> Result<()> {
+    if let Some(count) = args.processes {
+        let mut options = vec![format!("--size={}B", args.size), format!("--buffers={}", args.buffers)];
+        options.extend(args.mapped.then(|| "--mapped".into()));
+        return group::lead(count, &options);
+    }
     gpunap_driver::load(None).doing("no CUDA driver")?;
     gpunap_driver::init().doing("no usable GPU")?;
     if let Some(process) = args.checkpoint.map(Process) {
@@ -74,7 +87,7 @@ pub fn workload(args: WorkloadArgs) -> Result<()> {
         answer("ready", json!({"bytes": size, "free_bytes": free()?}))?;
         return std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).map(drop).doing("reading stdin");
     }
-    let mut data = Data::new(args.size, args.buffers)?;
+    let mut data = Data::new(args.size, args.buffers, args.mapped)?;
     answer("ready", json!({"pid": std::process::id(), "bytes": data.bytes(), "buffers": args.buffers}))?;
     for line in std::io::stdin().lock().lines() {
         let line = line.doing("reading stdin")?;

@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use gpunap_driver::{Current, Device, DeviceBuffer, Pinned, Stream};
+use memmap2::MmapMut;
 use serde::{Deserialize, Serialize};
 
-use crate::pages::Pages;
 use crate::stats::Spread;
-use crate::{Doing, MIB, Result};
+use crate::{Doing, MIB, Result, pages};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Gpu {
@@ -36,14 +36,14 @@ pub fn describe(device: Device, current: &Current) -> Result<Gpu> {
     };
     let mut gpu = facts().doing("describing the GPU")?;
     if !gpu.simulated {
-        let host = Pages::new((1024 * MIB) as usize).doing("allocating host memory")?;
+        let host = pages::huge((1024 * MIB) as usize).doing("allocating host memory")?;
         [gpu.to_host_gb_per_s, gpu.to_gpu_gb_per_s, gpu.both_ways_gb_per_s] = link(host).doing("measuring the link")?;
     }
     Ok(gpu)
 }
 
 /// The median rates of copies of 64 MiB to pinned huge pages, from them, and both at once.
-fn link(mut host: Pages) -> gpunap_driver::Result<[Option<f64>; 3]> {
+fn link(mut host: MmapMut) -> gpunap_driver::Result<[Option<f64>; 3]> {
     const PIECE: u64 = 64 * MIB;
     const PASSES: u64 = 4;
     host.fill(1);
