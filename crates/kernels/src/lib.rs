@@ -13,11 +13,9 @@
 mod fingerprint;
 mod twins;
 
-pub use fingerprint::{Fingerprint, Key, Seed};
+pub use fingerprint::Key;
+pub use gpunap_chunk::{CHUNK, Fingerprint, Seed};
 pub use twins::{Fault, Resolve, Twin, pattern, twin};
-
-/// The unit of change detection, copying and storage, in bytes.
-pub const CHUNK: usize = 64 * 1024;
 
 /// Threads per block that the kernels are written for.
 pub const THREADS: u32 = 256;
