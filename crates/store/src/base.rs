@@ -2,8 +2,11 @@
 
 use std::cmp::Reverse;
 
-use crate::manifest::{Manifest, Place};
-use crate::{BufferKey, Error, Result, Snapshot, Store, Tag, UNKNOWN_TAG, fsutil};
+use gpunap_chunk::{Extent, Fingerprint};
+
+use crate::manifest::Manifest;
+use crate::new_packs::NEW_PACKS;
+use crate::{Error, Result, Snapshot, Store, fsutil};
 
 /// A snapshot reuses chunks from at most so many packs, so that its reader's open files do not grow with its history.
 const MAX_INHERITED_PACKS: usize = 192;
@@ -43,7 +46,7 @@ impl Inheritance {
         };
         let Some(manifest) = manifest.transpose()? else { return Ok(None) };
         let mut usage: Vec<_> = manifest.packs.iter().map(|pack| Usage { live: 0, slots: pack.slots }).collect();
-        manifest.stored_places().for_each(|place| usage[usize::from(place.pack)].live += 1);
+        manifest.extents().for_each(|at| usage[usize::from(at.segment)].live += 1);
         let mut usable = worth_keeping(&usage, punches_holes);
         for (usable, pack) in usable.iter_mut().zip(&manifest.packs) {
             *usable &= !fsutil::exists(&store.layout.damage_mark(pack.id))?;
@@ -51,13 +54,15 @@ impl Inheritance {
         Ok(Some(Self { manifest, usable }))
     }
 
-    /// Gives a function from a chunk's index and tag to the place where the base has the same chunk of this buffer.
-    pub fn finder(&self, key: BufferKey) -> impl Fn(usize, &Tag) -> Option<Place> {
-        let buffer = self.manifest.buffers.get(&key);
-        move |chunk, tag| {
-            let buffer = buffer.filter(|buffer| buffer.tags.get(chunk) == Some(tag) && *tag != UNKNOWN_TAG)?;
-            Some(buffer.places[chunk]).filter(|place| self.usable.get(usize::from(place.pack)) == Some(&true))
-        }
+    /// One of the base's extents as a pending snapshot refers to it, if a chunk may stay there.
+    pub fn inherit(&self, at: Extent) -> Option<Extent> {
+        self.usable[usize::from(at.segment)].then_some(Extent { segment: at.segment + NEW_PACKS, ..at })
+    }
+
+    /// The chunks of its saved files that can be inherited, by their hashes.
+    pub fn file_chunks(&self) -> impl Iterator<Item = (Fingerprint, Extent)> {
+        let chunks = self.manifest.saved_files.values().flat_map(|file| file.chunks.iter().zip(file.extents()));
+        chunks.filter_map(|(chunk, at)| Some((chunk.hash, self.inherit(*at)?)))
     }
 }
 

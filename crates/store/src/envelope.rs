@@ -34,6 +34,7 @@ impl Kind {
 
 /// What a valid header says of the payload.
 pub struct Header {
+    pub version: u32,
     length: u64,
     checksum: u64,
 }
@@ -65,11 +66,11 @@ pub fn read_header(file: &File, path: &Path, kind: Kind) -> Result<Header> {
     if length > kind.max_length() {
         return damage(16, format!("the length {length} is above the limit of {}", kind.max_length()));
     }
-    Ok(Header { length, checksum: field(24, 8) })
+    Ok(Header { version, length, checksum: field(24, 8) })
 }
 
-/// Reads and checks the payload of an open file.
-pub fn read_from(file: &File, path: &Path, kind: Kind) -> Result<Vec<u8>> {
+/// Reads and checks an open file, and gives its format version and its payload.
+pub fn read_from(file: &File, path: &Path, kind: Kind) -> Result<(u32, Vec<u8>)> {
     let header = read_header(file, path, kind)?;
     let (size, expected) = (file.metadata().reading(path)?.len(), HEADER as u64 + header.length);
     fsutil::compare_size(path, size, expected)?;
@@ -78,11 +79,11 @@ pub fn read_from(file: &File, path: &Path, kind: Kind) -> Result<Vec<u8>> {
     if xxh3_64(&payload) != header.checksum {
         return Err(Damage::new(path, "the contents do not match their checksum").at(HEADER as u64).into());
     }
-    Ok(payload)
+    Ok((header.version, payload))
 }
 
 pub fn read(path: &Path, kind: Kind) -> Result<Vec<u8>> {
-    read_from(&fsutil::open(path)?.0, path, kind)
+    Ok(read_from(&fsutil::open(path)?.0, path, kind)?.1)
 }
 
 /// Writes a new file and syncs it, though not its folder.

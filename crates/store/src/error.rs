@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
-use serde::Serialize;
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
-use crate::{BufferKey, FORMAT_VERSION};
+use crate::FORMAT_VERSION;
 
 /// The result of an operation on a store.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -20,7 +21,7 @@ pub enum Error {
     #[error("out of disk space for {path}: {cause}")]
     Full { path: PathBuf, cause: io::Error },
     #[error("{path} is not a gpunap store: {reason}")]
-    NotAStore { path: PathBuf, reason: &'static str },
+    NotAStore { path: PathBuf, reason: String },
     #[error("another gpunap is writing to the store {0}; a store takes one writer at a time")]
     Locked(PathBuf),
     #[error("a snapshot or a prune is already under way in the store {0}")]
@@ -36,9 +37,27 @@ pub enum Error {
     Damaged(Box<Damage>),
     #[error("others could have written the store {store}: {path} {reason}")]
     NotPrivate { store: PathBuf, path: PathBuf, reason: String },
+    /// The place that chunks were to be taken from has failed.
+    #[error("{0}")]
+    Source(#[from] gpunap_chunk::Error),
     /// The caller asked for something that the store cannot do.
     #[error("{0}")]
     Invalid(String),
+}
+
+/// Names a buffer across the snapshots of a store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct BufferKey {
+    /// The number of the process within the job.
+    pub process: u32,
+    /// The number of the buffer within the process.
+    pub id: u64,
+}
+
+impl fmt::Display for BufferKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "buffer {} of process {}", self.id, self.process)
+    }
 }
 
 /// One fault in the stored bytes.
@@ -68,6 +87,10 @@ impl Damage {
         Self { offset: Some(offset), ..self }
     }
 
+    pub(crate) fn in_saved_file(self, name: &str) -> Self {
+        Self { problem: format!("{} (saved file {name})", self.problem), ..self }
+    }
+
     pub(crate) fn in_snapshot(self, id: u64) -> Self {
         Self { snapshot: Some(id), ..self }
     }
@@ -95,7 +118,42 @@ impl From<Damage> for Error {
     }
 }
 
+impl From<gpunap_os::threads::Panic> for Error {
+    fn from(panic: gpunap_os::threads::Panic) -> Self {
+        Self::Invalid(panic.to_string())
+    }
+}
+
+impl From<Error> for gpunap_chunk::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Source(error) => error,
+            Error::Damaged(damage) => Self::Damaged(damage.to_string()),
+            other => Self::Failed(other.to_string()),
+        }
+    }
+}
+
 impl Error {
+    fn of_doing(cause: io::Error, action: &'static str, path: &Path) -> Self {
+        match Errno::from_io_error(&cause) {
+            Some(Errno::NOSPC | Errno::DQUOT | Errno::FBIG) => Self::Full { path: path.into(), cause },
+            _ => Self::Io { action, path: path.into(), cause },
+        }
+    }
+
+    /// See [`Context::reading`].
+    pub(crate) fn of_reading(cause: io::Error, path: &Path) -> Self {
+        let problem = match Errno::from_io_error(&cause) {
+            Some(Errno::NOENT | Errno::NOTDIR) => "the file is missing".into(),
+            Some(Errno::LOOP | Errno::NXIO) => "it is not a regular file".into(),
+            Some(Errno::IO | Errno::BADMSG | Errno::UCLEAN) => format!("the disk cannot read it: {cause}"),
+            None if cause.kind() == io::ErrorKind::UnexpectedEof => "the file is truncated".into(),
+            _ => return Self::of_doing(cause, "read", path),
+        };
+        Damage::new(path, problem).into()
+    }
+
     /// The damage that this error reports; any other error is passed on.
     pub(crate) fn into_damage(self) -> Result<Damage> {
         match self {
@@ -119,24 +177,12 @@ pub(crate) trait Context<T> {
     fn reading(self, path: &Path) -> Result<T>;
 }
 
-impl<T> Context<T> for io::Result<T> {
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn doing(self, action: &'static str, path: &Path) -> Result<T> {
-        self.map_err(|cause| match cause.raw_os_error() {
-            Some(libc::ENOSPC | libc::EDQUOT | libc::EFBIG) => Error::Full { path: path.into(), cause },
-            _ => Error::Io { action, path: path.into(), cause },
-        })
+        self.map_err(|cause| Error::of_doing(cause.into(), action, path))
     }
 
     fn reading(self, path: &Path) -> Result<T> {
-        self.or_else(|cause| {
-            let problem = match cause.raw_os_error() {
-                Some(libc::ENOENT | libc::ENOTDIR) => "the file is missing".into(),
-                Some(libc::ELOOP | libc::ENXIO) => "it is not a regular file".into(),
-                Some(libc::EIO | libc::EBADMSG | libc::EUCLEAN) => format!("the disk cannot read it: {cause}"),
-                None if cause.kind() == io::ErrorKind::UnexpectedEof => "the file is truncated".into(),
-                _ => return Err(cause).doing("read", path),
-            };
-            Err(Damage::new(path, problem).into())
-        })
+        self.map_err(|cause| Error::of_reading(cause.into(), path))
     }
 }

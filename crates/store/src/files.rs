@@ -1,5 +1,6 @@
-//! A snapshot's folder of named files, which is sealed and checked where it lies.
+//! The files in a snapshot's folder, which are sealed and checked where they lie.
 
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -8,28 +9,11 @@ use std::path::{Path, PathBuf};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::Context;
-use crate::manifest::MAX_FILES;
-use crate::{Damage, Error, Result, fsutil, parallel};
+use crate::manifest::{self, BLOCK, Content, FileEntry, MAX_FILES, SavedFile};
+use crate::{Damage, Error, Result, fsutil, layout, parallel, scan};
 
-/// Bytes under one checksum.
-pub const BLOCK: u64 = 1 << 20;
-pub const MAX_NAME: usize = 1024;
 /// Blocks that one thread reads in a row, so that the kernel reads ahead.
 const BLOCKS_PER_TASK: usize = 16;
-
-#[derive(Debug)]
-pub struct FileEntry {
-    pub name: String,
-    pub size: u64,
-    pub checksums: Vec<u64>,
-}
-
-/// Whether `name` is a plain relative path, which stays inside the folder that it is joined to.
-pub fn is_valid_name(name: &str) -> bool {
-    name.len() <= MAX_NAME
-        && !name.chars().any(char::is_control)
-        && name.split('/').all(|part| !matches!(part, "" | "." | "..") && part.len() <= 255)
-}
 
 /// Makes everything in the staging folder private and durable, and gives the entries for the manifest.
 pub fn seal(root: &Path) -> Result<Vec<FileEntry>> {
@@ -51,6 +35,23 @@ pub fn seal(root: &Path) -> Result<Vec<FileEntry>> {
     paths.extend(entries.iter().map(|entry| root.join(&entry.name)));
     parallel::for_each(&paths, |path| fsutil::sync(path))?;
     Ok(entries)
+}
+
+/// Hashes the reflinks in a snapshot's `folder` and makes them durable. Those that no saved file uses any more go.
+pub fn seal_reflinks(folder: &Path, files: &mut BTreeMap<String, SavedFile>) -> Result<()> {
+    let mut used = HashSet::new();
+    for file in files.values_mut() {
+        let Content::Reflink { number, is_hashed } = file.content else { continue };
+        let path = layout::reflink(folder, number);
+        if !is_hashed {
+            file.chunks = scan::hashes(&fsutil::open(&path)?.0, file.size, |cause| Error::of_reading(cause, &path))?;
+        }
+        used.insert(path);
+    }
+    let names = fsutil::names(folder)?;
+    let all: Vec<_> =
+        names.iter().filter(|name| name.starts_with(layout::REFLINK)).map(|name| folder.join(name)).collect();
+    parallel::for_each(&all, |path| if used.contains(path) { fsutil::sync(path) } else { fsutil::remove(path) })
 }
 
 /// Finds the files, sorted by name, and the folders, and sets the modes of both.
@@ -76,7 +77,8 @@ fn collect(root: &Path) -> Result<(Vec<FileEntry>, Vec<PathBuf>)> {
         if entries.len() == MAX_FILES {
             return refuse("there are too many files");
         }
-        let Some(name) = path.strip_prefix(root).ok().and_then(Path::to_str).filter(|name| is_valid_name(name)) else {
+        let Some(name) = path.strip_prefix(root).ok().and_then(Path::to_str).filter(|name| manifest::is_path(name))
+        else {
             return refuse("its name is too long, is not UTF-8 or has a control character");
         };
         fsutil::set_mode(&path, fsutil::FILE_MODE)?;

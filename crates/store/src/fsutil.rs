@@ -1,10 +1,13 @@
 //! File operations with the store's modes, errors and care for symbolic links.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+
+use rustix::fs::{FallocateFlags, OFlags};
+use rustix::io::{Errno, retry_on_intr};
 
 use crate::error::Context;
 use crate::{Damage, Result};
@@ -13,15 +16,16 @@ pub const FILE_MODE: u32 = 0o600;
 pub const FOLDER_MODE: u32 = 0o700;
 
 /// Options that follow no link and do not wait for the other end of a named pipe. Like all of std's, they close on exec.
-pub fn options(write: bool, flags: i32) -> OpenOptions {
+pub fn options(write: bool, flags: OFlags) -> OpenOptions {
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | flags;
     let mut options = OpenOptions::new();
-    options.read(true).write(write).mode(FILE_MODE).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK | flags);
+    options.read(true).write(write).mode(FILE_MODE).custom_flags(flags.bits() as i32);
     options
 }
 
 /// Opens a regular file that has to exist, and gives its size.
 pub fn open(path: &Path) -> Result<(File, u64)> {
-    let file = options(false, 0).open(path).reading(path)?;
+    let file = options(false, OFlags::empty()).open(path).reading(path)?;
     let status = file.metadata().reading(path)?;
     if !status.is_file() {
         return Err(Damage::new(path, "it is not a regular file").into());
@@ -45,7 +49,7 @@ pub fn compare_size(path: &Path, size: u64, expected: u64) -> Result<()> {
 }
 
 pub fn create(path: &Path) -> Result<File> {
-    options(true, 0).create_new(true).open(path).doing("create", path)
+    options(true, OFlags::empty()).create_new(true).open(path).doing("create", path)
 }
 
 /// Makes a folder and the missing ones above it.
@@ -61,7 +65,7 @@ pub fn set_mode(path: &Path, mode: u32) -> Result<()> {
 pub fn sync(path: &Path) -> Result<()> {
     match File::open(path).and_then(|file| file.sync_all()) {
         // Some network file systems have no fsync for folders, whose changes they make durable at once.
-        Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) && path.is_dir() => Ok(()),
+        Err(cause) if Errno::from_io_error(&cause) == Some(Errno::INVAL) && path.is_dir() => Ok(()),
         result => result.doing("sync", path),
     }
 }
@@ -98,21 +102,10 @@ pub fn leave_mark(path: &Path) {
     }
 }
 
-pub fn fallocate(file: &File, mode: i32, offset: u64, length: u64) -> io::Result<()> {
-    loop {
-        // SAFETY: the descriptor is open, and the call takes no memory.
-        if unsafe { libc::fallocate(file.as_raw_fd(), mode, offset as i64, length as i64) } == 0 {
-            return Ok(());
-        }
-        let cause = io::Error::last_os_error();
-        if cause.kind() != ErrorKind::Interrupted {
-            return Err(cause);
-        }
-    }
-}
-
-pub fn punch_hole(file: &File, offset: u64, length: u64) -> io::Result<()> {
-    fallocate(file, libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE, offset, length)
+pub fn punch_hole(file: &File, offset: u64, length: u64) -> rustix::io::Result<()> {
+    retry_on_intr(|| {
+        rustix::fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, length)
+    })
 }
 
 /// Starts writing a range of the page cache to disk, so that a later fsync has less to wait for.
@@ -122,8 +115,18 @@ pub fn start_writeback(file: &File, offset: u64, length: u64) {
 }
 
 pub fn own_user() -> u32 {
-    // SAFETY: the call takes nothing and cannot fail.
-    unsafe { libc::geteuid() }
+    rustix::process::geteuid().as_raw()
+}
+
+/// What to do about a folder of `owner`'s that this user cannot keep a store in or below.
+pub fn advice_on_owner(owner: u32) -> String {
+    match own_user() {
+        0 => format!(
+            "root runs what is in a store, so user {owner} must not be able to change it: use a folder such as \
+             /var/tmp/NAME or /var/lib/NAME, which sudo can create"
+        ),
+        _ => format!("run gpunap as user {owner}, or use a new folder below one of your own"),
+    }
 }
 
 /// A file that holds an `flock` until it is dropped.
@@ -136,6 +139,16 @@ pub struct Locked {
 impl Locked {
     pub fn new(file: File) -> Self {
         Self { file, process: std::process::id() }
+    }
+
+    /// Takes the exclusive lock, unless somebody holds one. On NFS that holds only for a regular file that is open for
+    /// writing.
+    pub fn exclusive(file: File, path: &Path) -> Result<Option<Self>> {
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Self::new(file))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(cause)) => Err(cause).doing("lock", path),
+        }
     }
 }
 

@@ -6,11 +6,16 @@ use crate::{Result, fsutil};
 
 pub const MARKER: &str = "gpunap-store";
 pub const LOCK: &str = "gpunap-store.lock";
+pub const SUPERVISOR_LOCK: &str = "supervisor.lock";
 pub const JOB: &str = "job";
 pub const SNAPSHOTS: &str = "snapshots";
 pub const PACKS: &str = "packs";
 pub const MANIFEST: &str = "manifest";
 pub const FILES: &str = "files";
+/// How the name of a reflinked saved file starts, in its snapshot's folder.
+pub const REFLINK: &str = "reflink-";
+/// A folder in which a restore keeps what it has replaced. It is no part of any snapshot.
+pub const REPLACED: &str = "replaced";
 /// An empty file that a reader leaves: by this name in a snapshot's folder, with this extension beside a pack.
 pub const DAMAGED: &str = "damaged";
 /// The extension of a file that is about to replace another.
@@ -95,6 +100,11 @@ impl Layout {
         fsutil::remove(&self.pack(pack))?;
         fsutil::remove(&self.damage_mark(pack))
     }
+}
+
+/// A reflinked saved file of the snapshot in `folder`.
+pub fn reflink(folder: &Path, number: u32) -> PathBuf {
+    folder.join(format!("{REFLINK}{number}"))
 }
 
 /// Parses a number in its one spelling, so that no two names mean the same snapshot.

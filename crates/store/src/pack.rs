@@ -2,15 +2,17 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSlice};
-use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, OFlags};
+use rustix::io::{Errno, retry_on_intr};
 
 use crate::error::Context;
-use crate::{Result, chunk_bytes, fsutil, parallel};
+use crate::{Result, chunk_bytes, fsutil};
 
 const PAGE: usize = 4096;
 
@@ -48,10 +50,18 @@ fn is_aligned(bytes: &[u8]) -> bool {
     bytes.as_ptr().addr().is_multiple_of(PAGE)
 }
 
+/// Whether a pack's I/O passes by the page cache where it can.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caching {
+    Direct,
+    Buffered,
+}
+
 /// A pack that is opened when it is first used.
 #[derive(Debug)]
 pub struct Pack {
     pub path: PathBuf,
+    caching: Caching,
     files: Mutex<Option<Arc<Files>>>,
 }
 
@@ -66,7 +76,7 @@ impl Files {
     /// I/O only now, and the kernel refuses it for memory that a device driver has mapped.
     fn transfer(&self, aligned: bool, mut transfer: impl FnMut(&File) -> io::Result<()>) -> io::Result<()> {
         match self.direct.as_ref().filter(|_| aligned).map(&mut transfer) {
-            Some(Err(cause)) if matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::EFAULT)) => {}
+            Some(Err(cause)) if matches!(Errno::from_io_error(&cause), Some(Errno::INVAL | Errno::FAULT)) => {}
             Some(result) => return result,
             None => {}
         }
@@ -75,84 +85,82 @@ impl Files {
 }
 
 impl Pack {
-    pub fn new(path: PathBuf) -> Self {
-        Self { path, files: Mutex::new(None) }
+    pub fn new(path: PathBuf, caching: Caching) -> Self {
+        Self { path, caching, files: Mutex::new(None) }
     }
 
     fn files(&self, write: bool, open: impl FnOnce(&Path) -> Result<File>) -> Result<Arc<Files>> {
-        let mut files = parallel::lock(&self.files);
+        let mut files = self.files.lock();
         if let Some(files) = &*files {
             return Ok(files.clone());
         }
         let buffered = open(&self.path)?;
-        let direct = fsutil::options(write, libc::O_DIRECT).open(&self.path).ok();
-        Ok(files.insert(Arc::new(Files { buffered, direct })).clone())
+        let direct = (self.caching == Caching::Direct).then(|| fsutil::options(write, OFlags::DIRECT).open(&self.path));
+        Ok(files.insert(Arc::new(Files { buffered, direct: direct.and_then(Result::ok) })).clone())
     }
 
-    /// Fills `out` from the slots that start at `slot`.
-    pub fn read(&self, slot: u32, out: &mut [u8]) -> Result<()> {
+    fn created(&self) -> Result<Arc<Files>> {
+        self.files(true, |path| fsutil::options(true, OFlags::empty()).create(true).open(path).doing("create", path))
+    }
+
+    pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         let files = self.files(false, |path| Ok(fsutil::open(path)?.0))?;
-        files.transfer(is_aligned(out), |file| file.read_exact_at(out, chunk_bytes(slot))).reading(&self.path)
+        files.transfer(is_aligned(out), |file| file.read_exact_at(out, offset)).reading(&self.path)
     }
 
-    /// Writes `parts` to the slots that start at `slot`. The first call creates the pack with room for `slots`.
-    pub fn write(&self, slots: u32, slot: u32, parts: &[&[u8]]) -> Result<()> {
-        let files = self.files(true, |path| {
-            let file = fsutil::options(true, 0).create(true).open(path).doing("create", path)?;
-            reserve(&file, chunk_bytes(slots)).doing("reserve space for", path)?;
-            Ok(file)
-        })?;
-        let aligned = parts.iter().all(|part| is_aligned(part));
-        files.transfer(aligned, |file| write_all_at(file, parts, chunk_bytes(slot))).doing("write", &self.path)
-    }
-
-    pub fn sync(&self) -> Result<()> {
-        let files = parallel::lock(&self.files).clone();
-        files.map_or(Ok(()), |files| files.buffered.sync_all().doing("sync", &self.path))
-    }
-}
-
-/// Gives the file its size at once: direct writes that extend a file wait for each other, and a full disk shows early.
-fn reserve(file: &File, size: u64) -> io::Result<()> {
-    let mut status = MaybeUninit::<libc::statfs>::uninit();
-    // SAFETY: the descriptor is open, `status` has room for the answer, and it is read only once the call has filled it.
-    let in_memory = unsafe {
-        libc::fstatfs(file.as_raw_fd(), status.as_mut_ptr()) == 0 && status.assume_init().f_type == libc::TMPFS_MAGIC
-    };
-    // On tmpfs that would be a second pass over every page.
-    if in_memory {
-        return file.set_len(size);
-    }
-    match fsutil::fallocate(file, 0, 0, size) {
-        Err(cause) if matches!(cause.raw_os_error(), Some(libc::EOPNOTSUPP | libc::ENOSYS | libc::EINVAL)) => {
-            file.set_len(size)
+    /// Gives the file its size at once: direct writes that extend a file wait for each other, and a full disk shows early.
+    pub fn allocate(&self, slots: u32) -> Result<()> {
+        let (file, size) = (&self.created()?.buffered, chunk_bytes(slots));
+        // On tmpfs that would be a second pass over every page.
+        let in_memory = rustix::fs::fstatfs(file).is_ok_and(|status| status.f_type == libc::TMPFS_MAGIC);
+        match (!in_memory).then(|| retry_on_intr(|| rustix::fs::fallocate(file, FallocateFlags::empty(), 0, size))) {
+            None | Some(Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL)) => rustix::fs::ftruncate(file, size),
+            Some(result) => result,
         }
-        result => result,
+        .doing("reserve space for", &self.path)
+    }
+
+    /// Writes `parts` to slots that have never been written.
+    pub fn write(&self, offset: u64, parts: &[&[u8]]) -> Result<()> {
+        let mut parts = parts.to_vec();
+        // The zeros that fill up the last chunk of a small file stay a hole.
+        if let (Caching::Buffered, Some(last)) = (self.caching, parts.last_mut()) {
+            let zeros = last.rchunks(PAGE).take_while(|page| *page == [0; PAGE]).count();
+            *last = &last[..last.len() - zeros * PAGE];
+        }
+        let aligned = parts.iter().all(|part| is_aligned(part));
+        self.created()?.transfer(aligned, |file| write_all_at(file, &parts, offset)).doing("write", &self.path)
+    }
+
+    /// Makes the pack durable, in the size of `slots`.
+    pub fn finish(&self, slots: u32) -> Result<()> {
+        let file = &self.created()?.buffered;
+        if self.caching == Caching::Buffered {
+            file.set_len(chunk_bytes(slots)).doing("write", &self.path)?;
+        }
+        file.sync_all().doing("sync", &self.path)
     }
 }
 
 fn write_all_at(file: &File, parts: &[&[u8]], mut offset: u64) -> io::Result<()> {
-    let mut slices: Vec<IoSlice> = parts.iter().map(|part| IoSlice::new(part)).collect();
+    let mut slices: Vec<IoSlice> =
+        parts.iter().filter(|part| !part.is_empty()).map(|part| IoSlice::new(part)).collect();
     let mut rest = &mut slices[..];
     while !rest.is_empty() {
-        let count = rest.len().min(libc::UIO_MAXIOV as usize) as i32;
-        // SAFETY: the descriptor is open, `IoSlice` has the layout of `iovec`, and `rest` has `count` live slices.
-        let written = unsafe { libc::pwritev(file.as_raw_fd(), rest.as_ptr().cast(), count, offset as i64) };
-        match usize::try_from(written).map_err(|_| io::Error::last_os_error()) {
-            Ok(0) => return Err(ErrorKind::WriteZero.into()),
-            Ok(written) => {
-                IoSlice::advance_slices(&mut rest, written);
-                offset += written as u64;
-            }
-            Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
-            Err(cause) => return Err(cause),
+        let written = retry_on_intr(|| rustix::io::pwritev(file, rest, offset))?;
+        if written == 0 {
+            return Err(ErrorKind::WriteZero.into());
         }
+        IoSlice::advance_slices(&mut rest, written);
+        offset += written as u64;
     }
     Ok(())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsRawFd;
+
     use super::*;
 
     #[test]

@@ -33,8 +33,9 @@ impl Store {
             }
             self.check_entry(&path, &status, false)?;
             // Nothing is ever restored from those folders.
-            if status.is_dir() && !self.layout.is_unfinished(&path) && path != self.layout.join(layout::LOST_AND_FOUND)
-            {
+            let is_foreign =
+                [layout::LOST_AND_FOUND, layout::REPLACED].iter().any(|name| path == self.layout.join(name));
+            if status.is_dir() && !self.layout.is_unfinished(&path) && !is_foreign {
                 for entry in fsutil::unless_missing(fs::read_dir(&path)).doing("list", &path)?.into_iter().flatten() {
                     unvisited.push(entry.doing("list", &path)?.path());
                 }
@@ -69,7 +70,8 @@ impl Store {
     fn check_entry(&self, path: &Path, status: &Metadata, on_the_way: bool) -> Result<()> {
         let (owner, user, mode) = (status.uid(), fsutil::own_user(), status.mode() & 0o7777);
         if owner != user && owner != 0 {
-            return Err(self.not_private(path, format!("belongs to user {owner}, not to you (user {user})")));
+            let advice = fsutil::advice_on_owner(owner);
+            return Err(self.not_private(path, format!("belongs to user {owner}, not to you (user {user}); {advice}")));
         }
         let harmless = on_the_way && (status.is_symlink() || mode & libc::S_ISVTX != 0);
         if mode & 0o022 != 0 && !harmless {

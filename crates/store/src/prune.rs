@@ -1,10 +1,12 @@
 //! Removing old snapshots and freeing the chunks that only they used.
 
 use std::collections::HashMap;
-use std::fs::{self, TryLockError};
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use rustix::fs::OFlags;
+use rustix::io::Errno;
 use serde::Serialize;
 
 use crate::error::Context;
@@ -43,21 +45,22 @@ impl Needs {
         };
         let packs = &snapshot.manifest.packs;
         let mut live: Vec<_> = packs.iter().map(|pack| self.live.remove(&pack.id).unwrap_or_default()).collect();
-        for place in snapshot.manifest.stored_places() {
-            let (bits, word) = (&mut live[usize::from(place.pack)], place.slot as usize / 64);
+        for at in snapshot.manifest.extents() {
+            let (bits, word) = (&mut live[usize::from(at.segment)], at.slot() as usize / 64);
             bits.resize(bits.len().max(word + 1), 0);
-            bits[word] |= 1 << (place.slot % 64);
+            bits[word] |= 1 << (at.slot() % 64);
         }
         self.live.extend(packs.iter().map(|pack| pack.id).zip(live));
         Ok(snapshot.quick_check()?.is_empty() && !snapshot.is_suspect()?)
     }
 }
 
-pub fn prune(store: &Store, keep: usize) -> Result<Pruned> {
+/// Removes the snapshots that are due. `is_due` is given an id, and how many newer ones without known damage stay.
+pub fn prune(store: &Store, is_due: impl Fn(u64, usize) -> bool) -> Result<Pruned> {
     let layout = &store.layout;
     let (mut pruned, mut needs, mut good) = (Pruned::default(), Needs::default(), 0);
     for id in store.ids()?.into_iter().rev() {
-        if good < keep {
+        if !is_due(id, good) {
             good += usize::from(needs.add(id, store.snapshot(id))?);
         } else if retire(layout, id)? {
             pruned.removed.insert(0, id);
@@ -82,7 +85,7 @@ pub fn prune(store: &Store, keep: usize) -> Result<Pruned> {
 /// Frees what a prune that was killed had still to free.
 pub fn finish_interrupted(store: &Store) -> Result<()> {
     if !store.layout.unfinished(layout::REMOVED)?.is_empty() {
-        prune(store, usize::MAX)?;
+        prune(store, |_, _| false)?;
     }
     Ok(())
 }
@@ -94,12 +97,11 @@ fn retire(layout: &Layout, id: u64) -> Result<bool> {
     // Nobody has a snapshot open whose manifest is not a file.
     if fs::symlink_metadata(&manifest).is_ok_and(|status| status.is_file()) {
         // NFS grants an exclusive lock only on a file that is open for writing.
-        let open = |write| fsutil::options(write, 0).open(&manifest);
+        let open = |write| fsutil::options(write, OFlags::empty()).open(&manifest);
         let file = open(true).or_else(|_| open(false)).doing("open", &manifest)?;
-        match file.try_lock() {
-            Ok(()) => _lock = Some(Locked::new(file)),
-            Err(TryLockError::WouldBlock) => return Ok(false),
-            Err(TryLockError::Error(cause)) => return Err(cause).doing("lock", &manifest),
+        _lock = Locked::exclusive(file, &manifest)?;
+        if _lock.is_none() {
+            return Ok(false);
         }
     }
     fs::rename(&folder, folder.with_extension(layout::REMOVED)).doing("remove", &folder)?;
@@ -116,16 +118,14 @@ fn free_dead_slots(path: &Path, live: &[u64]) -> Result<()> {
     if !status.is_file() || status.nlink() > 1 || status.len() <= live_bytes {
         return Ok(());
     }
-    let file = fsutil::options(true, 0).open(path).doing("open", path)?;
+    let file = fsutil::options(true, OFlags::empty()).open(path).doing("open", path)?;
     let is_live = |slot: &u32| live[*slot as usize / 64] >> (slot % 64) & 1 == 1;
     let mut start = 0;
     for end in (0..live.len() as u32 * 64).filter(is_live).map(chunk_bytes).chain([status.len()]) {
         if start < end {
             match fsutil::punch_hole(&file, start, end - start) {
                 // Without holes, later snapshots give up a mostly dead pack. A hole can also need space for bookkeeping.
-                Err(cause) if matches!(cause.raw_os_error(), Some(libc::EOPNOTSUPP | libc::ENOSYS | libc::ENOSPC)) => {
-                    break;
-                }
+                Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::NOSPC) => break,
                 result => result.doing("free space in", path)?,
             }
         }

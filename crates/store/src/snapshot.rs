@@ -1,19 +1,26 @@
 //! Reading one committed snapshot.
 
-use std::borrow::Borrow;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use gpunap_chunk::{ChunkIndex, ChunkSource, Extent};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::envelope::{self, Kind};
 use crate::fsutil::Locked;
 use crate::layout::{self, Layout};
-use crate::manifest::{Buffer, Manifest, Place};
-use crate::pack::Pack;
-use crate::{BufferKey, CHUNK, Damage, Error, Result, Summary, Tag, chunk_bytes, files, fsutil};
+use crate::manifest::Manifest;
+use crate::pack::{Caching, Pack};
+use crate::{BufferKey, Damage, Error, Result, Summary, chunk_bytes, files, fsutil};
+
+/// Whose a chunk is.
+#[derive(Clone, Copy)]
+pub enum Owner<'a> {
+    Buffer(BufferKey, u32),
+    SavedFile(&'a str),
+}
 
 /// An open snapshot, which any number of threads may read. Pruning leaves it alone until it is dropped.
 #[derive(Debug)]
@@ -39,9 +46,9 @@ impl Snapshot {
         let pin = Locked::new(fsutil::open(&path)?.0);
         // A file system without locks has no writer either, so any other failure does no harm.
         while pin.file.lock_shared().is_err_and(|cause| cause.kind() == ErrorKind::Interrupted) {}
-        let payload = envelope::read_from(&pin.file, &path, Kind::Manifest)?;
-        let manifest = Manifest::decode(&payload, id).map_err(|problem| Damage::new(&path, problem))?;
-        let packs = manifest.packs.iter().map(|pack| Pack::new(layout.pack(pack.id))).collect();
+        let (version, payload) = envelope::read_from(&pin.file, &path, Kind::Manifest)?;
+        let manifest = Manifest::decode(&payload, version, id).map_err(|problem| Damage::new(&path, problem))?;
+        let packs = manifest.packs.iter().map(|pack| Pack::new(layout.pack(pack.id), Caching::Direct)).collect();
         Ok(Self { layout: layout.clone(), manifest, packs, _pin: pin })
     }
 
@@ -62,14 +69,14 @@ impl Snapshot {
 
     /// Time, metadata, counts and sizes.
     pub fn summary(&self) -> Summary {
-        let Manifest { unix_time_ns, metadata, files, buffers, .. } = &self.manifest;
+        let Manifest { unix_time_ns, metadata, files, .. } = &self.manifest;
         let (metadata, sizes) = (metadata.clone(), self.manifest.sizes());
-        Summary { unix_time_ns: *unix_time_ns, metadata, buffers: buffers.len(), files: files.len(), sizes }
+        Summary { unix_time_ns: *unix_time_ns, metadata, buffers: self.buffers().count(), files: files.len(), sizes }
     }
 
     /// Each buffer's key and size in bytes, in the order of the keys.
     pub fn buffers(&self) -> impl Iterator<Item = (BufferKey, u64)> {
-        self.manifest.buffers.iter().map(|(key, buffer)| (*key, chunk_bytes(buffer.tags.len() as u32)))
+        self.manifest.all_buffers().map(|(key, chunks)| (key, chunk_bytes(chunks.len() as u32)))
     }
 
     /// Each file's name and size in bytes, in the order of the names.
@@ -77,74 +84,67 @@ impl Snapshot {
         self.manifest.files.iter().map(|file| (file.name.as_str(), file.size))
     }
 
-    /// The tag of each chunk of a buffer. Chunks of zeros have [`crate::ZERO_TAG`].
-    pub fn tags(&self, key: BufferKey) -> Result<&[Tag]> {
-        Ok(&self.buffer(key)?.tags)
+    /// The chunks of a process's buffers, with this snapshot as their source.
+    pub fn index(&self, process: u32) -> &ChunkIndex {
+        static EMPTY: ChunkIndex = ChunkIndex { buffers: std::collections::BTreeMap::new() };
+        self.manifest.buffers.get(&process).unwrap_or(&EMPTY)
     }
 
-    /// Reads a range or a slice of chunk indexes into `out`, which has [`CHUNK`] bytes for each, and checks them. Neighbours
-    /// on disk take one read, which is direct if `out` is page-aligned. After an error, `out` holds zeros.
-    pub fn read_chunks(
-        &self,
-        key: BufferKey,
-        chunks: impl IntoIterator<Item: Borrow<u32>>,
-        out: &mut [u8],
-    ) -> Result<()> {
-        let located = chunks.into_iter().map(|chunk| Ok((*chunk.borrow(), self.place(key, *chunk.borrow())?)));
-        let result = located.collect::<Result<Vec<_>>>().and_then(|located| self.read_located(key, &located, out));
-        if result.is_err() {
-            out.fill(0);
+    /// [`ChunkSource::read`], with an error that describes any damage. Neighbours on disk take one read, which is
+    /// direct if `out` is page-aligned. After an error, `out` holds zeros.
+    pub fn read_extents(&self, at: &[Extent], out: &mut [u8]) -> Result<()> {
+        let is_ours = at.iter().all(|at| usize::from(at.segment) < self.packs.len());
+        if !is_ours || at.iter().map(|at| at.len as usize).sum::<usize>() != out.len() {
+            return Err(Error::Invalid(format!("cannot read these {} chunks into {} bytes", at.len(), out.len())));
         }
-        result
+        let result =
+            gpunap_chunk::runs(at).try_for_each(|(run, bytes)| match self.read_run(run, &mut out[bytes])?.first() {
+                Some((at, problem)) => Err(self.condemn(at, self.owner(at), problem).into()),
+                None => Ok(()),
+            });
+        result.inspect_err(|_| out.fill(0))
     }
 
-    fn read_located(&self, key: BufferKey, located: &[(u32, Place)], mut out: &mut [u8]) -> Result<()> {
-        if out.len() != located.len() * CHUNK {
-            return Err(Error::Invalid(format!("cannot read {} chunks into {} bytes", located.len(), out.len())));
-        }
-        for run in located.chunk_by(|(_, place), (_, next)| place.precedes(next)) {
-            let bytes;
-            (bytes, out) = out.split_at_mut(run.len() * CHUNK);
-            if !run[0].1.is_stored() {
-                bytes.fill(0);
-            } else if let Some(damage) = self.read_run(key, run, bytes)?.into_iter().next() {
-                return Err(damage.into());
-            }
-        }
-        Ok(())
-    }
-
-    /// Reads stored chunks that are neighbours in one pack, and gives the damage of each that is not whole.
-    pub(crate) fn read_run(&self, key: BufferKey, run: &[(u32, Place)], out: &mut [u8]) -> Result<Vec<Damage>> {
-        let (chunk, place) = run[0];
-        let mut found = Vec::new();
-        let read =
-            self.packs[usize::from(place.pack)].read(place.slot, out).err().map(Error::into_damage).transpose()?;
-        match read {
-            None => {
-                for (&(chunk, place), data) in run.iter().zip(out.chunks(CHUNK)) {
-                    if xxh3_64(data) != place.checksum {
-                        found.push(self.condemn(key, chunk, place, "the chunk does not match its checksum"));
-                    }
-                }
-            }
-            Some(damage) if run.len() == 1 => found.push(self.condemn(key, chunk, place, &damage.problem)),
-            // One at a time, to learn which chunks are lost.
-            Some(_) => {
-                for (one, data) in run.chunks(1).zip(out.chunks_mut(CHUNK)) {
-                    found.extend(self.read_run(key, one, data)?);
-                }
+    /// Reads chunks that are neighbours in one pack, and gives the problem of each that is not whole.
+    pub(crate) fn read_run(&self, run: &[Extent], mut out: &mut [u8]) -> Result<Vec<(Extent, String)>> {
+        let read = self.packs[usize::from(run[0].segment)].read(run[0].offset, out);
+        let (damage, mut found) = (read.err().map(Error::into_damage).transpose()?, Vec::new());
+        for at in run {
+            let data = out.split_off_mut(..at.len as usize).unwrap_or_default();
+            match &damage {
+                None if xxh3_64(data) == at.checksum => {}
+                None => found.push((*at, "the chunk does not match its checksum".into())),
+                Some(damage) if run.len() == 1 => found.push((*at, damage.problem.clone())),
+                // One at a time, to learn which chunks are lost.
+                Some(_) => found.extend(self.read_run(&[*at], data)?),
             }
         }
         Ok(found)
     }
 
+    /// Every stored chunk with its owner, in the order of the manifest.
+    pub(crate) fn stored_chunks(&self) -> impl Iterator<Item = (Owner<'_>, &Extent)> {
+        let of_buffers = self.manifest.all_buffers().flat_map(|(key, chunks)| {
+            (0..).zip(chunks).filter_map(move |(number, chunk)| Some((Owner::Buffer(key, number), chunk.at.as_ref()?)))
+        });
+        let files = self.manifest.saved_files.iter();
+        of_buffers.chain(files.flat_map(|(name, file)| file.extents().iter().map(|at| (Owner::SavedFile(name), at))))
+    }
+
+    fn owner(&self, at: &Extent) -> Option<Owner<'_>> {
+        self.stored_chunks().find(|(_, other)| *other == at).map(|(owner, _)| owner)
+    }
+
     /// Describes the damage of a stored chunk, and marks its pack so that no later snapshot builds on it.
-    pub(crate) fn condemn(&self, key: BufferKey, chunk: u32, place: Place, problem: &str) -> Damage {
-        let pack = self.manifest.packs[usize::from(place.pack)].id;
+    pub(crate) fn condemn(&self, at: &Extent, owner: Option<Owner>, problem: &str) -> Damage {
+        let pack = self.manifest.packs[usize::from(at.segment)].id;
         fsutil::leave_mark(&self.layout.damage_mark(pack));
-        let damage = Damage::new(&self.layout.pack(pack), problem).at(chunk_bytes(place.slot)).in_snapshot(self.id());
-        Damage { buffer: Some(key), chunk: Some(chunk), ..damage }
+        let damage = Damage::new(&self.layout.pack(pack), problem).at(at.offset).in_snapshot(self.id());
+        match owner {
+            Some(Owner::Buffer(key, chunk)) => Damage { buffer: Some(key), chunk: Some(chunk), ..damage },
+            Some(Owner::SavedFile(name)) => damage.in_saved_file(name),
+            None => damage,
+        }
     }
 
     /// Checks all files in parallel and gives their folder, to be read in place while this snapshot is open.
@@ -167,7 +167,7 @@ impl Snapshot {
         self.layout.snapshot(self.id()).join(layout::FILES)
     }
 
-    fn damage_mark(&self) -> PathBuf {
+    pub(crate) fn damage_mark(&self) -> PathBuf {
         self.layout.snapshot(self.id()).join(layout::DAMAGED)
     }
 
@@ -182,13 +182,10 @@ impl Snapshot {
         }
         Ok(false)
     }
+}
 
-    fn buffer(&self, key: BufferKey) -> Result<&Buffer> {
-        self.manifest.buffers.get(&key).ok_or_else(|| Error::Invalid(format!("snapshot {} has no {key}", self.id())))
-    }
-
-    fn place(&self, key: BufferKey, chunk: u32) -> Result<Place> {
-        let place = self.buffer(key)?.places.get(chunk as usize).copied();
-        place.ok_or_else(|| Error::Invalid(format!("{key} has no chunk {chunk} in snapshot {}", self.id())))
+impl ChunkSource for Snapshot {
+    fn read(&self, at: &[Extent], out: &mut [u8]) -> gpunap_chunk::Result<()> {
+        Ok(self.read_extents(at, out)?)
     }
 }

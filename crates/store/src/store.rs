@@ -43,7 +43,7 @@ impl Store {
     }
 
     pub(crate) fn locate(dir: &Path) -> Result<Self> {
-        let refuse = |reason| Error::NotAStore { path: dir.into(), reason };
+        let refuse = |reason: &str| Error::NotAStore { path: dir.into(), reason: reason.into() };
         let root = fsutil::unless_missing(fs::canonicalize(dir)).doing("open the store", dir)?;
         let root = root.ok_or_else(|| refuse("there is no such folder"))?;
         if !root.is_dir() {
@@ -55,7 +55,7 @@ impl Store {
     /// Whether the marker is whole. Its damage alone does not put the snapshots out of reach.
     pub(crate) fn check_marker(&self) -> Result<bool> {
         let marker = self.layout.join(layout::MARKER);
-        let refuse = |reason| Err(Error::NotAStore { path: self.named.clone(), reason });
+        let refuse = |reason: &str| Err(Error::NotAStore { path: self.named.clone(), reason: reason.into() });
         if !fsutil::exists(&marker)? {
             return refuse("it has no file named gpunap-store");
         }

@@ -2,16 +2,19 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use gpunap_chunk::{Extent, Fingerprint};
+
 use crate::envelope::{self, Kind};
-use crate::manifest::{Buffer, PackEntry, Place};
+use crate::manifest::PackEntry;
 use crate::pack::Pack;
+use crate::snapshot::Owner;
 use crate::{BATCH, BufferKey, CHUNK, Damage, Error, PageBuffer, Result, Snapshot, Store, Tag};
 use crate::{chunk_bytes, files, fsutil, layout, parallel};
 
 /// About so many damaged chunks of a snapshot are named; the rest are counted.
 const MAX_NAMED: usize = 1000;
 
-/// A chunk that matches its checksum, as a [`ChunkCheck`] sees it.
+/// A buffer's chunk that matches its checksum, as a [`ChunkCheck`] sees it.
 #[derive(Debug)]
 pub struct StoredChunk<'a> {
     /// The snapshot that is being verified.
@@ -20,13 +23,15 @@ pub struct StoredChunk<'a> {
     pub buffer: BufferKey,
     /// Its index in the buffer.
     pub chunk: u32,
-    /// Its tag, which may be [`UNKNOWN_TAG`](crate::UNKNOWN_TAG).
+    /// Its fingerprint, which may be [`Fingerprint::UNKNOWN`].
+    pub fingerprint: Fingerprint,
+    /// The same as bytes.
     pub tag: &'a Tag,
     /// Its bytes.
     pub data: &'a [u8],
 }
 
-/// The caller's own test of a chunk: whether the data fits the tag.
+/// The caller's own test of a chunk: whether the data fits the fingerprint.
 pub type ChunkCheck<'a> = &'a (dyn Fn(&StoredChunk) -> bool + Sync);
 
 impl Snapshot {
@@ -34,8 +39,11 @@ impl Snapshot {
     pub fn quick_check(&self) -> Result<Vec<Damage>> {
         let folder = self.files_dir();
         let files = self.manifest.files.iter().map(|file| files::check_present(&folder, file));
+        let reflinks =
+            self.manifest.reflinks().map(|(_, size, number)| fsutil::expect_size(&self.reflink(number), size));
         self.pack_checks()
             .chain(files)
+            .chain(reflinks)
             .filter_map(Result::err)
             .map(|e| e.in_snapshot(self.id()).into_damage())
             .collect()
@@ -52,6 +60,9 @@ impl Snapshot {
     /// Reads every file and chunk in parallel and gives all damage. An error means that the check could not be made.
     pub fn verify(&self, check: Option<ChunkCheck>) -> Result<Vec<Damage>> {
         let mut damage = self.verify_files()?;
+        for (name, ..) in self.manifest.reflinks() {
+            damage.extend(self.check_file(name).err().map(Error::into_damage).transpose()?);
+        }
         // What is cut off a pack is reported once, not chunk by chunk.
         let mut readable = Vec::new();
         for result in self.pack_checks() {
@@ -59,23 +70,13 @@ impl Snapshot {
             readable.push(fault.as_ref().map_or(u64::MAX, |fault| fault.offset.unwrap_or(0)));
             damage.extend(fault);
         }
-        let batches = |(key, buffer): (&BufferKey, &Buffer)| {
-            let key = *key;
-            (0..buffer.places.len()).step_by(BATCH).map(move |first| (key, first))
-        };
-        let tasks: Vec<_> = self.manifest.buffers.iter().flat_map(batches).collect();
+        let present: Vec<_> =
+            self.stored_chunks().filter(|(_, at)| at.end() <= readable[usize::from(at.segment)]).collect();
+        let runs = present.chunk_by(|(_, at), (_, next)| at.precedes(next)).flat_map(|run| run.chunks(BATCH));
         let total = AtomicUsize::new(0);
-        let found = parallel::map(&tasks, |scratch: &mut Option<PageBuffer>, &(key, first)| {
-            let places = (first as u32..).zip(self.manifest.buffers[&key].places[first..].iter().copied()).take(BATCH);
-            let present = |(_, place): &(u32, Place)| {
-                readable.get(usize::from(place.pack)).is_some_and(|end| chunk_bytes(place.slot + 1) <= *end)
-            };
-            let mut found = Vec::new();
-            for run in places.filter(present).collect::<Vec<_>>().chunk_by(|(_, place), (_, next)| place.precedes(next))
-            {
-                let scratch = scratch.get_or_insert_with(|| PageBuffer::new(BATCH * CHUNK));
-                found.extend(self.verify_run(key, run, &mut scratch[..run.len() * CHUNK], check)?);
-            }
+        let found = parallel::map(&runs.collect::<Vec<_>>(), |scratch: &mut Option<PageBuffer>, run| {
+            let scratch = scratch.get_or_insert_with(|| PageBuffer::new(BATCH * CHUNK));
+            let found = self.verify_run(run, &mut scratch[..run.len() * CHUNK], check)?;
             Ok(if total.fetch_add(found.len(), Ordering::Relaxed) < MAX_NAMED { found } else { Vec::new() })
         })?;
         let unnamed = total.into_inner() - found.iter().map(Vec::len).sum::<usize>();
@@ -89,21 +90,25 @@ impl Snapshot {
 
     fn verify_run(
         &self,
-        key: BufferKey,
-        run: &[(u32, Place)],
+        run: &[(Owner, &Extent)],
         scratch: &mut [u8],
         check: Option<ChunkCheck>,
     ) -> Result<Vec<Damage>> {
-        let mut found = self.read_run(key, run, scratch)?;
-        let Some(check) = check else { return Ok(found) };
-        let tags = self.tags(key)?;
-        for (&(chunk, place), data) in run.iter().zip(scratch.chunks(CHUNK)) {
-            let whole = found.iter().all(|damage| damage.chunk != Some(chunk));
-            if whole && !check(&StoredChunk { snapshot: self, buffer: key, chunk, tag: &tags[chunk as usize], data }) {
-                found.push(self.condemn(key, chunk, place, "the chunk does not match its fingerprint"));
-            }
-        }
-        Ok(found)
+        let problems = self.read_run(&run.iter().map(|(_, at)| **at).collect::<Vec<_>>(), scratch)?;
+        let is_wrong = |owner: Owner, data: &[u8]| {
+            let (Some(check), Owner::Buffer(buffer, chunk)) = (check, owner) else { return false };
+            self.manifest.buffer(buffer).is_some_and(|chunks| {
+                let fingerprint = chunks[chunk as usize].fingerprint;
+                !check(&StoredChunk { snapshot: self, buffer, chunk, fingerprint, tag: &fingerprint.to_bytes(), data })
+            })
+        };
+        let found = run.iter().zip(scratch.chunks(CHUNK)).filter_map(|(&(owner, at), data)| {
+            let problem = problems.iter().find(|(damaged, _)| damaged == at).map(|(_, problem)| problem.as_str());
+            let problem =
+                problem.or_else(|| is_wrong(owner, data).then_some("the chunk does not match its fingerprint"));
+            Some(self.condemn(at, Some(owner), problem?))
+        });
+        Ok(found.collect())
     }
 }
 

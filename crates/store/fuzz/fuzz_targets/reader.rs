@@ -14,12 +14,12 @@ use std::sync::LazyLock;
 use forge::{HEADER, JOB, MANIFEST, seal};
 use gpunap_store::Store;
 
-const VALID: &[u8] = include_bytes!("../../tests/fixtures/store-v1/snapshots/2/manifest");
+const VALID: &[u8] = include_bytes!("../../tests/fixtures/store-v2/snapshots/2/manifest");
 
 /// libFuzzer ends without running destructors, so the copy stays in the temporary folder.
 static STORE: LazyLock<Store> = LazyLock::new(|| {
     let copy = std::env::temp_dir().join(format!("gpunap-fuzz-{}", std::process::id()));
-    forge::copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/store-v1"), &copy);
+    forge::copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/store-v2"), &copy);
     Store::open(copy).unwrap()
 });
 
@@ -41,8 +41,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((mode, rest)) = input.split_first() else { return };
     let manifest = match mode % 4 {
         0 => edited(VALID, rest),
-        1 => seal(1, MANIFEST, rest),
-        _ => seal(1, MANIFEST, &edited(&VALID[HEADER..], rest)),
+        1 => seal(1 + u32::from(mode / 4 % 2), MANIFEST, rest),
+        _ => seal(2, MANIFEST, &edited(&VALID[HEADER..], rest)),
     };
     fs::write(STORE.path().join("snapshots/2/manifest"), manifest).unwrap();
     fs::write(STORE.path().join("job"), seal(1, JOB, rest)).unwrap();

@@ -7,7 +7,8 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use gpunap_store::{BATCH, BufferKey, CHUNK, Committed, PageBuffer, Pending, Result, Snapshot, Store, Tag, Writer};
+use gpunap_chunk::{ChunkIndex, ChunkRef, ChunkSource, Extent, Fingerprint};
+use gpunap_store::{BufferKey, Buffers, CHUNK, Committed, PageBuffer, Pending, Result, Snapshot, Store, Writer};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -21,8 +22,8 @@ pub fn job(contents: impl IntoIterator<Item = u32>) -> Job {
     Job::from([(A, contents.into_iter().collect())])
 }
 
-pub fn tag(content: u32) -> Tag {
-    content.to_le_bytes().repeat(8).try_into().unwrap()
+pub fn fingerprint(content: u32) -> Fingerprint {
+    Fingerprint([u64::from(content) << 32 | u64::from(content); 4])
 }
 
 pub fn bytes(contents: &[u32]) -> PageBuffer {
@@ -37,17 +38,41 @@ pub fn chunks(count: u64) -> u64 {
     count * CHUNK as u64
 }
 
-/// Adds the buffer and streams the chunks that are needed.
-pub fn stream(pending: &mut Pending, key: BufferKey, contents: &[u32]) -> Result<()> {
-    for batch in pending.add_buffer(key, contents.iter().copied().map(tag).collect())?.chunks(BATCH) {
-        let data = bytes(&batch.iter().map(|&chunk| contents[chunk as usize]).collect::<Vec<_>>());
-        pending.write_chunks(key, batch, &data)?;
+/// Makes chunks up as they are read: an extent's slot is its content.
+pub struct Contents;
+
+impl ChunkSource for Contents {
+    fn read(&self, at: &[Extent], out: &mut [u8]) -> gpunap_chunk::Result<()> {
+        out.copy_from_slice(&bytes(&at.iter().map(Extent::slot).collect::<Vec<_>>()));
+        Ok(())
     }
-    Ok(())
 }
 
-pub fn finish(mut pending: Pending, job: &Job) -> Result<Committed> {
-    job.iter().try_for_each(|(key, contents)| stream(&mut pending, *key, contents))?;
+/// One buffer in [`Contents`].
+pub fn index(id: u64, contents: &[u32]) -> ChunkIndex {
+    let chunk = |&content: &u32| ChunkRef {
+        fingerprint: fingerprint(content),
+        at: (content != 0).then(|| Extent::raw(0, content)),
+    };
+    ChunkIndex { buffers: [(id, contents.iter().map(chunk).collect())].into() }
+}
+
+pub fn write(pending: &Pending, key: BufferKey, contents: &[u32]) -> Result<()> {
+    pending.write_buffers(&[Buffers { process: key.process, index: &index(key.id, contents), source: &Contents }])
+}
+
+/// Reads chunks of a buffer that are not zeros.
+pub fn read(snapshot: &Snapshot, key: BufferKey, chunks: &[u32]) -> Result<PageBuffer> {
+    let all = &snapshot.index(key.process).buffers[&key.id];
+    let at: Vec<_> = chunks.iter().map(|&chunk| all[chunk as usize].at.unwrap()).collect();
+    let mut out = PageBuffer::new(at.len() * CHUNK);
+    out.fill(0xEE);
+    let read = snapshot.read_extents(&at, &mut out);
+    read.inspect_err(|_| assert!(out.iter().all(|&byte| byte == 0), "data was left behind an error")).map(|()| out)
+}
+
+pub fn finish(pending: Pending, job: &Job) -> Result<Committed> {
+    job.iter().try_for_each(|(key, contents)| write(&pending, *key, contents))?;
     let id = pending.id();
     fs::create_dir(pending.files_dir().join("nested")).unwrap();
     fs::write(pending.files_dir().join("nested/core.img"), format!("core {id}")).unwrap();
@@ -65,12 +90,16 @@ pub fn restore(snapshot: &Snapshot, job: &Job) -> Result<()> {
     let core = fs::read_to_string(snapshot.verified_files_dir()?.join("nested/core.img")).unwrap();
     assert_eq!(core, format!("core {}", snapshot.id()));
     for (key, contents) in job {
-        let mut out = PageBuffer::new(contents.len() * CHUNK);
-        out.fill(0xEE);
-        let read = snapshot.read_chunks(*key, 0..contents.len() as u32, &mut out);
-        read.inspect_err(|_| assert!(out.iter().all(|&byte| byte == 0), "data was left behind an error"))?;
-        assert!(*out == *bytes(contents), "{key} of snapshot {} has wrong bytes", snapshot.id());
-        assert!(snapshot.tags(*key)?.iter().copied().eq(contents.iter().copied().map(tag)));
+        let (stored, expected): (Vec<u32>, Vec<u32>) =
+            (0..).zip(contents).filter(|(_, content)| **content != 0).unzip();
+        assert!(
+            *read(snapshot, *key, &stored)? == *bytes(&expected),
+            "{key} of snapshot {} has wrong bytes",
+            snapshot.id()
+        );
+        let found =
+            snapshot.index(key.process).buffers[&key.id].iter().map(|chunk| (chunk.fingerprint, chunk.at.is_some()));
+        assert!(found.eq(contents.iter().map(|&content| (fingerprint(content), content != 0))));
     }
     Ok(())
 }
@@ -94,6 +123,26 @@ pub fn new_store() -> (TempDir, Writer) {
     let folder = scratch();
     let writer = Store::open_for_writing(folder.path().join("store")).unwrap();
     (folder, writer)
+}
+
+/// A nameless file in memory, from which nothing can be reflinked.
+pub fn file_of(content: &[u8]) -> fs::File {
+    let file = fs::File::from(rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
+    file.write_all_at(content, 0).unwrap();
+    file
+}
+
+pub fn content_of(file: &fs::File) -> Vec<u8> {
+    let mut content = vec![0; file.metadata().unwrap().len() as usize];
+    file.read_exact_at(&mut content, 0).unwrap();
+    content
+}
+
+/// A saved file's bytes, extracted over other ones.
+pub fn extracted(snapshot: &Snapshot, name: &str) -> Result<Vec<u8>> {
+    let file = file_of(&[0xEE; 3 * CHUNK]);
+    let outcome = snapshot.extract_file(name, &file).map(|()| content_of(&file));
+    outcome.inspect_err(|_| assert_eq!(file.metadata().unwrap().len(), 0, "data was left behind an error"))
 }
 
 /// The folder and everything in it.
@@ -123,7 +172,7 @@ pub fn truncate(path: &Path, size: u64) {
     fs::OpenOptions::new().write(true).open(path).unwrap().set_len(size).unwrap();
 }
 
-const CHILD_STORE: &str = "GPUNAP_IMAGE_TEST_STORE";
+const CHILD_STORE: &str = "GPUNAP_TEST_STORE";
 
 /// Runs the calling test again in a process of its own, in which [`child_store`] gives `store`.
 pub fn child(store: &Path) -> Command {

@@ -79,7 +79,7 @@ fn damage_names_its_place() {
     assert_eq!(json!(writer.verify(None).unwrap()), expected);
     let snapshot = writer.snapshot(1).unwrap();
     assert_error(restore(&snapshot, &job([0, 1, 2])), "1-0.pack at byte 65536 (chunk 2 of buffer 1 of process 0)");
-    snapshot.read_chunks(A, [1], &mut [0; CHUNK]).unwrap();
+    read(&snapshot, A, &[1]).unwrap();
     assert!(writer.list().unwrap()[0].suspect);
 }
 
@@ -124,7 +124,7 @@ fn chunks_found_damaged_are_written_again() {
             assert_error(restore(&store.snapshot(1).unwrap(), &job([1, 2])), "checksum");
         },
         |store| {
-            let fits = |chunk: &StoredChunk| chunk.data[..32] == *chunk.tag;
+            let fits = |chunk: &StoredChunk| chunk.data[..32] == chunk.fingerprint.to_bytes();
             assert_eq!(store.verify(Some(&fits)).unwrap(), []);
             assert_eq!(store.verify(Some(&|chunk| chunk.chunk != 1)).unwrap()[0].chunk, Some(1));
         },

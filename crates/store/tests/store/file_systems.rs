@@ -2,27 +2,29 @@
 
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::process::Command;
 use std::{fs, io, ptr, thread};
 
-use gpunap_store::{CHUNK, Error, Store, Writer};
+use gpunap_store::{CHUNK, Error, Saved, Store, Writer};
 use serde_json::json;
 
 use crate::common::*;
 
+fn large_file() -> fs::File {
+    file_of(&bytes(&(1..=100).collect::<Vec<_>>()))
+}
+
 /// Fails a snapshot in each way of writing, with no room for 100 chunks or 4 MiB of metadata.
-fn run_out_of_space(writer: &Writer) {
+fn run_out_of_space(writer: &Writer, file: &fs::File) {
     save(writer, &job([1, 2]));
     writer.set_job_record(&json!("old")).unwrap();
-    let (before, long, chunk) = (tree(writer.path()), json!("x".repeat(4 << 20)), bytes(&[1]));
-    let from_memory = || {
-        let mut pending = writer.begin()?;
-        pending.add_buffer(B, vec![tag(1); 100])?;
-        pending.write_from_memory(|_, _| &chunk[..CHUNK])
-    };
+    let (before, long) = (tree(writer.path()), json!("x".repeat(4 << 20)));
+    let with_file = || writer.begin()?.add_file("large", file).map(drop);
     for result in [
         finish(writer.begin().unwrap(), &job(1..=100)).map(drop),
-        from_memory(),
+        with_file(),
         writer.begin().unwrap().commit(long.clone()).map(drop),
         writer.set_job_record(&long),
     ] {
@@ -38,13 +40,14 @@ fn run_out_of_space(writer: &Writer) {
 #[test]
 fn a_limit_on_file_size_fails_the_snapshot_and_nothing_else() {
     if let Some(path) = child_store() {
+        let file = large_file();
         let limit = libc::rlimit { rlim_cur: 1 << 20, rlim_max: 1 << 20 };
         // SAFETY: ignoring a signal runs no code, and `limit` outlives the call.
         unsafe {
             libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
             assert_eq!(libc::setrlimit(libc::RLIMIT_FSIZE, &limit), 0);
         }
-        return run_out_of_space(&Store::open_for_writing(path).unwrap());
+        return run_out_of_space(&Store::open_for_writing(path).unwrap(), &file);
     }
     let folder = scratch();
     let output = child(folder.path()).output().unwrap();
@@ -78,7 +81,7 @@ fn on_mount(kind: &CStr, options: &CStr, test: impl FnOnce(&Path) + Send) {
 fn a_full_disk_fails_the_snapshot_and_can_be_pruned() {
     on_mount(c"tmpfs", c"size=2m", |folder| {
         let writer = Store::open_for_writing(folder.join("store")).unwrap();
-        run_out_of_space(&writer);
+        run_out_of_space(&writer, &large_file());
         fs::write(folder.join("filler"), vec![1; 2 << 20]).unwrap_err();
         drop(writer);
         let writer = Store::open_for_writing(folder.join("store")).unwrap();
@@ -119,5 +122,46 @@ fn a_read_only_store_is_read_and_verified() {
         assert_holds(&store, 1, &job([1]));
         assert_eq!(store.verify(None).unwrap().len(), 1);
         assert_error(Store::open_for_writing(folder), "Read-only file system");
+    });
+}
+
+#[test]
+#[ignore = "needs root and mkfs.xfs, to mount a file system with reflinks"]
+fn large_files_are_reflinked_where_that_can_be_done() {
+    on_mount(c"tmpfs", c"mode=700", |folder| {
+        let script = "truncate -s 320M image && mkfs.xfs -q -m reflink=1 image && mkdir xfs && mount -o loop image xfs";
+        assert!(Command::new("sh").args(["-c", script]).current_dir(folder).status().unwrap().success());
+        let create = |name| fs::File::create_new(folder.join("xfs").join(name)).unwrap();
+        let (writer, file, copy) =
+            (Store::open_for_writing(folder.join("xfs/store")).unwrap(), create("a"), create("b"));
+        let content = &bytes(&(0..40).collect::<Vec<_>>())[..40 * CHUNK - 5];
+        file.write_all_at(content, 0).unwrap();
+
+        let pending = writer.begin().unwrap();
+        for _ in 0..2 {
+            assert_eq!(
+                pending.add_file("a", &file).unwrap(),
+                Saved { size: content.len() as u64, written: 0, reflinked: true }
+            );
+        }
+        file.write_all_at(b"after the stall", 9).unwrap();
+        pending.commit(json!(null)).unwrap();
+        let pending = writer.begin().unwrap();
+        assert!(pending.carry_file("a").unwrap().unwrap().reflinked);
+        pending.commit(json!(null)).unwrap();
+        assert!(!writer.path().join("snapshots/1/reflink-0").exists());
+        assert_eq!((writer.prune(1).unwrap().removed, allocated_chunks(&writer)), (vec![1], 0));
+
+        let snapshot = writer.snapshot(2).unwrap();
+        snapshot.extract_file("a", &copy).unwrap();
+        assert!(content_of(&copy) == content && extracted(&snapshot, "a").unwrap() == content);
+        assert!(snapshot.file_matches("a", &copy).unwrap() && !snapshot.file_matches("a", &file).unwrap());
+        assert_eq!(writer.verify(None).unwrap(), []);
+        writer.check_private().unwrap();
+
+        flip(&writer.path().join("snapshots/2/reflink-0"), chunks(3), 0);
+        assert_error(snapshot.extract_file("a", &copy), "reflink-0 at byte 196608");
+        assert_eq!((content_of(&copy).len(), writer.verify(None).unwrap().len()), (0, 1));
+        assert_eq!(writer.begin().unwrap().carry_file("a").unwrap(), None);
     });
 }

@@ -50,10 +50,13 @@ pub fn exercise(store: &Store) -> bool {
     let mut whole = snapshot.verified_files_dir().map_err(expected).is_ok();
     let mut out = vec![0; 4 * CHUNK];
     for (key, _) in snapshot.buffers() {
-        let stored = (0..).zip(snapshot.tags(key).unwrap()).filter(|(_, tag)| **tag != gpunap_store::ZERO_TAG);
-        for batch in stored.map(|(chunk, _)| chunk).collect::<Vec<u32>>().chunks(4) {
-            whole &= snapshot.read_chunks(key, batch, &mut out[..batch.len() * CHUNK]).map_err(expected).is_ok();
+        let stored: Vec<_> = snapshot.index(key.process).buffers[&key.id].iter().filter_map(|chunk| chunk.at).collect();
+        for batch in stored.chunks(4) {
+            whole &= snapshot.read_extents(batch, &mut out[..batch.len() * CHUNK]).map_err(expected).is_ok();
         }
+    }
+    for (name, _) in snapshot.saved_files() {
+        whole &= snapshot.check_file(name).map_err(expected).is_ok();
     }
     whole &= snapshot.quick_check().unwrap().is_empty();
     assert_eq!(snapshot.verify(None).unwrap().is_empty(), whole);

@@ -8,4 +8,5 @@ mod forge;
 mod format;
 mod privacy;
 mod pruning;
+mod saved_files;
 mod writing;

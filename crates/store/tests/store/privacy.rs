@@ -87,6 +87,7 @@ fn another_owner_anywhere_is_refused() {
     for path in tree(&folder.path().canonicalize().unwrap()) {
         lchown(&path, Some(12345), None).unwrap();
         assert_error(writer.check_private(), &format!("{} belongs to user 12345", path.display()));
+        assert_error(writer.check_private(), "use a folder such as /var/tmp/NAME");
         lchown(&path, Some(0), None).unwrap();
     }
     writer.check_private().unwrap();

@@ -112,3 +112,13 @@ fn a_hard_linked_copy_of_a_pack_gets_no_holes() {
     assert_eq!(writer.prune(1).unwrap().removed, [1]);
     assert!(fs::read(folder.path().join("backup")).unwrap() == *bytes(&[1, 2]));
 }
+
+#[test]
+fn chosen_snapshots_are_spared_or_removed() {
+    let (_folder, writer) = new_store();
+    (1..=5).for_each(|content| _ = save(&writer, &job([9, content])));
+    assert_eq!(writer.prune_except(2, &[2]).unwrap().removed, [1, 3]);
+    assert_eq!(writer.remove(&[4, 77]).unwrap().removed, [4]);
+    [2, 5].into_iter().for_each(|id| assert_holds(&writer, id.into(), &job([9, id])));
+    assert_eq!(allocated_chunks(&writer), 3);
+}

@@ -5,7 +5,8 @@ use std::process::Command;
 use std::time::SystemTime;
 use std::{fs, thread};
 
-use gpunap_store::{BATCH, Base, CHUNK, Error, PageBuffer, Sizes, Store, UNKNOWN_TAG, ZERO_TAG};
+use gpunap_chunk::{ChunkIndex, ChunkRef, ChunkSource, Extent, Fingerprint};
+use gpunap_store::{BATCH, Base, Buffers, CHUNK, Error, PageBuffer, Pending, Sizes, Store};
 use serde_json::json;
 
 use crate::common::*;
@@ -15,21 +16,38 @@ fn large_job() -> Job {
     Job::from([(A, (0..900).map(|n| if n % 50 < 3 { 0 } else { n }).collect()), (B, vec![7, 0, 9])])
 }
 
-#[test]
-fn chunks_from_memory_come_back() {
-    let ((_folder, writer), job) = (new_store(), large_job());
-    let memory = [bytes(&job[&A]), bytes(&job[&B])];
-    let before = SystemTime::now();
-    let mut pending = writer.begin().unwrap();
-    for (key, contents) in &job {
-        pending.add_buffer(*key, contents.iter().copied().map(tag).collect()).unwrap();
+/// [`Contents`] up to 899, in page-aligned memory.
+struct Mapped(PageBuffer);
+
+impl ChunkSource for Mapped {
+    fn read(&self, _: &[Extent], _: &mut [u8]) -> gpunap_chunk::Result<()> {
+        Err(gpunap_chunk::Error::Failed("the source has failed".into()))
     }
-    // The two ways of writing can be mixed.
-    pending.write_chunks(A, &[10], &bytes(&[10])).unwrap();
-    pending.write_from_memory(|key, chunk| &memory[usize::from(key == B)][chunk as usize * CHUNK..][..CHUNK]).unwrap();
+
+    fn mapped(&self, at: Extent) -> Option<&[u8]> {
+        self.0.get(at.offset as usize..at.end() as usize)
+    }
+}
+
+fn write_index(pending: &Pending, index: &ChunkIndex, source: &dyn ChunkSource) -> gpunap_store::Result<()> {
+    pending.write_buffers(&[Buffers { process: A.process, index, source }])
+}
+
+#[test]
+fn chunks_from_several_sources_come_back() {
+    let ((_folder, writer), job) = (new_store(), large_job());
+    let (memory, before) = (Mapped(bytes(&(0..900).collect::<Vec<_>>())), SystemTime::now());
+    let pending = writer.begin().unwrap();
+    let mapped = Buffers { process: A.process, index: &index(A.id, &job[&A]), source: &memory };
+    pending
+        .write_buffers(&[mapped, Buffers { process: B.process, index: &index(B.id, &job[&B]), source: &Contents }])
+        .unwrap();
     let committed = finish(pending, &Job::new()).unwrap();
     assert_eq!((committed.id, committed.base), (1, None));
-    assert_eq!(committed.sizes, Sizes { written: chunks(848), reused: 0, zero: chunks(55), files: 6 });
+    assert_eq!(
+        committed.sizes,
+        Sizes { written: chunks(848), reused: 0, zero: chunks(55), files: 6, ..Sizes::default() }
+    );
     assert_eq!(fs::read_dir(writer.path().join("packs")).unwrap().count(), 16);
 
     let store = Store::open(writer.path()).unwrap();
@@ -41,34 +59,37 @@ fn chunks_from_memory_come_back() {
 }
 
 #[test]
-fn threads_write_and_read_in_any_order_and_alignment() {
-    let ((_folder, writer), contents) = (new_store(), large_job()[&A].clone());
-    let of = |batch: &[u32]| bytes(&batch.iter().map(|&chunk| contents[chunk as usize]).collect::<Vec<_>>());
-    let mut pending = writer.begin().unwrap();
-    let mut needed = pending.add_buffer(A, contents.iter().copied().map(tag).collect()).unwrap();
-    let mut random = Random(1);
-    (0..100).for_each(|_| needed.swap(random.below(800), random.below(800)));
-    // Odd threads use memory that direct I/O cannot take.
-    let in_threads = |work: &(dyn Fn(&[u32], &mut [u8]) + Sync)| {
-        thread::scope(|scope| {
-            for (number, share) in needed.chunks(111).rev().enumerate() {
-                scope.spawn(move || {
-                    let mut memory = PageBuffer::new(BATCH * CHUNK + 1);
-                    share.chunks(BATCH).for_each(|batch| work(batch, &mut memory[number % 2..][..batch.len() * CHUNK]));
-                });
-            }
-        });
-    };
-    in_threads(&|batch, memory| {
-        memory.copy_from_slice(&of(batch));
-        pending.write_chunks(A, batch, memory).unwrap();
+fn threads_read_in_any_order_and_alignment() {
+    let (_folder, writer) = new_store();
+    save(&writer, &job(1..=400));
+    let (snapshot, mut random) = (writer.snapshot(1).unwrap(), Random(1));
+    let mut all: Vec<(u32, Extent)> = (1..).zip(snapshot.index(A.process).extents()).collect();
+    (0..50).for_each(|_| all.swap(random.below(400), random.below(400)));
+    thread::scope(|scope| {
+        for (number, share) in all.chunks(111).enumerate() {
+            let snapshot = &snapshot;
+            scope.spawn(move || {
+                let mut memory = PageBuffer::new(BATCH * CHUNK + 1);
+                for batch in share.chunks(BATCH) {
+                    let (contents, at): (Vec<_>, Vec<_>) = batch.iter().copied().unzip();
+                    // Odd threads use memory that direct I/O cannot take.
+                    let out = &mut memory[number % 2..][..batch.len() * CHUNK];
+                    snapshot.read(&at, out).unwrap();
+                    assert!(*out == *bytes(&contents));
+                }
+            });
+        }
     });
+}
+
+#[test]
+fn one_snapshot_can_be_the_source_of_another() {
+    let ((_first, from), (_second, to), job) = (new_store(), new_store(), job([1, 0, 2]));
+    save(&from, &job);
+    let (snapshot, pending) = (from.snapshot(1).unwrap(), to.begin().unwrap());
+    write_index(&pending, snapshot.index(A.process), &snapshot).unwrap();
     finish(pending, &Job::new()).unwrap();
-    let snapshot = writer.snapshot(1).unwrap();
-    in_threads(&|batch, memory| {
-        snapshot.read_chunks(A, batch, memory).unwrap();
-        assert!(*memory == *of(batch));
-    });
+    assert_holds(&to, 1, &job);
 }
 
 #[test]
@@ -90,16 +111,16 @@ fn only_changed_chunks_are_written_again() {
 }
 
 #[test]
-fn an_unknown_tag_never_matches() {
+fn an_unknown_fingerprint_never_matches() {
     let (_folder, writer) = new_store();
     for content in [1, 2] {
-        let mut pending = writer.begin().unwrap();
-        assert_eq!(pending.add_buffer(A, vec![ZERO_TAG, UNKNOWN_TAG]).unwrap(), [1]);
-        pending.write_chunks(A, &[1], &bytes(&[content])).unwrap();
+        let (pending, chunk) = (
+            writer.begin().unwrap(),
+            ChunkRef { fingerprint: Fingerprint::UNKNOWN, at: Some(Extent::raw(0, content)) },
+        );
+        write_index(&pending, &ChunkIndex { buffers: [(A.id, vec![chunk])].into() }, &Contents).unwrap();
         let id = pending.commit(json!(null)).unwrap().id;
-        let mut out = vec![0; CHUNK];
-        writer.snapshot(id).unwrap().read_chunks(A, [1], &mut out).unwrap();
-        assert!(out == *bytes(&[content]));
+        assert!(*read(&writer.snapshot(id).unwrap(), A, &[0]).unwrap() == *bytes(&[content]));
     }
 }
 
@@ -142,16 +163,16 @@ fn a_snapshot_that_is_dropped_or_refused_leaves_nothing() {
     let (before, outside) = (tree(writer.path()), folder.path().join("outside"));
     fs::write(&outside, "x").unwrap();
     let started = || {
-        let mut pending = writer.begin().unwrap();
-        stream(&mut pending, A, &[5, 6]).unwrap();
+        let pending = writer.begin().unwrap();
+        write(&pending, A, &[5, 6]).unwrap();
         pending
     };
     drop(started());
     assert_eq!(tree(writer.path()), before);
 
-    let mut pending = started();
-    pending.add_buffer(B, vec![tag(1)]).unwrap();
-    assert_error(pending.commit(json!(null)), "chunk 0 of buffer 18446744073709551615 of process 3 was not written");
+    let pending = started();
+    assert_error(write_index(&pending, &index(2, &[1]), &Mapped(bytes(&[]))), "the source has failed");
+    assert_error(pending.commit(json!(null)), "not every chunk was written");
     let pending = started();
     symlink(&outside, pending.files_dir().join("link")).unwrap();
     assert_error(pending.commit(json!(null)), "neither a regular file nor a folder");
@@ -170,26 +191,20 @@ fn a_snapshot_that_is_dropped_or_refused_leaves_nothing() {
 fn misuse_is_named() {
     let (_folder, writer) = new_store();
     save(&writer, &job([1]));
-    let mut pending = writer.begin().unwrap();
+    let pending = writer.begin().unwrap();
     assert_error(writer.begin(), "already under way");
     assert_error(writer.prune(1), "already under way");
-    assert_eq!(pending.add_buffer(A, vec![tag(1), ZERO_TAG, tag(2)]).unwrap(), [2]);
-    assert_error(pending.add_buffer(A, vec![]), "added twice");
-    assert_error(pending.write_chunks(B, &[0], &bytes(&[1])), "has not been added");
-    for chunk in [0, 1, 3] {
-        assert_error(pending.write_chunks(A, &[chunk], &bytes(&[1])), "does not need chunk");
-    }
-    assert_error(pending.write_chunks(A, &[2], &[0; 5]), "from 5 bytes");
-    assert_error(pending.write_from_memory(|_, _| &[0; 5]), "has 5 bytes");
-    pending.write_chunks(A, &[2], &bytes(&[2])).unwrap();
-    assert_error(pending.write_chunks(A, &[2], &bytes(&[3])), "given twice");
+    write(&pending, A, &[1, 0, 2]).unwrap();
+    assert_error(write(&pending, A, &[]), "added twice");
+    let lost = ChunkIndex { buffers: [(2, vec![ChunkRef { fingerprint: fingerprint(1), at: None }])].into() };
+    assert_error(write_index(&pending, &lost, &Contents), "buffer 2 of process 0 is incomplete");
     finish(pending, &Job::new()).unwrap();
     assert_holds(&writer, 2, &job([1, 0, 2]));
 
     let snapshot = writer.snapshot(2).unwrap();
-    assert_error(snapshot.read_chunks(B, 0..1, &mut [0; CHUNK]), "has no buffer");
-    assert_error(snapshot.read_chunks(A, 0..u32::MAX, &mut [0; CHUNK]), "has no chunk 3");
-    assert_error(snapshot.read_chunks(A, 0..2, &mut [0; CHUNK]), "2 chunks into 65536 bytes");
+    assert_error(snapshot.read_extents(&[Extent::raw(9, 0)], &mut [0; CHUNK]), "cannot read these");
+    assert_error(snapshot.read_extents(&[Extent::raw(0, 0); 2], &mut [0; CHUNK]), "2 chunks into 65536 bytes");
+    assert_error(writer.remove(&[1, 2]), "at least one");
     assert_error(writer.prune(0), "at least one");
 }
 
@@ -197,8 +212,8 @@ fn misuse_is_named() {
 fn there_is_one_writer_and_programs_that_it_starts_inherit_nothing() {
     let (_folder, writer) = new_store();
     let path = writer.path().to_owned();
-    let mut pending = writer.begin().unwrap();
-    stream(&mut pending, A, &[1]).unwrap();
+    let pending = writer.begin().unwrap();
+    write(&pending, A, &[1]).unwrap();
     let open = String::from_utf8(Command::new("ls").args(["-l", "/proc/self/fd/"]).output().unwrap().stdout).unwrap();
     assert!(open.contains("/proc/") && !open.contains(path.to_str().unwrap()), "{open}");
     drop(writer);
@@ -230,4 +245,15 @@ fn the_job_record_is_replaced() {
         writer.set_job_record(&record).unwrap();
         assert_eq!(Store::open(writer.path()).unwrap().job_record().unwrap(), Some(record));
     }
+}
+
+#[test]
+fn there_is_one_supervisor_beside_the_writer() {
+    let (_folder, writer) = new_store();
+    let lock = Store::lock_for_supervisor(writer.path()).unwrap().unwrap();
+    assert!(Store::lock_for_supervisor(writer.path()).unwrap().is_none());
+    // NFS honours no lock on a folder.
+    assert!(writer.path().join("supervisor.lock").is_file());
+    drop(lock);
+    assert!(Store::lock_for_supervisor(writer.path()).unwrap().is_some());
 }
