@@ -17,7 +17,7 @@ typedef struct { int type, handle_types; Location location; void *windows; unsig
 typedef struct { Location location; int flags; } Access;
 typedef struct { unsigned char bytes[64]; } IpcHandle;
 
-int cuInit(unsigned), cuDeviceGetCount(int *);
+int cuInit(unsigned), cuGetExportTable(const void **, const void *), cuDeviceGetCount(int *);
 int cuGetProcAddress(const char *, void **, int, uint64_t), cuGetProcAddress_v2(const char *, void **, int, uint64_t, int *);
 int cuDevicePrimaryCtxRetain(Handle *, int), cuDevicePrimaryCtxRelease_v2(int), cuDevicePrimaryCtxReset_v2(int);
 int cuDevicePrimaryCtxGetState(int, unsigned *, int *);
@@ -112,6 +112,13 @@ static inline Handle load_increment(void) {
 
 static inline int increment(Handle kernel, Address words, Handle stream) {
     return cuLaunchKernel(kernel, 1, 1, 1, WORDS, 1, 1, 0, stream, (void *[]){&words}, NULL);
+}
+
+/* On the simulated driver, the entry point with this symbol as a private table has it: no preload sees its calls. */
+static inline void *past_the_gate(const char *symbol) {
+    const struct { size_t size; void *(*find)(const char *); } *table;
+    MUST(cuGetExportTable((const void **)&table, "gpunap-sim-table"));
+    return table->find(symbol);
 }
 
 /* The name of the loaded file that holds `address`, without its folder. */

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod context;
 mod device;
+mod device_map;
 mod error;
 mod library;
 mod memory;
@@ -14,6 +15,7 @@ mod vmm;
 pub use checkpoint::{MIN_DRIVER, Process, ProcessState};
 pub use context::{Context, Created, Current, Primary};
 pub use device::{Device, Uuid, attribute, init, version};
+pub use device_map::{complete_device_map, host_gpus};
 pub use error::{Error, Result, code};
 pub use library::{SONAME, is_simulated, load, set_resolver};
 pub use memory::{DeviceBuffer, Flag, Pinned};

@@ -140,6 +140,8 @@ calls! {
     cuMemExportToShareableHandle(out: *mut c_void, handle: u64, kind: u32, flags: u64);
     cuMemImportFromShareableHandle(handle: *mut u64, shared: usize, kind: u32);
 
+    gpunap_simulated_gpu(uuid: *mut [u8; 16], number: u32);
+
     cuCheckpointProcessLock(pid: i32, args: *const [u64; 8]);
     cuCheckpointProcessCheckpoint(pid: i32, args: *const [u64; 8]);
     cuCheckpointProcessRestore(pid: i32, args: *const [u64; 8]);

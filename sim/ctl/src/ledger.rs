@@ -46,7 +46,7 @@ impl Usage {
 pub struct User {
     /// The process, as numbered in its own pid namespace.
     pub pid: u32,
-    /// The device's ordinal.
+    /// The device's number on the host, whichever of them the process sees.
     pub device: usize,
     /// Device memory that the process holds, shared memory and contexts included.
     pub bytes: u64,

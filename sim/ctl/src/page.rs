@@ -44,6 +44,9 @@ pub struct Page {
     result: AtomicI32,
     /// Injected faults.
     pub rules: Rules,
+    argument_high: AtomicU32,
+    /// How often the driver has restored the process.
+    pub restores: AtomicU32,
 }
 
 impl Page {
@@ -79,14 +82,15 @@ impl Page {
     }
 
     /// Answers each [`Remote::request`] with `handle(action, argument)`.
-    pub fn serve(&self, handle: impl Fn(u32, u32) -> i32) -> ! {
+    pub fn serve(&self, handle: impl Fn(u32, u64) -> i32) -> ! {
         loop {
             let posted = self.posted.load(SeqCst);
             if posted == self.answered.load(SeqCst) {
                 futex_wait(&self.posted, posted, Duration::from_secs(1));
                 continue;
             }
-            self.result.store(handle(self.action.load(SeqCst), self.argument.load(SeqCst)), SeqCst);
+            let argument = u64::from(self.argument_high.load(SeqCst)) << 32 | u64::from(self.argument.load(SeqCst));
+            self.result.store(handle(self.action.load(SeqCst), argument), SeqCst);
             self.answered.store(posted, SeqCst);
             futex_wake(&self.answered);
         }
@@ -119,10 +123,15 @@ impl Remote {
     /// gone or has made no call to the simulated driver.
     pub fn open(pid: u32) -> io::Result<Self> {
         let owner = format!("pos:\t{OWNER_OFFSET}\n");
-        for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
+        // A main thread that has exited shows no descriptors.
+        let tasks = fs::read_dir(format!("/proc/{pid}/task"))?.flatten().map(|task| task.path());
+        let has_files = |task: &PathBuf| fs::read_dir(task.join("fd")).map_or(true, |mut open| open.next().is_some());
+        let process = PathBuf::from(format!("/proc/{pid}"));
+        let task = std::iter::once(process.clone()).chain(tasks).find(has_files).unwrap_or(process);
+        for entry in fs::read_dir(task.join("fd"))? {
             let entry = entry?;
             let link = entry.path();
-            let info = || fs::read_to_string(format!("/proc/{pid}/fdinfo/{}", entry.file_name().display()));
+            let info = || fs::read_to_string(task.join("fdinfo").join(entry.file_name()));
             if is_page(&link) && info().is_ok_and(|info| info.starts_with(&owner)) {
                 let page = map(&OpenOptions::new().read(true).write(true).open(&link)?)?;
                 return Ok(Self { page, link });
@@ -132,13 +141,14 @@ impl Remote {
     }
 
     /// Has the process's restore thread carry out a request, and returns its answer.
-    pub fn request(&self, action: u32, argument: u32) -> io::Result<i32> {
+    pub fn request(&self, action: u32, argument: u64) -> io::Result<i32> {
         let turn = File::open(&self.link)?;
         crate::ledger::lock_exclusive(&turn)?;
         // The previous caller may have died before its answer came.
         let result = self.await_answer().and_then(|_| {
             self.action.store(action, SeqCst);
-            self.argument.store(argument, SeqCst);
+            self.argument.store(argument as u32, SeqCst);
+            self.argument_high.store((argument >> 32) as u32, SeqCst);
             self.posted.fetch_add(1, SeqCst);
             futex_wake(&self.posted);
             self.await_answer()
@@ -184,6 +194,11 @@ impl Drop for Remote {
 /// The checkpoint state of a process on the simulated driver.
 pub fn state(pid: u32) -> io::Result<State> {
     Ok(Remote::open(pid)?.state())
+}
+
+/// How often the simulated driver has restored a process, the times before a snapshot of it included.
+pub fn restores(pid: u32) -> io::Result<u32> {
+    Ok(Remote::open(pid)?.restores.load(SeqCst))
 }
 
 /// Sleeps while `word` is `expected`, for at most `limit`. May return early.

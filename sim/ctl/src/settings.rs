@@ -11,6 +11,8 @@ pub struct Machine {
     pub devices: usize,
     /// The bytes of each.
     pub memory: u64,
+    /// What the sizes and addresses of VMM memory are multiples of.
+    pub granule: u64,
     /// As from `cuDriverGetVersion`.
     pub version: i32,
     /// Whether a device takes one process only.
@@ -31,6 +33,9 @@ impl Machine {
         Ok(Self {
             devices: read("GPUNAP_SIM_DEVICES", 1, &devices, |&count| count <= MAX_DEVICES)?,
             memory: read("GPUNAP_SIM_MEMORY", 4 << 30, "a number of bytes, without a unit", |_| true)?,
+            granule: read("GPUNAP_SIM_GRANULE", 2 << 20, "a power of two from 65536 to 2097152", |bytes: &u64| {
+                bytes.is_power_of_two() && (64 << 10..=2 << 20).contains(bytes)
+            })?,
             version: read("GPUNAP_SIM_DRIVER_VERSION", 13000, "a CUDA version such as 13000", |_| true)?,
             exclusive: choice("GPUNAP_SIM_EXCLUSIVE", &["0", "1"])? == "1",
             fresh_is_zero: choice("GPUNAP_SIM_FRESH", &["garbage", "zero"])? == "zero",

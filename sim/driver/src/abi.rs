@@ -66,6 +66,11 @@ impl<T> In<T> {
         self.0.is_null()
     }
 
+    /// The argument itself, where another argument says that it is no pointer.
+    pub fn number(&self) -> usize {
+        self.0 as usize
+    }
+
     pub fn get(&self) -> Result<T> {
         self.at(0)
     }

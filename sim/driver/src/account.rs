@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use gpunap_simctl::ledger::{Ledger, MAX_DEVICES, Usage, process_name};
 
+use crate::devices::on_host;
 use crate::error::{DEVICE_UNAVAILABLE, OUT_OF_MEMORY, Result, ensure};
 use crate::process::Held;
 use crate::settings::settings;
@@ -33,7 +34,7 @@ impl Account {
         change(&mut self.usage[device]);
         if let Some((file, _)) = &self.entry {
             // The record exists already, so overwriting it needs no space.
-            let _ = self.usage[device].write(file, device);
+            let _ = self.usage[device].write(file, on_host(device));
         }
     }
 
@@ -42,7 +43,7 @@ impl Account {
         ledger.census()?;
         let name = process_name(std::process::id(), unique());
         let file = Held::new(ledger.create(&name)?)?;
-        self.usage.iter().enumerate().try_for_each(|(device, usage)| usage.write(&file, device))?;
+        self.usage.iter().enumerate().try_for_each(|(device, usage)| usage.write(&file, on_host(device)))?;
         self.entry = Some((file, name));
         Ok(())
     }
@@ -59,7 +60,7 @@ fn with_books<T>(run: impl FnOnce(&mut Account, &Ledger) -> Result<T>) -> Result
 }
 
 fn book(ledger: &Ledger, device: usize, bytes: u64, contexts: u64) -> Result {
-    let settings = settings()?;
+    let (settings, device) = (settings()?, on_host(device));
     if settings.exclusive && contexts > 0 {
         let taken = ledger.census()?.users.iter().any(|user| user.device == device && user.contexts > 0);
         ensure(!taken, DEVICE_UNAVAILABLE)?;
@@ -121,7 +122,15 @@ pub fn let_go(file: Held, name: &str) {
 
 /// The bytes of a device that nobody uses.
 pub fn free_bytes(device: usize) -> Result<u64> {
-    with_books(|_, ledger| Ok(settings()?.memory.saturating_sub(ledger.census()?.used[device])))
+    with_books(|_, ledger| Ok(settings()?.memory.saturating_sub(ledger.census()?.used[on_host(device)])))
+}
+
+/// Whether another process has a context on a device.
+pub fn has_neighbour(device: usize) -> Result<bool> {
+    with_books(|_, ledger| {
+        let users = ledger.census()?.users;
+        Ok(users.iter().filter(|user| user.device == on_host(device) && user.contexts > 0).count() > 1)
+    })
 }
 
 /// Leaves the books, but remembers what this process had. Returns how much that is.

@@ -8,19 +8,21 @@ use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::time::Duration;
 
 use gpunap_simctl::ledger::{memory_name, parse_memory_name};
 
-use crate::account;
 use crate::error::{INVALID_VALUE, OUT_OF_MEMORY, Result, ensure, valid};
 use crate::process::Held;
 use crate::settings::settings;
 use crate::table::{lock, serial};
+use crate::{account, devices};
 
-/// The granularity of device memory.
+/// The size of the pages of `cuMemAlloc`.
 pub const GRANULE: u64 = 2 << 20;
+/// The usage flag of memory that the decompression engine can work on.
+pub const DECOMPRESSION: u16 = 2;
 /// Garbage is written in pieces of this size, on first use, so that memory that only fills the device costs nothing.
 const PIECE: usize = 64 << 10;
 /// The count of pins while the block changes its backing.
@@ -106,6 +108,8 @@ pub struct Block {
     pins: AtomicUsize,
     shared: Mutex<Option<(Held, String)>>,
     was_shared: AtomicBool,
+    /// The RDMA and usage flags that it was created with. They travel in its name.
+    abilities: OnceLock<(u8, u16)>,
 }
 
 static IMPORTED: AtomicU64 = AtomicU64::new(0);
@@ -135,6 +139,7 @@ impl Block {
             pieces: (0..pieces).map(|_| Once::new()).collect(),
             pins: AtomicUsize::new(0),
             was_shared: AtomicBool::new(shared.is_some()),
+            abilities: OnceLock::new(),
             shared: Mutex::new(shared),
         })
     }
@@ -146,7 +151,7 @@ impl Block {
         valid(copy >= 0)?;
         // SAFETY: the descriptor is new and has no other owner.
         let file = Held::new(unsafe { File::from_raw_fd(copy) })?;
-        let path = std::fs::read_link(format!("/proc/self/fd/{copy}"))?;
+        let path = std::fs::read_link(format!("/proc/thread-self/fd/{copy}"))?;
         Self::adopt(file, path.file_name().and_then(|name| name.to_str()).ok_or(INVALID_VALUE)?)
     }
 
@@ -158,11 +163,25 @@ impl Block {
 
     fn adopt(file: Held, name: &str) -> Result<Arc<Self>> {
         let (device, len) = parse_memory_name(name).ok_or(INVALID_VALUE)?;
-        valid(device < settings()?.devices && file.metadata()?.len() == len)?;
+        let device = devices::from_host(device)?;
+        valid(file.metadata()?.len() == len)?;
         let memory = Mapping::inaccessible(0, len)?;
         memory.replace_with_file(&file)?;
         account::hold(device, len)?;
-        Ok(Self::build(device, memory, 0, Some((file, name.to_owned()))))
+        let block = Self::build(device, memory, 0, Some((file, name.to_owned())));
+        if let Some((rdma, usage)) = name.split_once('+').and_then(|(_, flags)| flags.split_once('+')) {
+            block.set_abilities(rdma.parse().unwrap_or(0), usage.parse().unwrap_or(0));
+        }
+        Ok(block)
+    }
+
+    pub fn set_abilities(&self, rdma: u8, usage: u16) {
+        let _ = self.abilities.set((rdma, usage));
+    }
+
+    /// Its RDMA and usage flags. Memory from `cuMemAlloc` can do RDMA and [`DECOMPRESSION`].
+    pub fn abilities(&self) -> (u8, u16) {
+        self.abilities.get().copied().unwrap_or((1, DECOMPRESSION))
     }
 
     /// Makes the memory reachable from other processes, and returns its name.
@@ -174,7 +193,9 @@ impl Block {
         while self.pins.compare_exchange(0, MOVING, SeqCst, SeqCst).is_err() {
             std::thread::sleep(Duration::from_micros(50));
         }
-        let name = memory_name(self.device, self.len, account::unique());
+        let name = memory_name(devices::on_host(self.device), self.len, account::unique());
+        let (rdma, usage) = self.abilities();
+        let name = format!("{name}+{rdma}+{usage}");
         let file = account::hand_over(self.device, self.len, &name, |file| {
             // SAFETY: the whole block is mapped, and nothing writes to it while it is moving.
             let bytes = unsafe { std::slice::from_raw_parts(self.bytes(0, self.len), self.len as usize) };
@@ -191,6 +212,11 @@ impl Block {
     pub fn is_named(&self, wanted: &str) -> bool {
         // The flag keeps us from waiting for a block that is on its way to a file.
         self.was_shared.load(SeqCst) && lock(&self.shared).as_ref().is_some_and(|(_, name)| name == wanted)
+    }
+
+    /// Whether other processes can reach it.
+    pub fn is_shared(&self) -> bool {
+        self.was_shared.load(SeqCst)
     }
 
     /// A new descriptor that keeps the memory alive.
@@ -249,6 +275,23 @@ impl Drop for Block {
             }
             None => account::adjust(self.device, |usage| usage.private -= self.len),
         }
+    }
+}
+
+/// The name from [`Block::share`], padded with NULs, as it lies in the handles that processes pass each other.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Name([u8; 56]);
+
+impl Name {
+    pub fn of(block: &Block) -> Result<Self> {
+        let mut name = [0; 56];
+        name.iter_mut().zip(block.share()?.bytes()).for_each(|(slot, byte)| *slot = byte);
+        Ok(Self(name))
+    }
+
+    pub fn text(&self) -> Result<&str> {
+        Ok(str::from_utf8(&self.0).map_err(|_| INVALID_VALUE)?.trim_end_matches('\0'))
     }
 }
 

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use gpunap_simctl::State;
 use gpunap_simctl::page::{Page, futex_wait, futex_wake};
 
+use crate::devices::Moves;
 use crate::error::{ILLEGAL_STATE, INVALID_VALUE, NOT_READY, NOT_SUPPORTED, Result, ensure, to_code};
 use crate::space::{Kind, space};
-use crate::{account, block, stream, table};
+use crate::{account, block, context, multicast, stream, table};
 
 /// The name of the thread that acts for other processes.
 pub const RESTORE_THREAD: &str = "cuda-sim";
@@ -57,7 +58,7 @@ fn open_gate() {
 pub fn start_restore_thread(page: &'static Page) -> Result {
     let serve = move || {
         page.serving.store(true, SeqCst);
-        page.serve(|action, timeout| to_code(act(page, action, timeout)))
+        page.serve(|action, argument| to_code(act(page, action, argument)))
     };
     // The thread inherits a full mask, so that it never takes a signal that the application expects elsewhere.
     // SAFETY: zeroes are a valid `sigset_t`, and the caller's mask is put back.
@@ -75,15 +76,15 @@ pub fn start_restore_thread(page: &'static Page) -> Result {
     Ok(())
 }
 
-/// Takes one step in this process. `timeout_ms` is for [`LOCK`], and 0 means none.
-pub fn act(page: &Page, action: u32, timeout_ms: u32) -> Result {
+/// Takes one step in this process. `argument` is the timeout of [`LOCK`] in ms or 0, and the [`Moves`] of [`RESTORE`].
+pub fn act(page: &Page, action: u32, argument: u64) -> Result {
     static STEP: Mutex<()> = Mutex::new(());
     let _step = table::lock(&STEP);
     let from = |state| ensure(page.state() == state, ILLEGAL_STATE);
     match action {
         LOCK => {
             from(State::Running)?;
-            let deadline = (timeout_ms > 0).then(|| Instant::now() + Duration::from_millis(timeout_ms.into()));
+            let deadline = (argument > 0).then(|| Instant::now() + Duration::from_millis(argument));
             lock(deadline).inspect_err(|_| open_gate())?;
             page.set_state(State::Locked);
         }
@@ -94,8 +95,11 @@ pub fn act(page: &Page, action: u32, timeout_ms: u32) -> Result {
         }
         RESTORE => {
             from(State::Checkpointed)?;
+            Moves(argument).apply();
             account::rejoin().inspect_err(|_| page.set_state(State::Failed))?;
             *table::lock(&STAGING) = None;
+            context::lose_preemption();
+            page.restores.fetch_add(1, SeqCst);
             page.set_state(State::Locked);
         }
         UNLOCK => {
@@ -130,7 +134,7 @@ fn lock(deadline: Option<Instant>) -> Result {
 fn checkpoint() -> Result {
     let space = space();
     let managed = space.regions().any(|region| matches!(region.kind, Kind::Managed(_)));
-    ensure(!managed && !block::any_imported(), NOT_SUPPORTED)?;
+    ensure(!managed && !block::any_imported() && !multicast::any(), NOT_SUPPORTED)?;
     let allocations = space.allocations.values().map(|allocation| &allocation.block);
     space
         .regions()

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::sync::{Arc, Mutex};
 
 use crate::account::{self, CONTEXT_BYTES};
@@ -22,10 +22,14 @@ pub struct Context {
     pub limits: Mutex<[u64; 7]>,
     /// The ids of the contexts whose memory its kernels may touch.
     pub peers: Mutex<BTreeSet<u64>>,
+    /// Whether a kernel of it can be interrupted for another process's work. A restore ends that.
+    pub is_preemptible: AtomicBool,
     sticky: AtomicI32,
 }
 
 static CONTEXTS: Table<Context> = Table::new();
+/// Each green context's primary one. A green context owns nothing but streams, so elsewhere it stands for that.
+pub static GREEN: Table<Context> = Table::new();
 
 impl Context {
     pub fn create(handle: Handle, device: usize, flags: u32) -> Result {
@@ -37,6 +41,7 @@ impl Context {
             flags: flags.into(),
             limits: Mutex::new([1024, 8_650_752, 8 << 20, 2, 2048, 64, 0]),
             peers: Mutex::default(),
+            is_preemptible: true.into(),
             sticky: AtomicI32::new(0),
         };
         CONTEXTS.insert(handle, Arc::new(context));
@@ -45,7 +50,7 @@ impl Context {
 
     pub fn get(handle: Handle) -> Result<Arc<Self>> {
         ensure(handle != 0, INVALID_CONTEXT)?;
-        CONTEXTS.get(handle).map_err(|_| CONTEXT_IS_DESTROYED)
+        CONTEXTS.get(handle).or_else(|_| GREEN.get(handle)).map_err(|_| CONTEXT_IS_DESTROYED)
     }
 
     /// The calling thread's context, even if it has faulted.
@@ -79,7 +84,13 @@ impl Context {
 
     /// Waits for all its work.
     pub fn synchronize(&self) -> Result {
-        stream::drain(|stream| stream.context.id == self.id, None)?;
+        self.synchronize_part(0)
+    }
+
+    /// The same for one of its green contexts, unless that is null.
+    pub fn synchronize_part(&self, green: Handle) -> Result {
+        stream::fences(self.id, green).iter().try_for_each(stream::Point::wait)?;
+        stream::drain(|stream| stream.is_within(self.id, green), None)?;
         self.health()
     }
 
@@ -90,6 +101,7 @@ impl Context {
             return;
         }
         self.fault(CONTEXT_IS_DESTROYED);
+        GREEN.retain(|primary| primary.id != self.id);
         stream::forget_context(self.id);
         module::forget_context(self.id);
         space().remove_owned_by(self.handle);
@@ -98,6 +110,16 @@ impl Context {
             usage.contexts -= 1;
         });
     }
+}
+
+/// `handle` if it is that of a green context, and null otherwise.
+pub fn green(handle: Handle) -> Handle {
+    GREEN.get(handle).map_or(0, |_| handle)
+}
+
+/// What a restore does to the contexts that exist.
+pub fn lose_preemption() {
+    CONTEXTS.filter(|_| true).iter().for_each(|context| context.is_preemptible.store(false, SeqCst));
 }
 
 const DEPTH: usize = 256;

@@ -149,6 +149,7 @@ impl Launch {
 
 impl ptx::Memory for &Memory<'_> {
     fn read(&mut self, address: u64, bytes: &mut [u8]) -> std::result::Result<(), ptx::Fault> {
+        self.note_read(address).map_err(|_| ptx::Fault)?;
         let source = self.resolve(address, bytes.len(), false).ok_or(ptx::Fault)?;
         // SAFETY: `resolve` vouches for this many bytes, which are not the interpreter's own.
         unsafe { source.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };

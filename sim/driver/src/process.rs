@@ -12,11 +12,10 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 
 use gpunap_simctl::page::Page;
 
-use crate::checkpoint;
-use crate::error::{Error, NO_DEVICE, NOT_INITIALIZED, NOT_PERMITTED, OPERATING_SYSTEM, Result, UNKNOWN};
+use crate::error::{Error, NOT_INITIALIZED, NOT_PERMITTED, OPERATING_SYSTEM, Result, UNKNOWN};
 use crate::error::{ensure, to_code};
-use crate::settings::settings;
 use crate::table::{lock, serial};
+use crate::{checkpoint, devices};
 
 /// What an entry point needs before it runs.
 #[derive(Clone, Copy, PartialEq)]
@@ -105,10 +104,10 @@ pub fn page() -> Result<&'static Page> {
 /// `cuInit`.
 pub fn initialise() -> Result {
     ensure(!FORKED.load(SeqCst), NOT_INITIALIZED)?;
-    ensure(settings()?.devices > 0, NO_DEVICE)?;
     let page = page()?;
     let _setup = lock(&SETUP);
     if !INITIALISED.load(SeqCst) {
+        devices::choose()?;
         checkpoint::start_restore_thread(page)?;
         INITIALISED.store(true, SeqCst);
     }

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use gpunap_simctl::Machine;
 
-use crate::error::{INVALID_DEVICE, INVALID_VALUE, Result};
+use crate::error::{INVALID_VALUE, Result};
 
 pub struct Settings {
     pub dir: PathBuf,
@@ -26,18 +26,6 @@ impl Deref for Settings {
 pub fn settings() -> Result<&'static Settings> {
     static SETTINGS: OnceLock<Result<Settings>> = OnceLock::new();
     SETTINGS.get_or_init(read).as_ref().map_err(|&error| error)
-}
-
-/// Checks a `CUdevice`.
-pub fn device(ordinal: i32) -> Result<usize> {
-    let devices = settings()?.devices;
-    usize::try_from(ordinal).ok().filter(|&device| device < devices).ok_or(INVALID_DEVICE)
-}
-
-pub fn uuid(device: usize) -> [u8; 16] {
-    let mut uuid = *b"gpunap-sim-gpu-0";
-    uuid[15] += device as u8;
-    uuid
 }
 
 fn read() -> Result<Settings> {

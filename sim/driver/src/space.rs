@@ -8,6 +8,7 @@ use gpunap_simctl::ledger::MAX_DEVICES;
 use crate::block::{Block, GRANULE, Mapping};
 use crate::context::Context;
 use crate::error::{INVALID_VALUE, OUT_OF_MEMORY, Result};
+use crate::multicast::Multicast;
 use crate::table::{Handle, lock, serial};
 
 /// Device addresses are taken from the kernel in pieces of at least this size, and are never given back.
@@ -27,6 +28,8 @@ pub enum Kind {
     Ipc { block: Arc<Block>, name: String, opens: u32 },
     /// From `cuMemMap`, with each device's access flags.
     Mapped { block: Arc<Block>, handle: u64, access: [u8; MAX_DEVICES] },
+    /// From `cuMemMap` of a multicast object. Only copies and fills reach it, and only to write.
+    Multicast { object: Arc<Multicast>, access: [u8; MAX_DEVICES] },
     /// From `cuMemAllocManaged`.
     Managed(Arc<Mapping>),
     /// From `cuMemHostAlloc`.
@@ -60,7 +63,7 @@ impl Region {
         self.start + self.len
     }
 
-    /// The device memory behind it. Without any, its addresses are host addresses.
+    /// The device memory behind it. Without any, its addresses are host addresses, or a multicast object's.
     pub fn block(&self) -> Option<&Arc<Block>> {
         match &self.kind {
             Kind::Plain(block)
@@ -68,7 +71,7 @@ impl Region {
             | Kind::Pool { block, .. }
             | Kind::Ipc { block, .. }
             | Kind::Mapped { block, .. } => Some(block),
-            Kind::Managed(_) | Kind::Pinned { .. } | Kind::Registered { .. } => None,
+            Kind::Multicast { .. } | Kind::Managed(_) | Kind::Pinned { .. } | Kind::Registered { .. } => None,
         }
     }
 
@@ -85,7 +88,7 @@ impl Region {
     }
 
     pub fn is_mapped(&self) -> bool {
-        matches!(self.kind, Kind::Mapped { .. })
+        matches!(self.kind, Kind::Mapped { .. } | Kind::Multicast { .. })
     }
 
     pub fn allows(&self, agent: Agent, write: bool) -> bool {
@@ -94,6 +97,8 @@ impl Region {
         match (&self.kind, agent) {
             (Kind::Mapped { access, .. }, Agent::CopyEngine) => access.iter().copied().any(enough),
             (Kind::Mapped { access, .. }, Agent::Kernel(context)) => enough(access[context.device]),
+            (Kind::Multicast { access, .. }, Agent::CopyEngine) => write && access.iter().copied().any(enough),
+            (Kind::Multicast { .. }, Agent::Kernel(_)) => false,
             (Kind::Registered { flags }, _) => !write || flags & REGISTERED_READ_ONLY == 0,
             (Kind::Pool { block, .. }, Agent::Kernel(context)) => block.device == context.device,
             (Kind::Plain(_) | Kind::Variable(_) | Kind::Ipc { .. }, Agent::Kernel(context)) => {

@@ -7,9 +7,10 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::capture::{self, Capture};
-use crate::context::Context;
+use crate::context::{self, Context};
 use crate::error::{INVALID_HANDLE, NOT_READY, Result, STREAM_CAPTURE_UNSUPPORTED, ensure};
 use crate::process;
+use crate::signal::Signal;
 use crate::table::{Handle, Table, lock, serial};
 use crate::work::Work;
 
@@ -30,6 +31,8 @@ pub enum Role {
 pub struct Stream {
     pub id: u64,
     pub context: Arc<Context>,
+    /// Its green context, or null.
+    pub green: Handle,
     pub role: Role,
     pub flags: u32,
     pub priority: i32,
@@ -69,14 +72,22 @@ pub enum Stall {
 static STREAMS: Table<Stream> = Table::new();
 
 impl Stream {
-    fn new(context: Arc<Context>, role: Role, flags: u32, priority: i32) -> Self {
+    fn new(context: Arc<Context>, green: Handle, role: Role, flags: u32, priority: i32) -> Self {
         let (capture, destroyed, queue, progress) = Default::default();
-        Self { id: serial(), context, role, flags, priority, capture, destroyed, queue, progress }
+        Self { id: serial(), context, green, role, flags, priority, capture, destroyed, queue, progress }
     }
 
-    pub fn create(flags: u32, priority: i32) -> Result<Handle> {
+    /// Creates one in the context, green or not, with the handle `owner`.
+    pub fn create(owner: Handle, flags: u32, priority: i32) -> Result<Handle> {
         crate::error::valid(flags <= NON_BLOCKING)?;
-        Ok(STREAMS.add(Self::new(Context::current()?, Role::Created, flags, priority)))
+        let context = Context::get(owner)?;
+        context.health()?;
+        Ok(STREAMS.add(Self::new(context, context::green(owner), Role::Created, flags, priority)))
+    }
+
+    /// One that is on no list, so that only those wait for it who are given a point in it.
+    pub fn unlisted(context: Arc<Context>) -> Arc<Self> {
+        Arc::new(Self::new(context, 0, Role::Created, NON_BLOCKING, 0))
     }
 
     /// The stream that a `CUstream` means in the running entry point, or the error that its context has met.
@@ -91,9 +102,9 @@ impl Stream {
                 return stream.context.health().map(|()| stream);
             }
         };
-        let context = Context::current()?;
-        let wanted = |stream: &Self| stream.role == role && stream.context.id == context.id;
-        STREAMS.get(STREAMS.find_or_add(wanted, || Self::new(context.clone(), role, 0, 0)))
+        let (context, green) = (Context::current()?, context::green(context::top()));
+        let wanted = |stream: &Self| stream.role == role && stream.context.id == context.id && stream.green == green;
+        STREAMS.get(STREAMS.find_or_add(wanted, || Self::new(context.clone(), green, role, 0, 0)))
     }
 
     pub fn destroy(handle: Handle) -> Result {
@@ -116,9 +127,14 @@ impl Stream {
 
     /// Whether work in this stream has to wait for earlier work in `other` although nobody asked for that.
     pub fn follows(&self, other: &Self) -> bool {
-        self.context.id == other.context.id
+        (self.context.id, self.green) == (other.context.id, other.green)
             && (self.flags | other.flags) & NON_BLOCKING == 0
             && (self.role == Role::Legacy) != (other.role == Role::Legacy)
+    }
+
+    /// Whether it belongs to the context with this id and, unless that is null, to this green context of it.
+    pub fn is_within(&self, context: u64, green: Handle) -> bool {
+        self.context.id == context && (green == 0 || self.green == green)
     }
 
     fn is_idle(&self) -> bool {
@@ -126,7 +142,7 @@ impl Stream {
         queue.done == queue.submitted
     }
 
-    fn end(self: &Arc<Self>) -> Point {
+    pub fn end(self: &Arc<Self>) -> Point {
         Point { stream: self.clone(), count: lock(&self.queue).submitted }
     }
 
@@ -148,8 +164,10 @@ impl Stream {
     pub fn enqueue(self: &Arc<Self>, work: impl IntoIterator<Item = Work>) -> Result<Point> {
         capture::check_implicit(self)?;
         let earlier = Self::all(|other| self.follows(other) && !other.is_idle());
-        let earlier: Vec<_> = earlier.iter().map(|other| Work::After(other.end())).collect();
-        let stamp = serial();
+        let fences = fences(self.context.id, self.green);
+        // Work behind a fence finds the memory that is mapped when the fence opens.
+        let stamp = if fences.is_empty() { serial() } else { u64::MAX };
+        let earlier: Vec<_> = earlier.iter().map(Self::end).chain(fences).map(Work::After).collect();
         let mut queue = lock(&self.queue);
         for work in earlier.into_iter().chain(work) {
             queue.waiting.push_back((work, stamp));
@@ -174,6 +192,22 @@ impl Stream {
         capture::check_unsafe_call()?;
         if self.role == Role::Legacy { self.enqueue([]) } else { Ok(self.end()) }
     }
+}
+
+/// Points that all later work of a context waits for, each with the context's id and its green context or null.
+static FENCES: Mutex<Vec<(u64, Handle, Point)>> = Mutex::new(Vec::new());
+
+/// Makes all later work of a context, or of one of its green contexts, wait for `point`.
+pub fn add_fence(context: u64, green: Handle, point: Point) {
+    lock(&FENCES).push((context, green, point));
+}
+
+/// What new work of a context, or of one of its green contexts, has to wait for.
+pub fn fences(context: u64, green: Handle) -> Vec<Point> {
+    let mut fences = lock(&FENCES);
+    fences.retain(|(_, _, point)| lock(&point.stream.queue).done < point.count);
+    let applying = fences.iter().filter(|fence| fence.0 == context && [0, green].contains(&fence.1));
+    applying.map(|(_, _, point)| point.clone()).collect()
 }
 
 impl Point {
@@ -247,6 +281,8 @@ pub struct Event {
     pub context: Arc<Context>,
     pub flags: u32,
     pub record: Mutex<Record>,
+    /// Set once it is shared by CUDA IPC. Its latest record is then the one there.
+    pub signal: OnceLock<Signal>,
 }
 
 /// An event's latest record.

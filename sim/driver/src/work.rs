@@ -1,21 +1,25 @@
 //! What a stream can hold, and how it touches memory when it runs.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use crate::block::{Mapping, Pin};
+use crate::block::{Block, Mapping, Pin};
 use crate::context::Context;
-use crate::error::{ILLEGAL_ADDRESS, Result, UNKNOWN, ensure, to_code};
+use crate::error::{ILLEGAL_ADDRESS, LAUNCH_FAILED, Result, UNKNOWN, ensure, to_code};
 use crate::module::Launch;
-use crate::process;
-use crate::space::{Agent, space};
+use crate::signal::Signal;
+use crate::space::{Agent, Kind, Region, space};
 use crate::stream::{Point, Stall};
 use crate::table::Handle;
+use crate::{account, process};
+
+/// A kernel that has read one word this often in a row is waiting for it to change.
+const WAITING: u32 = 1 << 16;
 
 pub type HostFunction = unsafe extern "C" fn(*mut c_void);
 pub type StreamCallback = unsafe extern "C" fn(Handle, i32, *mut c_void);
@@ -43,6 +47,10 @@ pub enum Work {
         value: u64,
     },
     After(Point),
+    /// Reaches the record of an IPC event with this number.
+    Signal(Signal, u64),
+    /// Waits for that.
+    Await(Signal, u64),
     Timestamp(Arc<OnceLock<Instant>>),
     /// Frees a region, unless it is gone already.
     Free {
@@ -96,7 +104,8 @@ impl Work {
     /// Does the work, unless it has to wait. A failure becomes the context's sticky error.
     pub fn run(&self, context: &Context, stamp: u64) -> std::result::Result<(), Stall> {
         let agent = if matches!(self, Self::Kernel(_)) { Agent::Kernel(context) } else { Agent::CopyEngine };
-        let memory = Memory { agent, stamp, windows: RefCell::default() };
+        let memory = Memory::new(agent, stamp);
+        let perform = |memory: &Memory| catch_unwind(AssertUnwindSafe(|| self.perform(memory))).unwrap_or(Err(UNKNOWN));
         let outcome = match *self {
             Self::Callback(function, stream, data) => {
                 // SAFETY: the application gave us this function to call with this argument.
@@ -105,11 +114,15 @@ impl Work {
             }
             _ if context.health().is_err() => Ok(()),
             Self::After(ref point) => return point.advance(),
+            Self::Await(ref signal, record) => return signal.has_reached(record).then_some(()).ok_or(Stall::Waiting),
             Self::WaitValue { word, value, comparison } => match memory.load(word) {
                 Ok(seen) if !satisfies(seen, value, word.size, comparison) => return Err(Stall::Waiting),
                 other => other.map(drop),
             },
-            _ => catch_unwind(AssertUnwindSafe(|| self.perform(&memory))).unwrap_or(Err(UNKNOWN)),
+            Self::Copy(Transfer { to, .. }) | Self::Fill { to, .. } => {
+                memory.for_each_device(to.address).and_then(|views| views.iter().try_for_each(perform))
+            }
+            _ => perform(&memory),
         };
         outcome.unwrap_or_else(|error| context.fault(error));
         Ok(())
@@ -129,6 +142,7 @@ impl Work {
             // SAFETY: the application gave us this function to call with this argument.
             Self::Host(function, data) => process::callback(|| unsafe { function(data as _) }),
             Self::WriteValue { word, value } => memory.store(word, value)?,
+            Self::Signal(ref signal, record) => signal.reach(record),
             Self::Timestamp(ref time) => drop(time.set(Instant::now())),
             Self::Free { address, born } => {
                 let mut space = space();
@@ -136,7 +150,7 @@ impl Work {
                     space.remove(address);
                 }
             }
-            Self::Callback(..) | Self::After(_) | Self::WaitValue { .. } => {}
+            Self::Callback(..) | Self::After(_) | Self::Await(..) | Self::WaitValue { .. } => {}
         }
         Ok(())
     }
@@ -158,16 +172,60 @@ pub struct Memory<'a> {
     agent: Agent<'a>,
     stamp: u64,
     windows: RefCell<BTreeMap<u64, Window>>,
+    /// The address that a kernel has read last, and how often in a row.
+    reads: Cell<(u64, u32)>,
 }
 
 struct Window {
     end: u64,
     writable: bool,
-    device: Option<Pin>,
+    /// The memory, and where in it the window starts.
+    device: Option<(Pin, u64)>,
     _host: Option<Arc<Mapping>>,
 }
 
-impl Memory<'_> {
+impl<'a> Memory<'a> {
+    fn new(agent: Agent<'a>, stamp: u64) -> Self {
+        Self { agent, stamp, windows: RefCell::default(), reads: Cell::default() }
+    }
+
+    /// Itself, or if `address` is a multicast object's, one view for each device in which it shows that one's memory.
+    fn for_each_device(self, address: u64) -> Result<Vec<Self>> {
+        let region = space().region(address).cloned();
+        let Some(Region { kind: Kind::Multicast { object, .. }, start, .. }) = region else { return Ok(vec![self]) };
+        let mut views = Vec::new();
+        for bindings in object.state()?.devices.into_values() {
+            let view = Self::new(self.agent, self.stamp);
+            for (offset, binding) in bindings {
+                let device = Some((Block::open(&binding.name).map_err(|_| ILLEGAL_ADDRESS)?.pin(), binding.from));
+                let window = Window { end: start + offset + binding.len, writable: true, device, _host: None };
+                view.windows.borrow_mut().insert(start + offset, window);
+            }
+            views.push(view);
+        }
+        Ok(views)
+    }
+
+    /// Notes a kernel's read. One that waits for a word which another process can write keeps the device from that
+    /// process, unless it can be preempted. The real driver then faults its context.
+    pub fn note_read(&self, address: u64) -> Result {
+        let (last, count) = self.reads.get();
+        let count = if last == address { count.saturating_add(1) } else { 1 };
+        self.reads.set((address, count));
+        let (Agent::Kernel(context), WAITING..) = (self.agent, count) else { return Ok(()) };
+        let is_shared =
+            |it: &Region| it.block().map_or(matches!(it.kind, Kind::Registered { .. }), |it| it.is_shared());
+        if !space().region(address).is_some_and(is_shared) {
+            return Ok(());
+        }
+        if !context.is_preemptible.load(Ordering::SeqCst) && account::has_neighbour(context.device)? {
+            context.fault(LAUNCH_FAILED);
+            return Err(LAUNCH_FAILED);
+        }
+        std::thread::sleep(Duration::from_micros(500));
+        Ok(())
+    }
+
     /// Where the bytes at `address` are, and how many of the `len` wanted lie together there.
     fn reach(&self, address: u64, len: u64, write: bool) -> Result<(*mut u8, u64)> {
         let mut windows = self.windows.borrow_mut();
@@ -175,7 +233,8 @@ impl Memory<'_> {
             if let Some((start, window)) = windows.range(..=address).next_back().filter(|(_, w)| address < w.end) {
                 ensure(window.writable || !write, ILLEGAL_ADDRESS)?;
                 let len = len.min(window.end - address);
-                return Ok((window.device.as_ref().map_or(address as _, |pin| pin.bytes(address - start, len)), len));
+                let in_block = |(pin, from): &(Pin, u64)| pin.bytes(from + address - start, len);
+                return Ok((window.device.as_ref().map_or(address as _, in_block), len));
             }
             let region = space().region(address).cloned().ok_or(ILLEGAL_ADDRESS)?;
             // A younger region means that what the work was queued for has been unmapped under it.
@@ -183,7 +242,7 @@ impl Memory<'_> {
             let window = Window {
                 end: region.end(),
                 writable: region.allows(self.agent, true),
-                device: region.block().map(|block| block.pin()),
+                device: region.block().map(|block| (block.pin(), 0)),
                 _host: region.host_memory().cloned(),
             };
             windows.insert(region.start, window);

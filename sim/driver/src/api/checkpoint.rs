@@ -7,9 +7,10 @@ use gpunap_simctl::page::Remote;
 
 use crate::abi::{In, Out, entry_points};
 use crate::checkpoint::{CHECKPOINT, LOCK, RESTORE, RESTORE_THREAD, UNLOCK, act};
+use crate::devices::Moves;
 use crate::error::{NOT_INITIALIZED, NOT_SUPPORTED, Result, ensure, from_code, valid};
 use crate::process;
-use crate::settings::{settings, uuid};
+use crate::settings::settings;
 
 /// Each call's arguments are 64 bytes, of which those without a use must be zero.
 type Arguments = In<[u32; 16]>;
@@ -40,7 +41,7 @@ fn restore_thread(pid: i32) -> Result<i32> {
     task.and_then(|task| task.file_name().to_str()?.parse().ok()).ok_or(NOT_INITIALIZED)
 }
 
-fn request(pid: i32, action: u32, argument: u32) -> Result {
+fn request(pid: i32, action: u32, argument: u64) -> Result {
     check_driver()?;
     if pid as u32 == std::process::id() {
         return act(process::page()?, action, argument);
@@ -62,7 +63,7 @@ entry_points! {
     }
 
     fn cuCheckpointProcessLock @ 12080: (pid: i32, given: Arguments) {
-        request(pid, LOCK, arguments(&given, 1)?[0])
+        request(pid, LOCK, arguments(&given, 1)?[0].into())
     }
 
     fn cuCheckpointProcessCheckpoint @ 12080: (pid: i32, given: Arguments) {
@@ -71,13 +72,9 @@ entry_points! {
     }
 
     fn cuCheckpointProcessRestore @ 12080: (pid: i32, given: Arguments) {
-        for index in 0..arguments(&given, 3)?[2] as usize {
-            let [old, new] = given.cast::<In<[[u8; 16]; 2]>>().get()?.at(index)?;
-            let devices = settings()?.devices;
-            valid([old, new].iter().all(|id| (0..devices).any(|device| uuid(device) == *id)))?;
-            ensure(old == new, NOT_SUPPORTED)?;
-        }
-        request(pid, RESTORE, 0)
+        let pair = |index| given.cast::<In<[[u8; 16]; 2]>>().get()?.at(index);
+        let pairs = (0..arguments(&given, 3)?[2] as usize).map(pair).collect::<Result<Vec<_>>>()?;
+        request(pid, RESTORE, Moves::new(&pairs)?.0)
     }
 
     fn cuCheckpointProcessUnlock @ 12080: (pid: i32, given: Arguments) {

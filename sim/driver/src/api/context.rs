@@ -7,10 +7,10 @@ use gpunap_simctl::ledger::MAX_DEVICES;
 
 use crate::abi::{In, Out, entry_points};
 use crate::capture;
-use crate::context::{Context, pop, push, top};
+use crate::context::{Context, green, pop, push, top};
+use crate::devices::device;
 use crate::error::{INVALID_CONTEXT, INVALID_VALUE, NOT_SUPPORTED, Result, UNSUPPORTED_LIMIT, ensure, valid};
 use crate::error::{PEER_ACCESS_ALREADY_ENABLED, PEER_ACCESS_NOT_ENABLED, PEER_ACCESS_UNSUPPORTED};
-use crate::settings::device;
 use crate::table::{Handle, lock, new_handle};
 
 const FLAGS: u32 = 0xff;
@@ -36,6 +36,24 @@ fn destroy_primary(device: usize) {
     }
 }
 
+pub fn retain_primary(device: usize) -> Result<Handle> {
+    let mut primary = lock(&PRIMARIES[device]);
+    if Context::get(primary_handle(device)).is_err() {
+        Context::create(primary_handle(device), device, primary.flags)?;
+    }
+    primary.retains += 1;
+    Ok(primary_handle(device))
+}
+
+pub fn release_primary(device: usize) -> Result {
+    let mut primary = lock(&PRIMARIES[device]);
+    primary.retains = primary.retains.checked_sub(1).ok_or(INVALID_CONTEXT)?;
+    if primary.retains == 0 {
+        destroy_primary(device);
+    }
+    Ok(())
+}
+
 fn create(out: &Out<Handle>, flags: u32, ordinal: i32) -> Result {
     out.set_with(|| {
         valid(flags <= FLAGS)?;
@@ -53,7 +71,7 @@ fn check_bindable(handle: Handle) -> Result {
 fn synchronize(handle: Handle) -> Result {
     let context = Context::given_or_current(handle)?;
     capture::check_context(context.id)?;
-    context.synchronize()
+    context.synchronize_part(green(if handle == 0 { top() } else { handle }))
 }
 
 /// `CUctxCreateParams`.
@@ -68,25 +86,11 @@ entry_points! {
     EXPORTS: Gated;
 
     fn cuDevicePrimaryCtxRetain @ 7000: (out: Out<Handle>, ordinal: i32) {
-        out.set_with(|| {
-            let device = device(ordinal)?;
-            let mut primary = lock(&PRIMARIES[device]);
-            if Context::get(primary_handle(device)).is_err() {
-                Context::create(primary_handle(device), device, primary.flags)?;
-            }
-            primary.retains += 1;
-            Ok(primary_handle(device))
-        })
+        out.set_with(|| retain_primary(device(ordinal)?))
     }
 
     fn cuDevicePrimaryCtxRelease @ 7000 | cuDevicePrimaryCtxRelease_v2 @ 11000: (ordinal: i32) {
-        let device = device(ordinal)?;
-        let mut primary = lock(&PRIMARIES[device]);
-        primary.retains = primary.retains.checked_sub(1).ok_or(INVALID_CONTEXT)?;
-        if primary.retains == 0 {
-            destroy_primary(device);
-        }
-        Ok(())
+        release_primary(device(ordinal)?)
     }
 
     fn cuDevicePrimaryCtxReset @ 7000 | cuDevicePrimaryCtxReset_v2 @ 11000: (ordinal: i32) {
@@ -130,7 +134,7 @@ entry_points! {
 
     fn cuCtxDestroy @ 2000 | cuCtxDestroy_v2 @ 4000: (handle: Handle) {
         valid(handle != 0)?;
-        ensure(!is_primary(handle), INVALID_CONTEXT)?;
+        ensure(!is_primary(handle) && green(handle) == 0, INVALID_CONTEXT)?;
         Context::get(handle).map_err(|_| INVALID_CONTEXT)?.destroy();
         if top() == handle {
             pop();

@@ -1,13 +1,15 @@
 //! What the devices say about themselves.
 
 use crate::abi::{In, Out, entry_points};
-use crate::error::{INVALID_DEVICE, INVALID_VALUE, Result};
-use crate::settings::{device, settings, uuid};
+use crate::devices::{device, on_host, uuid, visible};
+use crate::error::{INVALID_DEVICE, INVALID_VALUE, Result, ensure, to_code};
+use crate::settings::settings;
 
+pub const MULTIPROCESSORS: i32 = 4;
 const FIRST_BUS: usize = 0x10;
 
 fn bus_id(device: usize) -> String {
-    format!("0000:{:02X}:00.0", FIRST_BUS + device)
+    format!("0000:{:02X}:00.0", FIRST_BUS + on_host(device))
 }
 
 /// A `CUdevice_attribute`. Limits are those of compute capability 9.0; features that are not simulated read 0.
@@ -22,16 +24,20 @@ fn attribute(attribute: i32, device: usize) -> Result<i32> {
         10 | 51 | 106 => 32,                        // warp size; texture pitch alignment; blocks per multiprocessor
         13 | 36 => 1_000_000,                       // clocks
         14 | 30 => 512,                             // texture and surface alignment
-        16 => 4,                                    // multiprocessors
+        16 => MULTIPROCESSORS,                      // multiprocessors
         20 => 3 * i32::from(settings()?.exclusive), // compute mode
-        33 => (FIRST_BUS + device) as i32,
-        37 => 5120,      // memory bus width
-        38 => 50 << 20,  // L2
-        39 => 2048,      // threads per multiprocessor
-        40 => 3,         // copy engines
-        75 => 9,         // compute capability, major
-        81 => 228 << 10, // shared memory per multiprocessor
-        97 => 227 << 10, // shared memory per block, opted in
+        33 => (FIRST_BUS + on_host(device)) as i32,
+        37 => 5120,                              // memory bus width
+        38 => 50 << 20,                          // L2
+        39 => 2048,                              // threads per multiprocessor
+        40 => 3,                                 // copy engines
+        75 => 9,                                 // compute capability, major
+        81 => 228 << 10,                         // shared memory per multiprocessor
+        97 => 227 << 10,                         // shared memory per block, opted in
+        132 => (settings()?.devices > 1).into(), // multicast
+        136 => 7,                                // algorithms of the decompression engine
+        // RDMA with VMM and at all, dma-bufs, IPC events, fabric handles.
+        110 | 116 | 124 | 125 | 128 => 1,
         133 => settings()?.mps.into(),
         131 | 134 => -1, // NUMA nodes
         // Overlap, host mapping, concurrent kernels, unified addressing, priorities, managed memory, host pointers,
@@ -42,11 +48,18 @@ fn attribute(attribute: i32, device: usize) -> Result<i32> {
     })
 }
 
+/// The UUID of the host's device with this number, visible or not: what `nvidia-smi -L` would list.
+#[unsafe(no_mangle)]
+extern "C" fn gpunap_simulated_gpu(out: Out<[u8; 16]>, number: u32) -> i32 {
+    let exists = settings().and_then(|settings| ensure((number as usize) < settings.devices, INVALID_DEVICE));
+    to_code(exists.and_then(|()| out.set(uuid(number as usize))))
+}
+
 entry_points! {
     EXPORTS: Gated;
 
     fn cuDeviceGetCount @ 2000: (count: Out<i32>) {
-        count.set(settings()?.devices as i32)
+        count.set(visible() as i32)
     }
 
     fn cuDeviceGet @ 2000: (out: Out<i32>, ordinal: i32) {
@@ -59,7 +72,7 @@ entry_points! {
     }
 
     fn cuDeviceGetUuid @ 9020 | cuDeviceGetUuid_v2 @ 11040: (out: Out<[u8; 16]>, ordinal: i32) {
-        out.set(uuid(device(ordinal)?))
+        out.set(uuid(on_host(device(ordinal)?)))
     }
 
     fn cuDeviceGetPCIBusId @ 4010: (out: Out<u8>, capacity: i32, ordinal: i32) {
@@ -68,7 +81,7 @@ entry_points! {
 
     fn cuDeviceGetByPCIBusId @ 4010: (out: Out<i32>, id: In<u8>) {
         let id = id.text()?;
-        let found = (0..settings()?.devices).find(|&device| bus_id(device).as_bytes().eq_ignore_ascii_case(id));
+        let found = (0..visible()).find(|&device| bus_id(device).as_bytes().eq_ignore_ascii_case(id));
         out.set(found.ok_or(INVALID_DEVICE)? as i32)
     }
 

@@ -31,6 +31,15 @@ fn look_up(name: &In<u8>, version: i32, flags: u64) -> Result<(*const (), u32)> 
     })
 }
 
+#[repr(C)]
+struct PrivateTable(usize, extern "C" fn(In<u8>) -> *const ());
+
+/// The entry point with exactly this symbol, or null.
+extern "C" fn find_privately(symbol: In<u8>) -> *const () {
+    let mut all = super::EXPORTS.iter().copied().flatten();
+    all.find(|export| symbol.text() == Ok(export.symbol.as_bytes())).map_or(ptr::null(), |export| export.address)
+}
+
 fn set_text(out: &Out<*const u8>, text: Option<*const u8>) -> Result {
     out.set(text.unwrap_or(ptr::null()))?;
     text.map(drop).ok_or(INVALID_VALUE)
@@ -48,9 +57,11 @@ entry_points! {
         version.set(settings()?.version)
     }
 
-    // It has no private tables.
-    fn cuGetExportTable @ 3000: (_table: usize, _id: usize) {
-        Err(INVALID_VALUE)
+    // Its one private table holds its size and a way to every entry point that passes no preload.
+    fn cuGetExportTable @ 3000: (out: Out<&PrivateTable>, id: In<[u8; 16]>) {
+        static TABLE: PrivateTable = PrivateTable(size_of::<PrivateTable>(), find_privately);
+        valid(id.get()? == *b"gpunap-sim-table")?;
+        out.set(&TABLE)
     }
 
     fn cuGetErrorName @ 6000: (code: i32, out: Out<*const u8>) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::abi::{Out, entry_points};
-use crate::block::{Block, Mapping};
+use crate::block::{Block, Mapping, Name};
 use crate::context::Context;
 use crate::error::{HOST_MEMORY_ALREADY_REGISTERED, HOST_MEMORY_NOT_REGISTERED, INVALID_CONTEXT, INVALID_VALUE};
 use crate::error::{OUT_OF_MEMORY, Result, ensure, valid};
@@ -80,13 +80,12 @@ fn register(address: u64, len: u64, flags: u32) -> Result {
 #[derive(Clone, Copy)]
 struct IpcHandle {
     len: u64,
-    /// The name of the shared file, padded with NULs.
-    name: [u8; 56],
+    name: Name,
 }
 
 fn open_ipc(handle: &IpcHandle) -> Result<u64> {
     let context = Context::current()?;
-    let wanted = str::from_utf8(&handle.name).map_err(|_| INVALID_VALUE)?.trim_end_matches('\0');
+    let wanted = handle.name.text()?;
     let own = |region: &Region| matches!(&region.kind, Kind::Plain(block) if block.is_named(wanted));
     let opened = |region: &&Region| {
         matches!(&region.kind, Kind::Ipc { name, .. } if name == wanted)
@@ -183,9 +182,7 @@ entry_points! {
         out.set_with(|| {
             let region = space().region(address).cloned();
             let Some(Region { kind: Kind::Plain(block), len, .. }) = region else { return Err(INVALID_VALUE) };
-            let mut handle = IpcHandle { len, name: [0; 56] };
-            handle.name.iter_mut().zip(block.share()?.bytes()).for_each(|(slot, byte)| *slot = byte);
-            Ok(handle)
+            Ok(IpcHandle { len, name: Name::of(&block)? })
         })
     }
 

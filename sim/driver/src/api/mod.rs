@@ -5,12 +5,16 @@ mod context;
 mod copy;
 mod device;
 mod driver;
+mod event;
 mod graph;
+mod green;
 mod memory;
 mod module;
+mod multicast;
 mod node;
 mod pointer;
 mod pool;
+mod rdma;
 mod stream;
 mod vmm;
 
@@ -22,12 +26,16 @@ const EXPORTS: &[&[crate::abi::Export]] = &[
     copy::EXPORTS,
     device::EXPORTS,
     driver::EXPORTS,
+    event::EXPORTS,
     graph::EXPORTS,
+    green::EXPORTS,
     memory::EXPORTS,
     module::EXPORTS,
+    multicast::EXPORTS,
     node::EXPORTS,
     pointer::EXPORTS,
     pool::EXPORTS,
+    rdma::EXPORTS,
     stream::EXPORTS,
     vmm::EXPORTS,
 ];

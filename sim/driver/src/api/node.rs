@@ -82,8 +82,8 @@ entry_points! {
             Work::Copy(_) => 1,
             Work::Fill { .. } => 2,
             Work::Host(..) | Work::Callback(..) => 3,
-            Work::After(_) => 6,
-            Work::Timestamp(_) => 7,
+            Work::After(_) | Work::Await(..) => 6,
+            Work::Timestamp(_) | Work::Signal(..) => 7,
             Work::Free { .. } => 11,
             Work::WaitValue { .. } | Work::WriteValue { .. } => 12,
         })

@@ -1,6 +1,7 @@
 //! Questions about addresses.
 
 use crate::abi::{In, Out, entry_points};
+use crate::block::DECOMPRESSION;
 use crate::context::{Context, top};
 use crate::error::{INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED, Result, ensure, valid};
 use crate::space::{Kind, READ_WRITE, Region, Space, space};
@@ -43,6 +44,8 @@ fn attribute(space: &Space, region: &Region, attribute: u32, address: u64) -> u6
         (14, Kind::Mapped { handle, .. }) => {
             space.allocations.get(handle).map_or(0, |allocation| allocation.properties.handle_types.into())
         }
+        (15, _) => block.map_or(0, |block| block.abilities().0.into()),
+        (21, _) => block.is_some_and(|block| block.abilities().1 & DECOMPRESSION != 0).into(),
         (16, Kind::Mapped { access, .. }) => Context::get(top()).map_or(0, |context| access[context.device].into()),
         (16, _) => READ_WRITE.into(),
         (17, Kind::Pool { pool, .. }) => *pool,

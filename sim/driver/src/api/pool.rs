@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::abi::{In, Out, entry_points};
 use crate::block::Block;
+use crate::devices::device;
 use crate::error::{INVALID_VALUE, NOT_SUPPORTED, Result, ensure, valid};
-use crate::settings::device;
 use crate::space::{Kind, footprint, space};
 use crate::stream::Stream;
 use crate::table::{Handle, Table};

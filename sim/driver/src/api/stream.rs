@@ -1,63 +1,14 @@
-//! Streams, events, host functions and stream memory operations.
-
-use std::sync::{Arc, Mutex, OnceLock};
+//! Streams, host functions and stream memory operations.
 
 use crate::abi::{Out, entry_points};
-use crate::capture;
-use crate::context::Context;
-use crate::error::{CAPTURED_EVENT, INVALID_HANDLE, INVALID_VALUE, NOT_READY, Result, ensure, valid};
-use crate::error::{STREAM_CAPTURE_IMPLICIT, STREAM_CAPTURE_ISOLATION, STREAM_CAPTURE_MERGE};
+use crate::context::top;
+use crate::error::{INVALID_VALUE, Result, valid};
 use crate::space::space;
-use crate::stream::{EVENTS, Event, Point, Record, Role, Stream};
-use crate::table::{Handle, lock};
+use crate::stream::Stream;
+use crate::table::Handle;
 use crate::work::{HostFunction, StreamCallback, Word, Work};
 
 pub const GREATEST_PRIORITY: i32 = -5;
-const DISABLE_TIMING: u32 = 2;
-const INTERPROCESS: u32 = 4;
-
-fn record(event: Handle, stream: Handle) -> Result {
-    let (event, stream) = (EVENTS.get(event)?, Stream::get(stream)?);
-    ensure(event.context.id == stream.context.id, INVALID_HANDLE)?;
-    let record = match stream.capturing() {
-        Some(capture) => Record::Captured(capture),
-        None => {
-            let time = Arc::new(OnceLock::new());
-            Record::Queued { point: stream.enqueue([Work::Timestamp(time.clone())])?, time }
-        }
-    };
-    *lock(&event.record) = record;
-    Ok(())
-}
-
-fn latest(event: Handle) -> Result<Record> {
-    Ok(lock(&EVENTS.get(event)?.record).clone())
-}
-
-/// Asks `question` of the point at which an event was recorded, if it was.
-fn ask(event: Handle, question: fn(&Point) -> Result) -> Result {
-    match latest(event)? {
-        Record::Never => Ok(()),
-        Record::Queued { point, .. } => capture::check_unsafe_call().and_then(|()| question(&point)),
-        Record::Captured(capture) => capture.spoil(CAPTURED_EVENT),
-    }
-}
-
-fn wait_for_event(stream: &Arc<Stream>, event: Handle) -> Result {
-    match (latest(event)?, stream.capturing()) {
-        (Record::Never, _) => Ok(()),
-        (Record::Queued { point, .. }, None) => stream.submit(Work::After(point)),
-        (Record::Queued { .. }, Some(capture)) => capture.spoil(STREAM_CAPTURE_ISOLATION),
-        (Record::Captured(theirs), _) if theirs.is_closed() => Err(INVALID_VALUE),
-        (Record::Captured(theirs), None) if stream.role == Role::Legacy => theirs.spoil(STREAM_CAPTURE_IMPLICIT),
-        (Record::Captured(theirs), None) => {
-            *lock(&stream.capture) = Some(theirs);
-            Ok(())
-        }
-        (Record::Captured(theirs), Some(ours)) if theirs.id == ours.id => Ok(()),
-        (Record::Captured(_), Some(ours)) => ours.spoil(STREAM_CAPTURE_MERGE),
-    }
-}
 
 fn word(address: u64, size: u64, write: bool) -> Result<Word> {
     valid(address.is_multiple_of(size) && space().copyable(address, size, write)).map(|()| Word { address, size })
@@ -79,11 +30,11 @@ entry_points! {
     EXPORTS: Gated;
 
     fn cuStreamCreate @ 2000: (out: Out<Handle>, flags: u32) {
-        out.set_with(|| Stream::create(flags, 0))
+        out.set_with(|| Stream::create(top(), flags, 0))
     }
 
     fn cuStreamCreateWithPriority @ 5050: (out: Out<Handle>, flags: u32, priority: i32) {
-        out.set_with(|| Stream::create(flags, priority.clamp(GREATEST_PRIORITY, 0)))
+        out.set_with(|| Stream::create(top(), flags, priority.clamp(GREATEST_PRIORITY, 0)))
     }
 
     fn cuStreamDestroy @ 2000 | cuStreamDestroy_v2 @ 4000: (stream: Handle) {
@@ -107,12 +58,13 @@ entry_points! {
     }
 
     fn cuStreamGetCtx @ 9020 | cuStreamGetCtx_ptsz @ 9020: (stream: Handle, out: Out<Handle>) {
-        out.set(Stream::get(stream)?.context.handle)
+        let stream = Stream::get(stream)?;
+        out.set(if stream.green == 0 { stream.context.handle } else { stream.green })
     }
 
     fn cuStreamGetCtx_v2 @ 12050 | cuStreamGetCtx_v2_ptsz @ 12050:
         (stream: Handle, out: Out<Handle>, green: Out<Handle>) {
-        green.set_optional(0);
+        green.set_optional(Stream::get(stream)?.green);
         out.set(Stream::get(stream)?.context.handle)
     }
 
@@ -122,11 +74,6 @@ entry_points! {
 
     fn cuStreamQuery @ 2000 | cuStreamQuery_ptsz @ 7000: (stream: Handle) {
         Stream::get(stream)?.frontier()?.query()
-    }
-
-    fn cuStreamWaitEvent @ 3020 | cuStreamWaitEvent_ptsz @ 7000: (stream: Handle, event: Handle, flags: u32) {
-        valid(flags <= 1)?;
-        wait_for_event(&Stream::get(stream)?, event)
     }
 
     fn cuLaunchHostFunc @ 10000 | cuLaunchHostFunc_ptsz @ 10000:
@@ -163,44 +110,5 @@ entry_points! {
         | cuStreamWriteValue64_v2 @ 11070 | cuStreamWriteValue64_v2_ptsz @ 11070:
         (stream: Handle, address: u64, value: u64, flags: u32) {
         write_value(stream, address, value, 8, flags)
-    }
-
-    fn cuEventCreate @ 2000: (out: Out<Handle>, flags: u32) {
-        let context = Context::current()?;
-        valid(flags < 8 && flags & (INTERPROCESS | DISABLE_TIMING) != INTERPROCESS)?;
-        out.set_with(|| Ok(EVENTS.add(Event { context, flags, record: Mutex::new(Record::Never) })))
-    }
-
-    fn cuEventDestroy @ 2000 | cuEventDestroy_v2 @ 4000: (event: Handle) {
-        EVENTS.remove(event).map(drop)
-    }
-
-    fn cuEventRecord @ 2000 | cuEventRecord_ptsz @ 7000: (event: Handle, stream: Handle) {
-        record(event, stream)
-    }
-
-    fn cuEventRecordWithFlags @ 11010 | cuEventRecordWithFlags_ptsz @ 11010:
-        (event: Handle, stream: Handle, flags: u32) {
-        valid(flags <= 1)?;
-        record(event, stream)
-    }
-
-    fn cuEventQuery @ 2000: (event: Handle) {
-        ask(event, Point::query)
-    }
-
-    fn cuEventSynchronize @ 2000: (event: Handle) {
-        ask(event, Point::wait)
-    }
-
-    fn cuEventElapsedTime @ 2000 | cuEventElapsedTime_v2 @ 12080: (milliseconds: Out<f32>, start: Handle, end: Handle) {
-        let time = |event| match latest(event)? {
-            Record::Queued { time, .. } if EVENTS.get(event)?.flags & DISABLE_TIMING == 0 => {
-                time.get().copied().ok_or(NOT_READY)
-            }
-            _ => Err(INVALID_HANDLE),
-        };
-        let (start, end) = (time(start)?, time(end)?);
-        milliseconds.set(((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1000.0)
     }
 }

@@ -1,14 +1,17 @@
 //! Virtual memory management. None of it needs a current context, and none of it waits for work.
 
 use crate::abi::{In, Out, entry_points};
-use crate::block::{Block, GRANULE};
+use crate::block::{Block, Name};
+use crate::devices::device;
 use crate::error::{INVALID_VALUE, NOT_SUPPORTED, Result, ensure, valid};
-use crate::settings::device;
+use crate::multicast::{Multicast, OBJECTS};
+use crate::settings::settings;
 use crate::space::{Allocation, Kind, READ_WRITE, Space, space};
 
 const PINNED: u32 = 1;
 const ON_DEVICE: u32 = 1;
 const POSIX_DESCRIPTOR: u32 = 1;
+const FABRIC: u32 = 8;
 
 /// `CUmemLocation`.
 #[repr(C)]
@@ -34,13 +37,16 @@ pub struct Properties {
     pub handle_types: u32,
     location: Location,
     windows_metadata: usize,
-    flags: [u8; 8],
+    compression: u8,
+    rdma: u8,
+    usage: u16,
+    reserved: [u8; 4],
 }
 
 impl Properties {
     fn device(self) -> Result<usize> {
         valid(self.kind == PINNED && self.windows_metadata == 0)?;
-        ensure(self.handle_types <= POSIX_DESCRIPTOR, NOT_SUPPORTED)?;
+        ensure(self.handle_types & !(POSIX_DESCRIPTOR | FABRIC) == 0, NOT_SUPPORTED)?;
         self.location.device()
     }
 }
@@ -52,8 +58,12 @@ struct Access {
     flags: u32,
 }
 
+fn granule() -> Result<u64> {
+    Ok(settings()?.granule)
+}
+
 fn check_size(len: u64) -> Result {
-    valid(len > 0 && len.is_multiple_of(GRANULE))
+    valid(len > 0 && len.is_multiple_of(granule()?))
 }
 
 /// The starts of the mappings that make up the range exactly.
@@ -76,14 +86,14 @@ entry_points! {
     fn cuMemGetAllocationGranularity @ 10020: (out: Out<u64>, properties: In<Properties>, option: u32) {
         properties.get()?.device()?;
         valid(option <= 1)?;
-        out.set(GRANULE)
+        out.set(granule()?)
     }
 
     fn cuMemAddressReserve @ 10020: (out: Out<u64>, len: u64, align: u64, hint: u64, flags: u64) {
         check_size(len)?;
-        valid(flags == 0 && (align == 0 || align.is_power_of_two()) && hint.is_multiple_of(GRANULE))?;
+        valid(flags == 0 && (align == 0 || align.is_power_of_two()) && hint.is_multiple_of(granule()?))?;
         out.set_with(|| {
-            let (mut space, align) = (space(), align.max(GRANULE));
+            let (mut space, align) = (space(), align.max(granule()?));
             let start = space.take_addresses(len, align, if hint.is_multiple_of(align) { hint } else { 0 })?;
             space.reservations.insert(start, len);
             Ok(start)
@@ -103,11 +113,15 @@ entry_points! {
         check_size(len).and(valid(flags == 0))?;
         out.set_with(|| {
             let block = Block::new(properties.device()?, len)?;
+            block.set_abilities(properties.rdma, properties.usage);
             Ok(space().add_allocation(Allocation { block, properties, references: 1, mappings: 0 }))
         })
     }
 
     fn cuMemRelease @ 10020: (handle: u64) {
+        if OBJECTS.remove(handle).is_ok() {
+            return Ok(());
+        }
         let mut space = space();
         space.allocation(handle)?;
         space.change_allocation(handle, |allocation| allocation.references -= 1);
@@ -115,14 +129,22 @@ entry_points! {
     }
 
     fn cuMemMap @ 10020: (start: u64, len: u64, offset: u64, handle: u64, flags: u64) {
-        check_size(len).and(valid(flags == 0 && start.is_multiple_of(GRANULE)))?;
-        let mut space = space();
-        let block = space.allocation(handle)?.block.clone();
+        check_size(len).and(valid(flags == 0 && start.is_multiple_of(granule()?)))?;
+        let object = OBJECTS.get(handle).ok();
+        let object_size = object.as_ref().map(|object| object.when_complete()).transpose()?.map(|state| state.size);
+        let (mut space, access) = (space(), Default::default());
+        let (whole, kind) = match object_size.zip(object) {
+            Some((size, object)) => (size, Kind::Multicast { object, access }),
+            None => {
+                let block = space.allocation(handle)?.block.clone();
+                (block.len, Kind::Mapped { block, handle, access })
+            }
+        };
         let (reserved, room) = space.reservation(start).ok_or(INVALID_VALUE)?;
-        valid(len <= block.len && len <= reserved + room - start && !space.overlaps(start, start + len))?;
-        ensure(offset == 0 && len == block.len, NOT_SUPPORTED)?;
+        valid(len <= whole && len <= reserved + room - start && !space.overlaps(start, start + len))?;
+        ensure(offset == 0 && len == whole, NOT_SUPPORTED)?;
         space.change_allocation(handle, |allocation| allocation.mappings += 1);
-        space.insert(start, len, None, Kind::Mapped { block, handle, access: Default::default() });
+        space.insert(start, len, None, kind);
         Ok(())
     }
 
@@ -142,7 +164,7 @@ entry_points! {
         let grants = (0..count).map(read).collect::<Result<Vec<_>>>()?;
         let mut space = space();
         for start in whole_mappings(&mut space, start, len)? {
-            if let Kind::Mapped { access, .. } = &mut space.starting_at(start)?.kind {
+            if let Kind::Mapped { access, .. } | Kind::Multicast { access, .. } = &mut space.starting_at(start)?.kind {
                 grants.iter().for_each(|&(device, flags)| access[device] = flags);
             }
         }
@@ -152,7 +174,7 @@ entry_points! {
     fn cuMemGetAccess @ 10020: (out: Out<u64>, location: In<Location>, address: u64) {
         let device = location.get()?.device()?;
         match space().region(address).map(|region| &region.kind) {
-            Some(Kind::Mapped { access, .. }) => out.set(access[device].into()),
+            Some(Kind::Mapped { access, .. } | Kind::Multicast { access, .. }) => out.set(access[device].into()),
             _ => Err(INVALID_VALUE),
         }
     }
@@ -172,25 +194,32 @@ entry_points! {
     }
 
     fn cuMemExportToShareableHandle @ 10020: (out: Out<i32>, handle: u64, kind: u32, flags: u64) {
+        valid(flags == 0)?;
+        if let Ok(object) = OBJECTS.get(handle) {
+            return valid(kind == POSIX_DESCRIPTOR).and_then(|()| out.set_with(|| object.export()));
+        }
         let (block, allowed) = space().allocation(handle).map(|it| (it.block.clone(), it.properties.handle_types))?;
-        valid(flags == 0 && kind == POSIX_DESCRIPTOR && allowed == kind && !block.imported)?;
-        out.set_with(|| block.export())
+        valid(kind.is_power_of_two() && allowed & kind != 0 && !block.imported)?;
+        match kind {
+            FABRIC => out.cast().set_with(|| Name::of(&block)),
+            _ => out.set_with(|| block.export()),
+        }
     }
 
-    // The descriptor is good for nothing but closing.
-    fn cuMemGetHandleForAddressRange @ 11070: (out: Out<i32>, address: u64, size: u64, kind: u32, flags: u64) {
-        const DMA_BUF: u32 = 1;
-        let is_on_device = space().region(address).is_some_and(|region| !region.is_host());
-        valid(is_on_device && size > 0 && kind == DMA_BUF && flags <= 1)?;
-        out.set_with(|| Ok(std::os::fd::IntoRawFd::into_raw_fd(std::fs::File::open("/dev/null")?)))
-    }
-
-    fn cuMemImportFromShareableHandle @ 10020: (out: Out<u64>, descriptor: usize, kind: u32) {
-        ensure(kind == POSIX_DESCRIPTOR, NOT_SUPPORTED)?;
+    fn cuMemImportFromShareableHandle @ 10020: (out: Out<u64>, shared: In<Name>, kind: u32) {
+        ensure([POSIX_DESCRIPTOR, FABRIC].contains(&kind), NOT_SUPPORTED)?;
         out.set_with(|| {
-            let block = Block::import(descriptor as i32)?;
+            let descriptor = shared.number() as i32;
+            let block = match kind {
+                FABRIC => Block::open(shared.get()?.text()?)?,
+                _ => match Multicast::import(descriptor)? {
+                    Some(object) => return Ok(OBJECTS.add(object)),
+                    None => Block::import(descriptor)?,
+                },
+            };
             let location = Location { kind: ON_DEVICE, id: block.device as i32 };
-            let properties = Properties { kind: PINNED, handle_types: kind, location, ..Properties::default() };
+            let (rdma, usage) = block.abilities();
+            let properties = Properties { kind: PINNED, handle_types: kind, location, rdma, usage, ..Default::default() };
             Ok(space().add_allocation(Allocation { block, properties, references: 1, mappings: 0 }))
         })
     }

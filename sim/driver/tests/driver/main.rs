@@ -5,6 +5,8 @@ mod harness;
 
 mod capture;
 mod checkpoint;
+mod contexts;
+mod devices;
 mod faults;
 mod kernels;
 mod loading;
