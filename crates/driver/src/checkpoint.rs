@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::sys::{self, out};
-use crate::{Result, Uuid};
+use crate::{Error, Result, Uuid, code};
 
 /// The CUDA version of driver 570, the first with the checkpoint calls.
 pub const MIN_DRIVER: i32 = 12080;
@@ -19,6 +19,10 @@ pub enum ProcessState {
     Checkpointed,
     /// A checkpoint or restore failed for good.
     Failed,
+    /// Its GPU state is on its way to host memory.
+    Checkpointing,
+    /// Its GPU state is on its way back.
+    Restoring,
 }
 
 /// A CUDA process, this one included, by pid.
@@ -38,7 +42,10 @@ impl Process {
             0 => ProcessState::Running,
             1 => ProcessState::Locked,
             2 => ProcessState::Checkpointed,
-            _ => ProcessState::Failed,
+            3 => ProcessState::Failed,
+            4 => ProcessState::Checkpointing,
+            5 => ProcessState::Restoring,
+            _ => return Err(Error { call: "cuCheckpointProcessGetState", code: code::NOT_SUPPORTED }),
         })
     }
 
