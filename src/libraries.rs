@@ -15,7 +15,7 @@ pub struct Library {
     /// Its file name, and any others that programs load it by.
     names: &'static [&'static str],
     /// The hash of its content.
-    pub hash: &'static str,
+    hash: &'static str,
     bytes: &'static [u8],
 }
 
@@ -59,16 +59,7 @@ impl Library {
         if folder.to_string_lossy().contains([' ', ':']) {
             return Err(io::Error::other("LD_PRELOAD cannot hold a path with a space or a colon"));
         }
-        for folder in [home, &home.join("lib"), &folder] {
-            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-            // The link's owner as well as the folder's: either could swap the library.
-            let (link, target) = (fs::symlink_metadata(folder)?, fs::metadata(folder)?);
-            if [link.uid(), target.uid()].iter().any(|uid| ![0, socket::user()].contains(uid))
-                || target.mode() & 0o022 != 0
-            {
-                return Err(io::Error::other("others could write there"));
-            }
-        }
+        [home, &home.join("lib"), &folder].into_iter().try_for_each(make_private)?;
         let path = folder.join(self.names[0]);
         if fs::read(&path).ok().as_deref() != Some(self.bytes) {
             let draft = folder.join(format!(".{}", std::process::id()));
@@ -92,8 +83,19 @@ impl Library {
     }
 }
 
+/// Makes a folder if it is missing, and fails if another user could write to it.
+pub fn make_private(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    // The link's owner as well as the folder's: either could swap what is in it.
+    let (link, target) = (fs::symlink_metadata(folder)?, fs::metadata(folder)?);
+    if [link.uid(), target.uid()].iter().any(|uid| ![0, socket::user()].contains(uid)) || target.mode() & 0o022 != 0 {
+        return Err(io::Error::other("others could write there"));
+    }
+    Ok(())
+}
+
 /// Where to try, best first.
-fn homes() -> Vec<PathBuf> {
+pub fn homes() -> Vec<PathBuf> {
     let set = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     if let Some(chosen) = set("GPUNAP_HOME") {
         return vec![chosen];

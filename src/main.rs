@@ -2,18 +2,16 @@
 
 mod commands;
 mod dropin;
-mod health;
-mod job;
-mod keeper;
+mod host;
 mod libraries;
+mod log;
 mod output;
-mod process;
-mod snapshot;
+mod progress;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use gpunap_protocol::{Kind, Result, units};
+use gpunap_protocol::{Kind, Result};
 
 use commands::{completions, inspect, lib_path, restore, resume, run, status, suspend, switch, verify};
 
@@ -31,6 +29,9 @@ Examples:
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Log the steps on standard error; repeat it for more. GPUNAP_LOG chooses by module
+    #[arg(short, long, global = true, action = clap::ArgAction::Count)]
+    verbose: u8,
 }
 
 #[derive(Subcommand)]
@@ -57,6 +58,8 @@ enum Command {
     Doctor(commands::doctor::Args),
     /// Show which kernels of a job dirty how much, or what one launch from a file writes
     Explain(commands::explain::Args),
+    /// Show what gpunap has done inside a job's processes, and where its keeper logs
+    Log(commands::log::Args),
     /// Print the path of the library to preload
     LibPath(lib_path::Args),
     /// Control the helper process that copies for jobs
@@ -73,14 +76,23 @@ enum Command {
     #[command(hide = true)]
     Workload(gpunap_bench::WorkloadArgs),
     #[command(hide = true)]
-    Undertake,
+    WatchRestore,
+    #[command(hide = true)]
+    FreeMemory {
+        gpu: String,
+        #[arg(long)]
+        sim: bool,
+    },
 }
 
 impl Command {
     /// Whether its output is all that it does.
     fn only_reports(&self) -> bool {
-        use Command::{Completions, Doctor, Explain, Inspect, LibPath, Status, Verify};
-        matches!(self, Inspect(_) | Verify(_) | Status(_) | Doctor(_) | Explain(_) | LibPath(_) | Completions(_))
+        use Command::{Completions, Doctor, Explain, Inspect, LibPath, Log, Status, Verify};
+        matches!(
+            self,
+            Inspect(_) | Verify(_) | Status(_) | Doctor(_) | Explain(_) | Log(_) | LibPath(_) | Completions(_)
+        )
     }
 
     fn run(self) -> Result<()> {
@@ -97,24 +109,34 @@ impl Command {
             Self::Status(args) => status::run(args),
             Self::Doctor(args) => commands::doctor::run(args),
             Self::Explain(args) => commands::explain::run(args),
+            Self::Log(args) => commands::log::run(args),
             Self::LibPath(args) => lib_path::run(args),
             Self::Keeper(command) => commands::keeper::run(command),
             Self::Demo(args) => gpunap_bench::demo(args).map_err(failed),
             Self::Bench(args) => gpunap_bench::bench(args).map_err(failed),
             Self::Completions(args) => completions::run(args, &Cli::command()),
             Self::Workload(args) => gpunap_bench::workload(args).map_err(failed),
-            Self::Undertake => snapshot::undertaker::serve(),
+            Self::WatchRestore => gpunap_control::snapshot::watchdog::serve(),
+            Self::FreeMemory { gpu, sim } => {
+                output::line(serde_json::json!(gpunap_control::room::measure(&*host::host(), &gpu, sim)));
+                Ok(())
+            }
         }
     }
 }
 
 fn main() -> ExitCode {
     if dropin::is_wanted() {
+        // Its callers read standard error, so a setting that cannot be used is not mentioned there.
+        let _ = log::to_stderr(0);
         return dropin::main();
     }
-    let command = Cli::parse().command;
+    let Cli { command, verbose } = Cli::parse();
+    // The keeper has a file for its log.
+    let is_keeper = matches!(command, Command::Keeper(commands::keeper::Command::Serve { .. }));
     let only_reports = command.only_reports();
-    match command.run().and_then(|()| if only_reports { output::is_whole() } else { Ok(()) }) {
+    let logging = if is_keeper { Ok(()) } else { log::to_stderr(verbose) };
+    match logging.and_then(|()| command.run()).and_then(|()| if only_reports { output::is_whole() } else { Ok(()) }) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             output::note(&failure);

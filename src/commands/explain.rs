@@ -4,16 +4,14 @@ use std::fmt;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use gpunap_engine::host::in_parallel;
+use gpunap_os::process;
 use gpunap_protocol::dirty::{Counts, Explanation, Mode};
 use gpunap_protocol::job::Request;
 use gpunap_protocol::{Bytes, Kind, Method, Result};
 use gpunap_shadow::{Tier, limits};
 use serde::Serialize;
 
-use crate::job::Job;
 use crate::output::Format;
-use crate::process;
 
 /// How many writers or ranges the text lists. The JSON has all.
 const SHOWN: usize = 30;
@@ -170,16 +168,14 @@ struct Overview {
 }
 
 fn job(pid: u32) -> Result<Overview> {
-    let ask = |member: &crate::job::Member| {
-        let explanation: Explanation = member.ask(&Request::Explain)?;
-        let launch_shares = Shares::of(explanation.kernels);
-        Ok(Process { pid: member.pid, name: process::name(member.pid), launch_shares, explanation })
+    let describe = |(pid, explanation): (u32, Explanation)| Process {
+        pid,
+        name: process::name(pid),
+        launch_shares: Shares::of(explanation.kernels),
+        explanation,
     };
-    // Side by side, since each may take a sample.
-    let members = Job::find(pid)?.members;
-    Ok(Overview {
-        processes: in_parallel(members.iter().collect(), members.len(), ask).into_iter().collect::<Result<_>>()?,
-    })
+    let answers = crate::host::job(pid)?.ask(&Request::Explain, gpunap_control::DEFAULT_TIMEOUT)?;
+    Ok(Overview { processes: answers.into_iter().map(describe).collect() })
 }
 
 impl fmt::Display for Overview {

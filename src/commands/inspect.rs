@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use gpunap_control::snapshot::{Metadata, Record, store_failure};
 use gpunap_protocol::{Bytes, Result};
 use gpunap_store::{SnapshotInfo, Store};
 use serde::Serialize;
 
 use crate::output::Format;
-use crate::snapshot::{Metadata, Record, store_failure};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  gpunap inspect ckpt")]

@@ -1,10 +1,9 @@
 //! `gpunap keeper`.
 
-use gpunap_protocol::Result;
-use gpunap_protocol::keeper::Request;
+use gpunap_control::Result;
 
-use crate::job::Job;
-use crate::output;
+use crate::host::{host, job};
+use crate::{log, output};
 
 const EXAMPLE: &str = "Example:\n  gpunap suspend 4242 && gpunap keeper release 4242";
 
@@ -31,12 +30,9 @@ pub enum Command {
 
 pub fn run(command: Command) -> Result<()> {
     match command {
-        Command::Serve { name, sim, budget } => crate::keeper::serve(&name, sim, budget),
+        Command::Serve { name, sim, budget } => gpunap_keeper::serve(host(), &name, sim, budget, log::to_keeper_file),
         Command::Release { pid } => {
-            Job::find(pid)?
-                .each(|member| member.keeper()?.ask(&Request::Release))
-                .into_iter()
-                .collect::<Result<()>>()?;
+            job(pid)?.release_keeper()?;
             output::line(format_args!("the keeper of {pid} holds no GPU memory"));
             Ok(())
         }

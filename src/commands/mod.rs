@@ -6,6 +6,7 @@ pub mod explain;
 pub mod inspect;
 pub mod keeper;
 pub mod lib_path;
+pub mod log;
 mod prometheus;
 pub mod restore;
 pub mod resume;

@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
+use gpunap_control::snapshot::restore::{Options, restore};
+use gpunap_control::snapshot::watchdog::RestoreWatchdog;
+use gpunap_control::snapshot::{Record, exit_code, find_criu, open_private};
 use gpunap_driver::Uuid;
-use gpunap_protocol::{Kind, Result};
+use gpunap_protocol::{Kind, Result, units};
 
-use crate::snapshot::bring_back::{Options, restore};
-use crate::snapshot::undertaker::Undertaker;
-use crate::snapshot::{Record, exit_code, find_criu, open_private};
-use crate::{output, units};
+use crate::host::host;
+use crate::output;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  gpunap restore ckpt >> train.log")]
@@ -35,17 +36,17 @@ fn pair(text: &str) -> std::result::Result<(String, String), String> {
 pub fn run(args: Args) -> Result<()> {
     let store = open_private(&args.dir)?;
     let options = Options { snapshot: args.snapshot, device_map: args.device_map, keeper_budget: args.keeper_budget };
-    let criu = find_criu()?;
+    let criu = find_criu(&*host())?;
     let record = Record::of(&store).unwrap_or_default().unwrap_or_default();
     record.check_ended(&store)?;
     if record.finished && store.ids().is_ok_and(|ids| !ids.is_empty()) {
         output::note(format_args!("the job of {} has finished; its last part runs again", args.dir.display()));
     }
-    let undertaker = Undertaker::hire()?;
+    let watchdog = RestoreWatchdog::start(&*host())?;
     // SAFETY: this is the only thread.
-    let mut job = unsafe { restore(&criu, &store, &options, &undertaker) }?;
+    let mut job = unsafe { restore(&host(), &criu, &store, &options, &watchdog) }?;
     let forwarding = job.forward_signals(&[]);
-    drop(undertaker);
+    drop(watchdog);
     let status = forwarding.and_then(|_forwarding| job.wait()).map_err(|error| Kind::Failed.because(error))?;
     std::process::exit(exit_code(status))
 }

@@ -3,16 +3,19 @@
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
+use gpunap_control::snapshot::{self, supervise};
 use gpunap_criu::Criu;
 use gpunap_protocol::job::Driver;
-use gpunap_protocol::{Result, dirty, keeper};
+use gpunap_protocol::{Result, dirty, keeper, units};
 
+use crate::host::host;
 use crate::libraries::{PRELOAD, simulated_driver};
-use crate::snapshot::supervise::{Plan, supervise};
-use crate::{output, snapshot, units};
+use crate::output;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -33,7 +36,8 @@ pub struct Args {
     /// Make the job fit for `gpunap snapshot`: check for CRIU now, and hide io_uring, which CRIU cannot save
     #[arg(long)]
     snapshots: bool,
-    /// How to find changed memory: verified (fingerprints, skipped where memory is proved clean), shadow
+    /// How to find changed memory: auto (verified, but without launch tracking where that cannot spare a scan),
+    /// verified (fingerprints, skipped where memory is proved clean), shadow
     /// (predictions alone while all are proved) or scan (fingerprints alone, no launch tracking)
     #[arg(long, value_name = "MODE", env = dirty::VARIABLE, default_value_t)]
     dirty: dirty::Mode,
@@ -43,6 +47,54 @@ pub struct Args {
     // Last, since its heading holds for all that follows.
     #[command(flatten)]
     plan: Plan,
+}
+
+/// The options of `gpunap run` that make it supervise.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Snapshots")]
+struct Plan {
+    /// Keep snapshots in this folder, and continue from the newest if there is one
+    #[arg(long, value_name = "DIR")]
+    to: Option<PathBuf>,
+    /// Take a snapshot this long after the start or the last one, such as 5m
+    #[arg(long, value_name = "DURATION", requires = "to", value_parser = interval)]
+    every: Option<Duration>,
+    /// How many snapshots to keep
+    #[arg(long, value_name = "N", requires = "to", default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..))]
+    keep: u32,
+    /// Restore the job after a crash, up to this many times
+    #[arg(long, value_name = "N", requires = "to", default_value_t = 0)]
+    restart: u32,
+    /// On this signal, such as USR1, take a snapshot, stop the job and exit with status 75
+    #[arg(long, value_name = "SIG", requires = "to", value_parser = signal)]
+    on_signal: Option<i32>,
+    /// How long a snapshot waits for the job's GPU work to end
+    #[arg(long, requires = "to", default_value = "60s", value_parser = units::duration)]
+    timeout: Duration,
+}
+
+fn interval(text: &str) -> std::result::Result<Duration, String> {
+    Some(units::duration(text)?)
+        .filter(|every| !every.is_zero())
+        .ok_or_else(|| "the job would never run; give a time above zero".into())
+}
+
+fn signal(text: &str) -> std::result::Result<i32, String> {
+    const NAMES: [(&str, i32); 9] = [
+        ("HUP", libc::SIGHUP),
+        ("INT", libc::SIGINT),
+        ("QUIT", libc::SIGQUIT),
+        ("USR1", libc::SIGUSR1),
+        ("USR2", libc::SIGUSR2),
+        ("ALRM", libc::SIGALRM),
+        ("TERM", libc::SIGTERM),
+        ("URG", libc::SIGURG),
+        ("XCPU", libc::SIGXCPU),
+    ];
+    let upper = text.trim().to_uppercase();
+    let found =
+        NAMES.iter().find(|(name, number)| *name == upper.trim_start_matches("SIG") || upper.parse() == Ok(*number));
+    found.map(|&(_, number)| number).ok_or_else(|| format!("use one of {}", NAMES.map(|(name, _)| name).join(", ")))
 }
 
 /// What SIGPIPE did when this process started. Rust's runtime changes it before `main`.
@@ -61,14 +113,25 @@ static NOTE_SIGPIPE: extern "C" fn() = {
 
 /// Becomes the program, so that its pid, signals, streams and exit status are its own; or with `--to`, supervises it.
 pub fn run(args: Args) -> Result<()> {
-    let criu = (args.snapshots || args.plan.to.is_some()).then(snapshot::find_criu).transpose()?;
+    let criu = (args.snapshots || args.plan.to.is_some()).then(|| snapshot::find_criu(&*host())).transpose()?;
     if args.snapshots && args.plan.to.is_none() {
         // In a new session, the job would miss the terminal's signals, and no supervisor would pass them on.
         Criu::check_session().map_err(snapshot::criu_failure)?;
     }
     if let (Some(criu), Some(folder)) = (criu, &args.plan.to) {
         let start = |ignored| Ok(args.program(ignored)?.spawn().unwrap_or_else(|error| cannot_run(&args, &error)).id());
-        std::process::exit(supervise(&criu, folder, &args.plan, &args.command, args.keeper_budget, start)?);
+        let Plan { every, keep, restart, on_signal, timeout, .. } = args.plan;
+        let plan = supervise::Plan { every, keep, restart, on_signal, timeout };
+        crate::host::survive_file_size_limit()?;
+        std::process::exit(supervise::supervise(
+            &host(),
+            &criu,
+            folder,
+            &plan,
+            &args.command,
+            args.keeper_budget,
+            start,
+        )?);
     }
     cannot_run(&args, &args.program(None)?.exec())
 }
@@ -94,7 +157,7 @@ impl Args {
         program.env_remove(keeper::VARIABLE);
         if !self.no_keeper {
             let driver = Driver { simulated: self.sim, environment: Driver::own_environment(), ..Driver::default() };
-            match crate::keeper::attach(&driver, self.keeper_budget) {
+            match gpunap_control::keeper::attach(&*host(), &driver, self.keeper_budget) {
                 Ok(name) => _ = program.env(keeper::VARIABLE, name),
                 Err(failure) => output::note(failure.and("the job will copy for itself")),
             }

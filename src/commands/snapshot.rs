@@ -3,13 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gpunap_protocol::Result;
+use gpunap_control::snapshot::take::Options;
+use gpunap_protocol::{Result, units};
 
-use crate::output::{self, Format};
-use crate::process::{self, Life};
-use crate::snapshot::take::{Options, Taken, find, take};
-use crate::snapshot::{find_criu, open_writer, record, store_failure};
-use crate::units;
+use crate::host::job;
+use crate::output::{Format, advise_timeout};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -37,32 +35,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    args.format.show(snapshot(&args))
-}
-
-/// The job of a `gpunap restore` or `gpunap run --to`, whose pid is the one that the shell gives.
-fn supervised(pid: u32) -> Option<u32> {
-    if !process::is_supervisor(pid) {
-        return None;
-    }
-    // Orphans of the job are its children too, and younger than the root.
-    let below = process::tree(pid).into_iter().skip(1).filter(|&pid| process::has_preload(pid));
-    below
-        .filter_map(Life::of)
-        .reduce(|oldest, life| if life.is_older_than(oldest) { life } else { oldest })
-        .map(|life| life.pid)
-}
-
-fn snapshot(args: &Args) -> Result<Taken> {
-    // Before the store is made, so that a wrong pid leaves nothing behind.
-    let root = supervised(args.pid).unwrap_or(args.pid);
-    drop(find(root)?);
-    let criu = find_criu()?;
-    let writer = open_writer(&args.to)?;
-    record::check_owner(&writer, root)?;
-    let taken = take(&criu, &writer, root, Options { stop: args.stop, timeout: args.timeout })?;
-    if let Some(Err(error)) = args.keep.map(|keep| writer.prune(keep as usize)) {
-        output::note(store_failure(error).during("cannot remove old snapshots"));
-    }
-    Ok(taken)
+    crate::host::survive_file_size_limit()?;
+    let options = Options { stop: args.stop, keep: args.keep.map(|keep| keep as usize), timeout: args.timeout };
+    args.format.show(job(args.pid).and_then(|job| job.snapshot(&args.to, &options)).map_err(advise_timeout))
 }

@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-use gpunap_protocol::job::{State, Status};
-use gpunap_protocol::{Bytes, Kind, Result, keeper, socket};
-use serde::Serialize;
+use gpunap_control::status::{self, Overview, Process};
+use gpunap_os::process;
+use gpunap_protocol::job::State;
+use gpunap_protocol::{Bytes, Result};
 
-use crate::job::{Job, Member};
+use crate::host::{host, job};
 use crate::output::Format;
-use crate::process;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -27,76 +27,22 @@ pub struct Args {
     format: Format,
 }
 
-#[derive(Serialize)]
-struct Row {
-    pid: u32,
-    name: String,
-    #[serde(flatten)]
-    status: Status,
-}
-
-#[derive(Serialize)]
-struct Overview {
-    processes: Vec<Row>,
-    /// Processes that do not answer.
-    silent: Vec<u32>,
-    /// The first of `keepers`. One job seldom has more.
-    keeper: Option<keeper::Status>,
-    keepers: Vec<keeper::Status>,
-}
-
 pub fn run(args: Args) -> Result<()> {
-    let overview = match args.pid {
-        Some(pid) => Job::find(pid).map(|job| overview(job.members, Vec::new())),
-        None => Ok(everyone()),
-    };
+    let overview = args.pid.map_or_else(|| Ok(status::everyone(&*host())), |pid| job(pid)?.status());
     if args.prometheus {
-        let Overview { processes, silent, keepers, .. } = overview?;
+        let Overview { processes, silent, unreachable, keepers, .. } = overview?;
         let processes = processes.iter().map(|row| (row.pid, row.name.as_str(), &row.status));
-        return args.format.show(Ok(super::prometheus::text(processes, silent.len(), &keepers)));
+        return args.format.show(Ok(super::prometheus::text(processes, silent.len() + unreachable.len(), &keepers)));
     }
-    args.format.show(overview)
+    args.format.show_as(overview, |overview| Table(overview).to_string())
 }
 
-fn everyone() -> Overview {
-    let names = socket::job_names();
-    let visible = |&pid: &u32| socket::user() == 0 || process::user(pid) == Some(socket::user());
-    let (mut members, mut silent) = (Vec::new(), Vec::new());
-    for pid in process::all().into_iter().filter(visible) {
-        match Member::find(pid, &names) {
-            Some(Ok(member)) => members.push(member),
-            Some(Err(failure)) => {
-                silent.extend((failure.kind == Kind::Timeout).then_some(pid));
-                crate::output::note(failure);
-            }
-            None => {}
-        }
-    }
-    overview(members, silent)
-}
+struct Table<'a>(&'a Overview);
 
-fn overview(members: Vec<Member>, silent: Vec<u32>) -> Overview {
-    let mut keepers: Vec<keeper::Status> = Vec::new();
-    let mut row = |member: Member| {
-        let keeper = member.keeper_status();
-        let kept = keeper
-            .iter()
-            .flat_map(|keeper| &keeper.host_bytes)
-            .filter(|(pid, _)| *pid == member.pid)
-            .map(|(_, bytes)| bytes);
-        // The keeper knows best what it holds: it prepares and trims in the background.
-        let host_bytes =
-            kept.copied().reduce(|a, b| a + b).filter(|&bytes| bytes > 0).unwrap_or(member.status.host_bytes);
-        keepers.extend(keeper.filter(|keeper| keepers.iter().all(|known| known.pid != keeper.pid)));
-        Row { pid: member.pid, name: process::name(member.pid), status: Status { host_bytes, ..member.status } }
-    };
-    let processes = members.into_iter().map(&mut row).collect();
-    Overview { processes, silent, keeper: keepers.first().cloned(), keepers }
-}
-
-impl fmt::Display for Overview {
+impl fmt::Display for Table<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.processes.is_empty() && self.silent.is_empty() {
+        let Overview { processes, silent, unreachable, keepers, .. } = self.0;
+        if processes.is_empty() && silent.is_empty() && unreachable.is_empty() {
             return f.write_str("No process uses CUDA under gpunap. Start one with `gpunap run -- COMMAND`.");
         }
         write!(
@@ -104,7 +50,7 @@ impl fmt::Display for Overview {
             "{:>8}  {:15}  {:15}  {:>10}  {:>15}  {:>14}  {:>16}",
             "PID", "NAME", "STATE", "TRACKED", "PREDICTED DIRTY", "LEFT TO DRIVER", "HOST MEMORY HELD"
         )?;
-        for Row { pid, name, status } in &self.processes {
+        for Process { pid, name, status } in processes {
             let state = match status.progress_bytes {
                 0 => status.state.to_string(),
                 done => format!("{} {}%", status.state, (done * 100 / status.tracked_bytes.max(1)).min(100)),
@@ -113,8 +59,10 @@ impl fmt::Display for Overview {
             let dirty = status.dirty.predicted_bytes.map_or("-".into(), |bytes| Bytes(bytes).to_string());
             write!(f, "\n{pid:>8}  {name:15}  {state:15}  {tracked:>10}  {dirty:>15}  {driver:>14}  {host:>16}")?;
         }
-        self.silent.iter().try_for_each(|&pid| write!(f, "\n{pid:>8}  {:15}  not answering", process::name(pid)))?;
-        for Row { pid, status, .. } in &self.processes {
+        for (pids, state) in [(silent, "not answering"), (unreachable, "in another network namespace")] {
+            pids.iter().try_for_each(|&pid| write!(f, "\n{pid:>8}  {:15}  {state}", process::name(pid)))?;
+        }
+        for Process { pid, status, .. } in processes {
             if status.state == State::Locked {
                 write!(
                     f,
@@ -124,19 +72,21 @@ impl fmt::Display for Overview {
             if status.context_stays {
                 write!(f, "\nProcess {pid} has given up its buffers, and keeps its context on the GPU.")?;
             }
-            if let Some(cause) = &status.stalled {
-                write!(f, "\nProcess {pid} keeps trying to load its buffers: {cause}.")?;
+            match &status.stalled {
+                Some(cause) if status.state == State::Failed => write!(f, "\nProcess {pid} is lost: {cause}.")?,
+                Some(cause) => write!(f, "\nProcess {pid} keeps trying to load its buffers: {cause}.")?,
+                None if status.driver.version != 0 => write!(f, "\nProcess {pid} {}.", status.dirty)?,
+                None => {}
             }
             if status.dirty.missed_bytes > 0 {
                 let missed = Bytes(status.dirty.missed_bytes);
                 write!(f, "\nIn process {pid}, fingerprints have found {missed} that predictions missed.")?;
             }
-            status
-                .blockers
-                .iter()
-                .try_for_each(|blocker| write!(f, "\nProcess {pid} cannot be suspended: {blocker}."))?;
+            let so =
+                if status.suspend_blocker.is_some() { "cannot be suspended" } else { "cannot give up its context" };
+            status.blockers.iter().try_for_each(|blocker| write!(f, "\nProcess {pid} {so}: {blocker}."))?;
         }
-        for keeper in &self.keepers {
+        for keeper in keepers {
             let (gpu, budget) = (Bytes(keeper.gpu_bytes), Bytes(keeper.budget_bytes));
             let doing = if keeper.preparing { "is preparing" } else { "prepares" };
             write!(

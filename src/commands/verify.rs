@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use gpunap_control::snapshot::{Metadata, store_failure};
 use gpunap_kernels::Key;
 use gpunap_protocol::{Kind, Result};
 use gpunap_store::{Damage, Store, StoredChunk, UNKNOWN_TAG};
 use serde::Serialize;
 
 use crate::output::Format;
-use crate::snapshot::{Metadata, store_failure};
 
 /// How much damage is listed as text.
 const SHOWN: usize = 20;

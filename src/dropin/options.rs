@@ -19,6 +19,8 @@ Operations:
         Go from running to checkpointed, or back
 --get-restore-tid --pid <pid>
         Print the id of the driver's thread that has to stay awake
+--launch-job <program> [<argument>...]
+        Become the program, under gpunap
 
 Options:
 --pid|-p <pid>

@@ -1,44 +1,27 @@
 //! Failures in the terms of the driver, which are the only ones that `cuda-checkpoint` has.
 
-use gpunap_protocol::{Failure, Kind};
+use gpunap_control::Kind;
+use gpunap_control::steps::Refusal;
 
-pub type Outcome<T> = Result<T, Refusal>;
-
-pub struct Refusal {
-    error: Result<Kind, gpunap_driver::Error>,
-    /// What gpunap can add, on a line of its own.
-    pub reason: Option<String>,
+/// The driver's words for it, or for its nearest error.
+pub fn text(refusal: &Refusal) -> String {
+    let kind = match refusal {
+        Refusal::Driver(error) => return error.text(),
+        Refusal::Plain(kind) => kind,
+        Refusal::Own(failure) => &failure.kind,
+    };
+    match kind {
+        Kind::NoJob => "initialization error",
+        Kind::WrongState | Kind::Busy => "the operation cannot be performed in the present state",
+        Kind::Timeout => "device not ready",
+        Kind::NoGpuMemory | Kind::NoHostMemory => "out of memory",
+        Kind::Unsupported => "operation not supported",
+        Kind::Damaged | Kind::Failed => "unknown error",
+    }
+    .into()
 }
 
-impl Refusal {
-    /// One that `cuda-checkpoint` would give too, so that there is nothing to add.
-    pub fn plain(kind: Kind) -> Self {
-        Self { error: Ok(kind), reason: None }
-    }
-
-    /// The driver's words for it, or for its nearest error.
-    pub fn text(&self) -> String {
-        match self.error {
-            Err(error) => return error.text(),
-            Ok(Kind::NoJob) => "initialization error",
-            Ok(Kind::WrongState | Kind::Busy) => "the operation cannot be performed in the present state",
-            Ok(Kind::Timeout) => "device not ready",
-            Ok(Kind::NoGpuMemory | Kind::NoHostMemory) => "out of memory",
-            Ok(Kind::Unsupported) => "operation not supported",
-            Ok(Kind::Damaged | Kind::Failed) => "unknown error",
-        }
-        .into()
-    }
-}
-
-impl From<Failure> for Refusal {
-    fn from(failure: Failure) -> Self {
-        Self { error: Ok(failure.kind), reason: Some(failure.message) }
-    }
-}
-
-impl From<gpunap_driver::Error> for Refusal {
-    fn from(error: gpunap_driver::Error) -> Self {
-        Self { error: Err(error), reason: None }
-    }
+/// What gpunap can add, on a line of its own.
+pub fn reason(refusal: &Refusal) -> Option<&str> {
+    if let Refusal::Own(failure) = refusal { Some(&failure.message) } else { None }
 }

@@ -210,10 +210,10 @@ fn a_descriptor_outlives_a_pause_in_which_its_exporter_lets_go(world: World) {
     exporter.obey("create 0; write 0 7");
     pass(&world, &exporter, &holder, 0);
     let channel = socket::connect_to_job(holder.pid).unwrap();
-    let paused: Sharing = channel.ask(&Request::Pause { timeout_ms: 10_000 }).unwrap();
+    let paused: Sharing = channel.ask(&Request::Pause { timeout_ms: 10_000, may_keep_context: false }).unwrap();
     assert_eq!(paused.peers, [exporter.pid]);
     exporter.obey("close 0; unmap 0; release 0");
-    channel.ask::<()>(&Request::Proceed).unwrap();
+    channel.ask::<()>(&Request::Unpause).unwrap();
     assert_eq!(holder.obey("import 0 0"), "0");
     assert_eq!(read(&holder, 0), 7);
 }

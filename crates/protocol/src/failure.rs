@@ -76,7 +76,9 @@ impl From<std::io::Error> for Failure {
 
 impl From<gpunap_driver::Error> for Failure {
     fn from(error: gpunap_driver::Error) -> Self {
+        const DEINITIALIZED: i32 = 4;
         match error.code {
+            DEINITIALIZED => return Kind::NoJob.because("it is exiting"),
             gpunap_driver::code::OUT_OF_MEMORY => Kind::NoGpuMemory,
             gpunap_driver::code::NOT_SUPPORTED => Kind::Unsupported,
             _ => Kind::Failed,

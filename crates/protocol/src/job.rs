@@ -1,12 +1,12 @@
 //! What a CUDA process under the preload can be asked. Every answer is a `Result` of the type that the request names.
 //!
-//! `Pause`, `Resume` and `Unpark` reserve the process for their connection. If that closes while the process has its
+//! `Pause`, `Resume` and `Attach` reserve the process for their connection. If that closes while the process has its
 //! GPU state, the process runs on.
 
 use serde::{Deserialize, Serialize};
 
 use crate::keeper::Order;
-use crate::{Failure, Item, Transfer};
+use crate::{Failure, Hello, Item, Transfer};
 
 /// A request to a process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -16,44 +16,70 @@ pub enum Request {
     Status,
     /// Answers with a [`crate::dirty::Explanation`], without pausing the process.
     Explain,
+    /// Asks the driver what the status does not show. Answers with a [`Diagnosis`].
+    Diagnose {
+        /// Whether it may try the driver's lock, which holds the process up for a moment.
+        try_lock: bool,
+    },
+    /// Answers with the lines of the process's log.
+    Log,
     /// For measuring what tracking costs: with `true`, launches, copies and replays go unnoted until this
     /// connection's next request or its end. The next checkpoint then fingerprints everything. Answers with `()`.
     Mute(bool),
-    /// Closes the gate and waits for the GPU's work, or fails with the gate open. Answers with [`Sharing`].
+    /// Closes the gate and waits for the GPU's work, or fails with the gate open. Answers with [`Paused`].
     Pause {
+        /// How long to try.
+        timeout_ms: u64,
+        /// Whether to pause despite [`Status::blockers`].
+        #[serde(default)]
+        may_keep_context: bool,
+    },
+    /// Keeps a process idle while gpunap works on a GPU where the driver has restored it, or is going to. Answers at
+    /// once with whether that is so. If it is, it answers again with `()` once its GPU work has ended, and starts no
+    /// more until the connection closes. It stays open to other commands.
+    Hold {
+        /// The GPUs' UUIDs.
+        gpus: Vec<String>,
+        /// The [`Driver::machine`] that they are in.
+        machine: String,
         /// How long to try.
         timeout_ms: u64,
     },
     /// Takes a paused process off the GPU. Answers with a [`Report`]. One descriptor may come along: a folder that is
     /// to hold the data in place of memory.
     Suspend(SuspendOptions),
-    /// Brings a suspended process back, paused. Answers with a [`Report`]. After `Enter`, one descriptor may come
-    /// along: a pipe that stays open while another job is making room. Its keeper then takes the room as it appears.
+    /// Brings a suspended process back, paused. Answers with a [`Report`]. After `RestoreContext`, one descriptor may
+    /// come along: a pipe that stays open while another job is making room. Its keeper then takes the room as it appears.
     Resume(ResumeOptions),
     /// Has the driver bring a suspended process back ahead of its buffers. The caller has seen room for the driver's
     /// state. Answers with `()`. Unless `Resume` follows on this connection, the process leaves again.
     ///
     /// If the pipe of `Resume` comes along already, its keeper starts to load meanwhile. Only for a job of one
     /// process, since loads do not know of each other's room.
-    Enter {
+    #[serde(rename = "enter")]
+    RestoreContext {
         /// What that load leaves free for the driver, on each GPU.
         reserve: u64,
     },
-    /// Undoes `Enter`. Answers with `()`.
-    Withdraw,
-    /// Has a paused process map what it borrows again, while its lenders are still paused and cannot free it. Answers
+    /// Undoes `RestoreContext`. Answers with `()`.
+    #[serde(rename = "withdraw")]
+    RollBackContext,
+    /// Has a paused process map what it imports again, while the exporters are still paused and cannot free it. Answers
     /// with `()`.
     Reshare,
     /// Lets a paused process run. Answers with `()`.
-    Proceed,
+    #[serde(rename = "proceed")]
+    Unpause,
     /// Hands a paused process's buffers to the caller. Answers with an [`Exported`], then sends the descriptors of
     /// its orders' items.
     Export,
-    /// Takes a process that has exported its buffers off the GPU without saving them. Answers with [`Parked`], then
-    /// closes every socket, this one last, until its doorbell rings.
-    Park,
-    /// Brings a parked process back, paused. The descriptors follow in the order of `Export`. Answers with a [`Report`].
-    Unpark(Unpark),
+    /// Takes a process that has exported its buffers off the GPU without saving them. Answers with [`Detached`], then
+    /// closes every socket, this one last, until a byte arrives on its wake pipe.
+    #[serde(rename = "park")]
+    Detach,
+    /// Brings a detached process back, paused. The descriptors follow in the order of `Export`. Answers with a [`Report`].
+    #[serde(rename = "unpark")]
+    Attach(Attach),
     /// For `cuda-checkpoint`: pauses, saves the buffers in the process itself, releases them and has the driver lock
     /// it. It loads them again by itself once the driver has been told to unlock. Answers with `()`.
     Lock {
@@ -78,7 +104,7 @@ pub enum Request {
 }
 
 /// Options of [`Request::Suspend`].
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SuspendOptions {
     /// Copy every chunk.
@@ -87,9 +113,67 @@ pub struct SuspendOptions {
     pub check: bool,
     /// Give each buffer up as soon as a keeper has saved it. Others may take that room, so after a later failure stay
     /// suspended, for the caller to resume.
-    pub piecemeal: bool,
+    #[serde(rename = "piecemeal")]
+    pub streaming: bool,
     /// Another job is taking the room: stay suspended after any failure.
     pub hand_off: bool,
+    /// Skip the driver's checkpoint, and leave on the GPU what cannot move safely.
+    pub keep_context: Option<KeepContext>,
+    /// This undoes a resume: go back to the host copy that it loaded, in the way that the process was suspended.
+    pub undo: bool,
+}
+
+/// What a process that keeps its context cannot know by itself.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KeepContext {
+    /// Those of its [`Sharing::peers`] that are not being suspended with it.
+    pub outsiders: Vec<u32>,
+    /// Its buffers that their importers have tied.
+    pub tied: Vec<Tied>,
+}
+
+/// An imported buffer that cannot move, because of what the importer has done with it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tied {
+    /// Its exporter.
+    pub pid: u32,
+    /// Its id there.
+    pub id: u64,
+    /// The library's name for the cause.
+    pub tie: String,
+}
+
+/// The answer to [`Request::Pause`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Paused {
+    /// The processes that it shares GPU memory with.
+    #[serde(flatten)]
+    pub sharing: Sharing,
+    /// What rules the driver's checkpoint out.
+    pub blockers: Vec<Failure>,
+    /// What has to stay in other processes for its sake.
+    pub tied: Vec<Tied>,
+}
+
+/// The answer to [`Request::Diagnose`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Diagnosis {
+    /// The error that one of its contexts answers every call with.
+    pub sticky_error: Option<Failure>,
+    /// What rules the driver's checkpoint out.
+    pub blockers: Vec<Failure>,
+}
+
+/// GPU memory that a suspend leaves where it is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stayed {
+    /// Why.
+    pub reason: String,
+    /// How much.
+    pub bytes: u64,
 }
 
 /// Options of [`Request::Resume`].
@@ -106,10 +190,10 @@ pub struct ResumeOptions {
     pub room_checked: bool,
 }
 
-/// The contents of [`Request::Unpark`].
+/// The contents of [`Request::Attach`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Unpark {
+pub struct Attach {
     /// How many descriptors follow.
     pub descriptors: usize,
     /// The [`Exported::generation`] that they belong to.
@@ -157,6 +241,8 @@ impl std::fmt::Display for State {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
+    /// What its library understands.
+    pub hello: Hello,
     /// Where it is.
     pub state: State,
     /// GPU memory that gpunap moves itself.
@@ -175,8 +261,16 @@ pub struct Status {
     pub checkpoints: u64,
     /// How often it has been brought back from a snapshot.
     pub restores: u64,
-    /// What would make a checkpoint fail.
+    /// What rules the driver's checkpoint out, and with it snapshots and freeing the context.
     pub blockers: Vec<Failure>,
+    /// The first of those that also rules out a suspend that keeps the context.
+    pub suspend_blocker: Option<Failure>,
+    /// What such a suspend leaves on the GPU beside the context.
+    pub stays: Vec<Stayed>,
+    /// The UUIDs of the GPUs that it uses.
+    pub gpus: Vec<String>,
+    /// Whether the driver has restored it, after which its kernels cannot be preempted.
+    pub driver_restored: bool,
     /// The processes that it shares GPU memory with.
     pub sharing: Sharing,
     /// Why it has not got its buffers back since `cuda-checkpoint` unlocked it. It keeps trying.
@@ -184,7 +278,7 @@ pub struct Status {
     /// Whether it is suspended with only its buffers off the GPU.
     pub context_stays: bool,
     /// While it is off the GPU, what it needs to come back.
-    pub needs: Vec<Need>,
+    pub needs: Vec<MemoryRequirement>,
     /// The name of its keeper, if it was given one.
     pub keeper: Option<String>,
     /// The driver that it runs on.
@@ -194,7 +288,7 @@ pub struct Status {
 /// The memory that a process needs on one GPU.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Need {
+pub struct MemoryRequirement {
     /// The GPU's UUID.
     pub gpu: String,
     /// The GPU's model.
@@ -205,6 +299,8 @@ pub struct Need {
     pub driver_bytes: u64,
     /// For the thread stacks of contexts that are on the GPU. Those of the others are among `driver_bytes`.
     pub stack_bytes: u64,
+    /// The part of `driver_bytes` that is only a margin for error. One margin does for all processes on a GPU.
+    pub margin_bytes: u64,
     /// Whether a keeper has the data, and so will secure the memory.
     pub kept: bool,
 }
@@ -227,6 +323,11 @@ impl Driver {
     /// Whether an environment variable decides which GPUs a process sees.
     pub fn reads(name: &str) -> bool {
         ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"].contains(&name) || name.starts_with("GPUNAP_SIM_")
+    }
+
+    /// Which machine's GPUs a process with this environment sees: each simulated one has a folder.
+    pub fn machine(&self) -> &str {
+        self.environment.iter().find(|(name, _)| name == "GPUNAP_SIM_DIR").map_or("", |(_, folder)| folder)
     }
 
     /// This process's variables for which [`Driver::reads`] holds, sorted.
@@ -269,8 +370,10 @@ pub struct Report {
     pub keeper: bool,
     /// The host memory that the driver took for its own state.
     pub driver_staging_bytes: u64,
-    /// Whether the driver has refused its checkpoint, so that only the buffers have left the GPU.
+    /// Whether only the buffers have left the GPU.
     pub context_stays: bool,
+    /// What has then stayed beside the context.
+    pub stayed: Vec<Stayed>,
     /// The steps, in order.
     pub phases: Vec<Phase>,
 }
@@ -282,8 +385,9 @@ pub struct Exported {
     pub orders: Vec<Order>,
     /// The number of this save among the process's.
     pub generation: u64,
-    /// A descriptor in the process. Writing a byte to it has a parked process listen again.
-    pub doorbell: i32,
+    /// A descriptor in the process. Writing a byte to it has a detached process listen again.
+    #[serde(rename = "doorbell")]
+    pub wake_pipe: i32,
 }
 
 impl Exported {
@@ -293,11 +397,11 @@ impl Exported {
     }
 }
 
-/// The answer to [`Request::Park`].
+/// The answer to [`Request::Detach`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Parked {
+pub struct Detached {
     /// The steps.
     pub report: Report,
     /// What the process needs to come back.
-    pub needs: Vec<Need>,
+    pub needs: Vec<MemoryRequirement>,
 }

@@ -4,10 +4,13 @@ use std::os::fd::OwnedFd;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Channel, Item, Kind, Method, Result, Transfer, socket};
+use crate::{Channel, Hello, Item, Kind, Method, Result, Transfer, socket};
 
 /// The environment variable that names a job's keeper.
 pub const VARIABLE: &str = "GPUNAP_KEEPER";
+
+/// Its process name.
+pub const NAME: &str = "gpunap-keeper";
 
 /// One process's buffers on one GPU.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,13 +75,15 @@ pub enum Request {
     Guard {
         /// The process.
         pid: u32,
-        /// Its doorbell.
-        doorbell: i32,
+        /// Its wake pipe.
+        wake_pipe: i32,
         /// The save that the descriptors were exported for.
         generation: u64,
         /// How many descriptors follow.
         descriptors: usize,
     },
+    /// Resumes the caller, which has been told to end, with the processes that share its memory. Answers with `()`.
+    Resume,
     /// Drops the caller's host copies, and prepares no more for it. Answers with `()`.
     Forget,
     /// Gives up the keeper's own GPU memory until it is next needed. Answers with `()`.
@@ -104,6 +109,10 @@ pub enum Event {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
+    /// What it understands.
+    pub hello: Hello,
+    /// Its log file.
+    pub log: Option<std::path::PathBuf>,
     /// Its pid.
     pub pid: u32,
     /// GPU memory that its contexts hold.

@@ -49,7 +49,7 @@ impl Machine {
         self.settle_suspended(memory);
     }
 
-    /// Has the driver bring a suspended process back, without its buffers. See [`gpunap_protocol::job::Request::Enter`].
+    /// Has the driver bring a suspended process back, without its buffers. See [`gpunap_protocol::job::Request::RestoreContext`].
     pub fn enter(&mut self, reserve: u64, vacating: Option<BorrowedFd>) -> Result<()> {
         if expect(&[State::Suspended, State::Paused])? == State::Suspended {
             let _limit = RaisedLimit::raise();

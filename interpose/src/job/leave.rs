@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 
 use gpunap_engine::{Backing, host};
 use gpunap_protocol::descriptors::{Guarded, RaisedLimit};
-use gpunap_protocol::job::{Exported, Need, Parked, Report, ResumeOptions, State, SuspendOptions};
+use gpunap_protocol::job::{Detached, Exported, MemoryRequirement, Report, ResumeOptions, State, SuspendOptions};
 use gpunap_protocol::keeper::{self, Order};
 use gpunap_protocol::{Bytes, Channel, Failure, Kind, Method, Result, socket};
 
@@ -42,7 +42,7 @@ impl Machine {
             (true, false) => Method::CopyAll,
             (true, true) => Method::ScanAndCopyAll,
         };
-        let SuspendOptions { piecemeal, hand_off, .. } = options;
+        let SuspendOptions { streaming: piecemeal, hand_off, .. } = options;
         let keeper = status::board().keeper.clone().filter(|_| folder.is_none());
         let mut plan = Plan { method, keeper, folder, piecemeal, hand_off, context_may_stay: true };
         let report = loop {
@@ -86,7 +86,7 @@ impl Machine {
             for gpu in &machine.gpus {
                 memory.own_on(gpu.device).try_for_each(|buffer| buffer.share().map(drop))?;
             }
-            Ok(Exported { orders, generation: machine.generation, doorbell })
+            Ok(Exported { orders, generation: machine.generation, wake_pipe: doorbell })
         };
         let exported = export(self);
         channel.send(&exported)?;
@@ -107,7 +107,7 @@ impl Machine {
             self.vacate_and_leave(memory, false, &mut report)
         });
         // If the caller is gone, it may never have had the descriptors.
-        let tell = |()| channel.send(&Ok::<_, Failure>(Parked { report, needs: self.needs_of_copy(memory) }));
+        let tell = |()| channel.send(&Ok::<_, Failure>(Detached { report, needs: self.needs_of_copy(memory) }));
         if let Err(failure) = left.and_then(tell) {
             return channel.send(&Err::<(), _>(self.roll_back(memory, failure))).map(|()| false);
         }
@@ -283,13 +283,17 @@ impl Machine {
     }
 
     /// What a restored copy needs. It starts with no buffer on the GPU.
-    fn needs_of_copy(&self, memory: &Memory) -> Vec<Need> {
+    fn needs_of_copy(&self, memory: &Memory) -> Vec<MemoryRequirement> {
         let tracked = memory.tracked();
         let bytes = self.gpus.iter().map(|gpu| tracked.get(&gpu.device).copied().unwrap_or(0));
-        self.needs(memory).into_iter().zip(bytes).map(|(need, tracked_bytes)| Need { tracked_bytes, ..need }).collect()
+        self.needs(memory)
+            .into_iter()
+            .zip(bytes)
+            .map(|(need, tracked_bytes)| MemoryRequirement { tracked_bytes, ..need })
+            .collect()
     }
 
-    pub(super) fn needs(&self, memory: &Memory) -> Vec<Need> {
+    pub(super) fn needs(&self, memory: &Memory) -> Vec<MemoryRequirement> {
         let absent = || memory.own().map(|(_, it)| it).filter(|it| it.is_absent());
         let left_on =
             |device| memory.untracked.values().filter(|it| it.device == Some(device)).map(|it| it.size).sum::<u64>();
@@ -299,13 +303,14 @@ impl Machine {
             let beyond_restore = gpu.stack_bytes + gpu.free_bytes.min(MARGIN);
             left_on(gpu.device) + rest / self.gpus.len() as u64 + beyond_restore.saturating_sub(SLACK)
         };
-        let need = |gpu: &super::Gpu| Need {
+        let need = |gpu: &super::Gpu| MemoryRequirement {
             gpu: gpu.uuid.to_string(),
             model: gpu.model.clone(),
             tracked_bytes: absent().filter(|buffer| buffer.device == gpu.device).map(|buffer| buffer.size).sum(),
             driver_bytes: if self.control.is_running() { 0 } else { of_driver(gpu) },
             stack_bytes: if self.control.is_running() { gpu.stack_bytes } else { 0 },
             kept: gpu.is_kept(memory),
+            margin_bytes: 0,
         };
         self.gpus.iter().map(need).collect()
     }

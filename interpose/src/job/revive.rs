@@ -5,7 +5,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use gpunap_driver::Uuid;
 use gpunap_engine::{Backing, host};
 use gpunap_protocol::descriptors::{Guarded, RaisedLimit};
-use gpunap_protocol::job::{Report, ResumeOptions, State, Unpark};
+use gpunap_protocol::job::{Attach, Report, ResumeOptions, State};
 use gpunap_protocol::keeper::Request;
 use gpunap_protocol::{Channel, Kind, Result};
 
@@ -48,7 +48,7 @@ impl Machine {
     }
 
     /// Brings a parked process back, with the buffers that `channel` delivers.
-    pub fn unpark(&mut self, request: Unpark, channel: &Channel) -> Result<Report> {
+    pub fn unpark(&mut self, request: Attach, channel: &Channel) -> Result<Report> {
         let limit = RaisedLimit::raise();
         let descriptors: Vec<OwnedFd> = channel.receive_descriptors(request.descriptors)?;
         expect(&[State::Snapshotting])?;

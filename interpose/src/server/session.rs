@@ -68,7 +68,10 @@ impl Session<'_> {
             Request::Status => channel.send(&Ok::<_, Failure>(status::current())),
             Request::Explain => channel.send(&Ok::<_, Failure>(forecast::explain(|| status::current().dirty))),
             Request::Mute(muted) => channel.send(&self.machine().map(|_| dirty::mute(muted))),
-            Request::Pause { timeout_ms } => {
+            Request::Diagnose { .. } | Request::Log | Request::Hold { .. } => {
+                Err(Kind::Failed.because("malformed message"))
+            }
+            Request::Pause { timeout_ms, .. } => {
                 channel.send(&self.machine()?.pause(Duration::from_millis(timeout_ms), channel))
             }
             Request::Suspend(options) => {
@@ -77,15 +80,15 @@ impl Session<'_> {
             Request::Resume(options) => {
                 channel.send(&self.machine()?.resume(options, descriptors.first().map(AsFd::as_fd)))
             }
-            Request::Enter { reserve } => {
+            Request::RestoreContext { reserve } => {
                 channel.send(&self.machine()?.enter(reserve, descriptors.first().map(AsFd::as_fd)))
             }
-            Request::Withdraw => channel.send(&self.machine().map(Machine::withdraw)),
+            Request::RollBackContext => channel.send(&self.machine().map(Machine::withdraw)),
             Request::Reshare => channel.send(&self.machine()?.reshare()),
-            Request::Proceed => channel.send(&self.machine()?.proceed()),
+            Request::Unpause => channel.send(&self.machine()?.proceed()),
             Request::Export => self.machine()?.export(channel, doorbell),
-            Request::Park => return Ok(if self.machine()?.park(channel)? { Next::Park } else { Next::Listen }),
-            Request::Unpark(request) => channel.send(&self.machine()?.unpark(request, channel)),
+            Request::Detach => return Ok(if self.machine()?.park(channel)? { Next::Park } else { Next::Listen }),
+            Request::Attach(request) => channel.send(&self.machine()?.unpark(request, channel)),
             Request::Lock { timeout_ms } => {
                 channel.send(&self.machine()?.lock(Duration::from_millis(timeout_ms), channel))
             }

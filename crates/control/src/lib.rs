@@ -1,0 +1,55 @@
+//! Controls jobs that run under gpunap. The `gpunap` command is one front end of this library.
+//!
+//! ```no_run
+//! use gpunap_control::{Installed, Job, Resume, Suspend};
+//!
+//! # fn main() -> gpunap_control::Result<()> {
+//! let job = Job::new(&Installed::at("gpunap"), 4242)?;
+//! println!("{}", job.suspend(&Suspend::default())?);
+//! println!("{}", job.resume(&Resume::default())?);
+//! # Ok(()) }
+//! ```
+//!
+//! Every call that changes a job is one operation, which takes the same steps in the same order:
+//!
+//! | Step | Module | What it makes sure of |
+//! |---|---|---|
+//! | Guards | `guard`, `ranks` | The job is in the right state and whole, and would live through a driver restore |
+//! | Deadline | `member`, `pause` | No wait for a process outlasts the timeout, unless the process makes progress |
+//! | Neighbours | `neighbours` | No restored job has work on the GPU while gpunap has |
+//! | Room | `room` | The GPU has the memory, and no other command counts on it |
+//! | Commit or rollback | `operation` | The job ends where it was to go, or where it was |
+//!
+//! Calls block, and may be made from any thread. Steps are logged as `tracing` events.
+
+mod detached;
+mod group;
+mod guard;
+pub mod health;
+mod host;
+mod job;
+pub mod keeper;
+mod member;
+pub mod neighbours;
+mod notice;
+mod operation;
+mod pause;
+mod ranks;
+mod recognise;
+mod report;
+mod resume;
+pub mod room;
+pub mod snapshot;
+pub mod status;
+pub mod steps;
+mod suspend;
+mod switch;
+
+pub use gpunap_protocol::{Failure, Kind, Result};
+pub use guard::Contexts;
+pub use host::{Host, Installed};
+pub use job::{DEFAULT_TIMEOUT, Job};
+pub use report::{Report, merged, phases_line};
+pub use resume::Resume;
+pub use suspend::Suspend;
+pub use switch::{Switch, Switched};

@@ -1,0 +1,249 @@
+//! The one path of every operation: its guards, its deadline, its neighbours, its room on the GPU and its undo.
+
+use std::collections::BTreeSet;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gpunap_os::descriptors::RaisedLimit;
+use gpunap_protocol::job::{
+    self, KeepContext, MemoryRequirement, Paused, Phase, Request, ResumeOptions, State, SuspendOptions,
+};
+use gpunap_protocol::{Failure, Kind, Result};
+
+use crate::group::Group;
+use crate::guard::{self, Contexts, Decision, Purpose};
+use crate::host::Host;
+use crate::neighbours::{self, Held};
+use crate::pause;
+use crate::report::{Report, phase};
+use crate::room::{self, Claim, Gpus, Shortage};
+
+/// How long the memory of a job or keeper that has failed may take to become free.
+const FREEING: Duration = Duration::from_secs(3);
+/// How often a full GPU is looked at.
+const LOOK_AGAIN: Duration = Duration::from_millis(200);
+
+/// Each process's pid and report.
+pub type Parts = Vec<(u32, job::Report)>;
+
+/// An operation on a job, from its guards to its commit or rollback.
+///
+/// If it is dropped before, its connections close. Each process then finishes its step, and runs if it has its GPU state.
+pub struct Operation {
+    pub group: Group,
+    pub gpus: Gpus,
+    pub phases: Vec<Phase>,
+    pub claim: Claim,
+    /// Processes outside the job that are idle anyway, and so are no neighbours.
+    pub partners: BTreeSet<u32>,
+    purpose: Purpose,
+    timeout: Duration,
+    started: Instant,
+    step_started: Instant,
+    /// The members' answers to the pause, and what follows from them.
+    paused: Vec<Paused>,
+    decision: Decision,
+    held: Option<Held>,
+    /// Descriptors that are on their way to a process count too.
+    _limit: RaisedLimit,
+}
+
+impl Operation {
+    /// Passes the guards, or fails without having touched the job. `started` is when the caller began to look for it.
+    pub fn begin(
+        host: &Arc<dyn Host>,
+        mut group: Group,
+        purpose: Purpose,
+        timeout: Duration,
+        started: Instant,
+    ) -> Result<Self> {
+        tracing::info!(pid = group.root, processes = group.members.len(), ?purpose, "begin");
+        guard::admit(&mut group, purpose)?;
+        // Before any gate closes as well as after: a refusal should not disturb the job.
+        let decision = if purpose.takes_off() { guard::predict(&group, purpose.contexts())? } else { Decision::Free };
+        group.set_timeout(timeout);
+        Ok(Self {
+            gpus: Gpus { host: host.clone(), driver: group.driver() },
+            group,
+            phases: Vec::new(),
+            claim: Claim::default(),
+            partners: BTreeSet::new(),
+            purpose,
+            timeout,
+            started,
+            step_started: started,
+            paused: Vec::new(),
+            decision,
+            held: None,
+            _limit: RaisedLimit::raise(),
+        })
+    }
+
+    /// Notes the end of a step, which began when the last one ended.
+    pub fn end_step(&mut self, name: &str) {
+        let step = phase(name, std::mem::replace(&mut self.step_started, Instant::now()));
+        tracing::debug!(pid = self.group.root, step = name, seconds = step.seconds);
+        self.phases.push(step);
+    }
+
+    /// Brings the job to a standstill, decides what becomes of its contexts, and holds its neighbours.
+    pub fn pause(&mut self) -> Result<()> {
+        let contexts = self.purpose.contexts();
+        self.paused = pause::pause(&self.group, self.timeout, contexts != Contexts::Free)?;
+        // A process may have taken up another GPU since it was first asked.
+        self.group.members.iter_mut().try_for_each(|member| member.refresh())?;
+        let said = self.paused.iter().map(|paused| (&paused.sharing, &paused.blockers[..]));
+        self.decision = guard::decide(&self.group, contexts, said)?;
+        tracing::info!(pid = self.group.root, decision = ?self.decision, "paused");
+        self.hold_neighbours(BTreeSet::new())?;
+        self.end_step("drain");
+        Ok(())
+    }
+
+    /// Keeps restored processes off the job's GPUs, and off `more`, until the operation ends.
+    pub fn hold_neighbours(&mut self, more: BTreeSet<String>) -> Result<()> {
+        if self.held.is_none() || !more.is_subset(&self.group.gpus()) {
+            let (gpus, own) = (&self.group.gpus() | &more, &self.group.pids() | &self.partners);
+            self.held = Some(neighbours::hold(&self.gpus.driver, &gpus, &own, self.timeout)?);
+        }
+        Ok(())
+    }
+
+    /// Leaves the neighbours to another operation, which holds them for longer.
+    pub fn share_neighbours(&mut self) {
+        self.held.get_or_insert_default();
+    }
+
+    /// Takes the paused job off the GPU. The data goes into `folder` if there is one.
+    pub fn unload(&self, options: &SuspendOptions, folder: Option<BorrowedFd>) -> Result<Parts> {
+        let inside: BTreeSet<u32> = self.paused.iter().map(|paused| paused.sharing.own_pid).collect();
+        self.group.all(|member| {
+            let (own_pid, peers) = (member.status.sharing.own_pid, &member.status.sharing.peers);
+            let held = self.paused.iter().filter(|it| it.sharing.own_pid == own_pid).flat_map(|it| &it.sharing.peers);
+            let keep_context = (self.decision != Decision::Free).then(|| KeepContext {
+                outsiders: peers.iter().chain(held).copied().filter(|peer| !inside.contains(peer)).collect(),
+                tied: self.paused.iter().flat_map(|it| &it.tied).filter(|it| it.pid == own_pid).cloned().collect(),
+            });
+            member.ask_with(&Request::Suspend(SuspendOptions { keep_context, ..options.clone() }), folder)
+        })
+    }
+
+    /// Brings the job back to the GPU, paused, or leaves it suspended. While a GPU is too full, it tries again for as
+    /// long as `wait`.
+    pub fn load(&mut self, options: ResumeOptions, wait: Duration) -> Result<Parts> {
+        let started = Instant::now();
+        // A single process's keeper makes sure of the room by taking it, which is quicker than asking.
+        let mut keeper_first = matches!(&self.group.members[..], [only] if only.status.needs.iter().all(|it| it.kept));
+        loop {
+            let needs: Vec<MemoryRequirement> = self.group.needs().cloned().collect();
+            self.claim = self.gpus.claim(&needs)?;
+            let ask = !(std::mem::take(&mut keeper_first) && !self.gpus.has_rival(&needs, &self.claim));
+            let room = if ask && !options.force { self.gpus.check(&needs, Some(&self.claim)) } else { Ok(()) };
+            let pause = match room.map(|()| self.load_now(ResumeOptions { room_checked: ask, ..options }, None)) {
+                Err(Shortage::Claimed(_)) if started.elapsed() < wait.max(self.timeout) => room::back_off,
+                Ok(Err(failure)) if failure.kind == Kind::NoGpuMemory && !ask => || {},
+                Err(Shortage::Full(failure)) | Ok(Err(failure))
+                    if failure.kind == Kind::NoGpuMemory && started.elapsed() < wait =>
+                {
+                    self.group.release_suspended();
+                    self.held = None;
+                    || std::thread::sleep(LOOK_AGAIN)
+                }
+                Err(Shortage::Claimed(failure) | Shortage::Full(failure)) => return Err(failure),
+                Ok(outcome) => return outcome,
+            };
+            self.claim = Claim::default();
+            pause();
+            self.group.members.iter_mut().try_for_each(|member| member.refresh())?;
+            if !self.purpose.takes_off() {
+                guard::admit(&mut self.group, self.purpose)?;
+            }
+        }
+    }
+
+    /// One try at [`Self::load`], whose room the caller has seen to. `vacating` is the pipe of [`Request::Resume`].
+    pub fn load_now(&mut self, options: ResumeOptions, vacating: Option<BorrowedFd>) -> Result<Parts> {
+        self.hold_neighbours(BTreeSet::new())?;
+        self.phases.retain(|phase| phase.name != "find room");
+        self.end_step("find room");
+        let parts = self.group.all(|member| member.ask_with(&Request::Resume(options), vacating));
+        // A process that ran alone could end, and take memory along that the others share.
+        parts.map_err(|failure| self.suspend_again(failure))
+    }
+
+    /// Undoes a resume, and adds to `failure` if that does not work.
+    fn suspend_again(&self, failure: Failure) -> Failure {
+        let outcome = self.group.all(|member| {
+            let Ok(status) = member.ask::<job::Status>(&Request::Status) else { return Ok(()) };
+            match status.state {
+                State::Paused => {
+                    let undo = SuspendOptions { undo: true, ..SuspendOptions::default() };
+                    member.ask::<job::Report>(&Request::Suspend(undo)).map(drop)
+                }
+                State::Suspended => member.ask(&Request::RollBackContext).or(Ok(())),
+                _ => Ok(()),
+            }
+        });
+        match outcome {
+            Ok(_) => failure,
+            Err(second) => failure.and(format_args!("{} could not be suspended again: {second}", self.group.root)),
+        }
+    }
+
+    /// Lets the job, and then its neighbours, run.
+    pub fn unpause(&mut self) -> Result<()> {
+        self.claim = Claim::default();
+        self.group.unpause()?;
+        self.held = None;
+        Ok(())
+    }
+
+    /// The report so far.
+    pub fn report(&self, done: &'static str, processes: Parts) -> Report {
+        let context_reason = match &self.decision {
+            Decision::KeepFor(obstacle) => Some(obstacle.message.clone()),
+            Decision::Free if processes.iter().any(|(_, part)| part.context_stays) => {
+                Some("the driver has refused its checkpoint, as it does after profiling".into())
+            }
+            _ => None,
+        };
+        let (pid, simulated, seconds) =
+            (self.group.root, self.gpus.driver.simulated, self.started.elapsed().as_secs_f64());
+        tracing::info!(pid, seconds, "{done}");
+        Report { done, pid, simulated, seconds, phases: self.phases.clone(), processes, context_reason }
+    }
+
+    /// Takes the job back to where it was, and adds to `failure` where it is then. `runs` says that it runs.
+    pub fn roll_back(&mut self, failure: Failure, runs: &str) -> Failure {
+        tracing::info!(pid = self.group.root, %failure, "rolling back");
+        if !self.purpose.takes_off() {
+            return self.suspend_again(failure);
+        }
+        let lost = self.group.refresh();
+        let resumed = match self.group.any_is(State::Suspended) {
+            true => self.load(ResumeOptions::default(), FREEING).map(drop),
+            false => Ok(()),
+        };
+        let failure = match resumed.and_then(|()| self.unpause()) {
+            // A process that another command has is none of this one's business.
+            Err(second) if second.kind != Kind::Busy => failure.and(second),
+            _ => failure,
+        };
+        if lost > 0 { failure } else { self.aftermath(failure, runs) }
+    }
+
+    /// Adds to a failure where the job is now, and what to do about it.
+    pub fn aftermath(&mut self, failure: Failure, runs: &str) -> Failure {
+        let is_whole = self.group.refresh() == 0 && !self.group.members.is_empty() && !self.group.any_is(State::Failed);
+        if !is_whole || failure.kind == Kind::Busy {
+            failure
+        } else if self.group.members.iter().all(|member| member.status.state == State::Running) {
+            failure.and(runs)
+        } else if failure.kind == Kind::Damaged {
+            failure
+        } else {
+            failure.and(format_args!("nothing is lost: `gpunap resume {}` tries again", self.group.root))
+        }
+    }
+}

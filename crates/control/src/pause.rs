@@ -1,0 +1,80 @@
+//! Bringing processes to a standstill together.
+//!
+//! One may be waiting for GPU work that a paused one has yet to launch. So attempts are short at first, and all run on
+//! between them.
+
+use std::time::{Duration, Instant};
+
+use gpunap_protocol::job::{Paused, Request};
+use gpunap_protocol::{Kind, Result};
+use parking_lot::{Condvar, Mutex};
+
+use crate::group::Group;
+
+/// How long a paused process waits for the others before it runs another slice.
+const GRACE: Duration = Duration::from_millis(8);
+
+/// Makes ever longer attempts until one does not time out, or `timeout` has passed. Each is given its number and its
+/// time, and has to let everything run on if it fails.
+pub fn in_rounds<T>(timeout: Duration, mut attempt: impl FnMut(u64, Duration) -> Result<T>) -> Result<T> {
+    let (started, mut round) = (Instant::now(), 0);
+    loop {
+        let left = timeout.saturating_sub(started.elapsed());
+        let patience = Duration::from_millis(250 << (round / 3).min(8)).min(left).max(Duration::from_millis(50));
+        match attempt(round, patience) {
+            Err(failure) if failure.kind == Kind::Timeout && started.elapsed() < timeout => {
+                tracing::debug!(round, %failure, "no standstill yet");
+            }
+            outcome => return outcome,
+        }
+        round += 1;
+        std::thread::sleep(Duration::from_millis(5 + 7 * (round % 5)));
+    }
+}
+
+/// Pauses every member, or none. The answers are in the members' order.
+pub fn pause(group: &Group, timeout: Duration, may_keep_context: bool) -> Result<Vec<Paused>> {
+    let outcome = in_rounds(timeout, |round, patience| {
+        let request = Request::Pause { timeout_ms: patience.as_millis() as u64, may_keep_context };
+        let outcomes = match round % 2 {
+            0 => group.each(|member| member.ask(&request)),
+            _ => catch_up(group, &request, patience),
+        };
+        let failures = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+        let Some(worst) = failures.min_by_key(|failure| failure.kind == Kind::Timeout).cloned() else {
+            return Ok(Ok(outcomes.into_iter().flatten().collect()));
+        };
+        // A member that has been given up on cannot be asked again.
+        if group.unpause().is_ok() { Err(worst) } else { Ok(Err(worst)) }
+    });
+    outcome?
+}
+
+/// Pauses ranks that wait for each other.
+///
+/// A fast rank spends nearly all its time waiting for a slow one, so hardly any moment finds both idle. Here the fast
+/// one keeps its gate closed, while those that are idle run on in short slices until its wait is over.
+fn catch_up(group: &Group, request: &Request, patience: Duration) -> Vec<Result<Paused>> {
+    let deadline = Instant::now() + patience;
+    // The number of members whose request has not been answered.
+    let (unanswered, changed) = (Mutex::new(group.members.len()), Condvar::new());
+    group.each(|member| {
+        let mut slices = 0;
+        loop {
+            let outcome = member.ask(request);
+            let mut count = unanswered.lock();
+            *count -= 1;
+            changed.notify_all();
+            changed.wait_while_for(&mut count, |count| *count > 0, GRACE);
+            if *count == 0 || outcome.is_err() || Instant::now() >= deadline {
+                return outcome;
+            }
+            *count += 1;
+            drop(count);
+            // If this fails, so does the next pause.
+            let _ = member.ask::<()>(&Request::Unpause);
+            slices += 1;
+            std::thread::sleep(Duration::from_micros(250 << (slices % 5)));
+        }
+    })
+}

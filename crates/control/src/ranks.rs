@@ -1,0 +1,108 @@
+//! Finding NCCL ranks that share a GPU.
+//!
+//! After a driver restore, a context's kernels cannot be preempted. NCCL's kernels wait for the other ranks', so on a
+//! shared GPU the first to start never ends, and the driver faults its context.
+
+use std::collections::BTreeMap;
+
+use gpunap_os::process;
+use gpunap_protocol::{Failure, Kind, socket};
+
+use crate::group::Group;
+use crate::member::Member;
+
+/// What a process has to do with NCCL.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Role {
+    /// It has communicators, and this is its highest rank in any.
+    Rank(u32),
+    /// It is a rank that may make its first communicator at any time.
+    Starting,
+}
+
+impl Role {
+    /// Two that are first in all their communicators have none in common.
+    fn may_wait_for(self, other: Self) -> bool {
+        (self, other) != (Self::Rank(0), Self::Rank(0))
+    }
+}
+
+/// The rank in the name of the socket that NCCL binds for each communicator, from version 2.19 on.
+fn rank_in(name: &str) -> Option<u32> {
+    name.split_once("nccl-socket-")?.1.split('-').next()?.parse().ok()
+}
+
+/// `ranks` has the rank for the inode of each such socket.
+fn role(pid: u32, ranks: &BTreeMap<u64, u32>) -> Option<Role> {
+    let sockets = if ranks.is_empty() { Default::default() } else { process::sockets(pid) };
+    if let Some(&rank) = sockets.iter().filter_map(|inode| ranks.get(inode)).max() {
+        return Some(Role::Rank(rank));
+    }
+    // PyTorch names its process groups' threads. It makes a communicator only for the first collective.
+    let threads = process::threads(pid);
+    let has_thread = |part| threads.iter().any(|thread| thread.comm.contains(part));
+    let size = |name| process::variable(pid, name)?.parse::<u32>().ok();
+    let has_peers =
+        ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().find_map(size).is_some_and(|it| it > 1);
+    let has_nccl = || process::maps(pid).is_some_and(|maps| maps.contains("/libnccl") || maps.contains("/shm/nccl-"));
+    (has_thread("pt_nccl") || has_peers && !has_thread("gloo") && has_nccl()).then_some(Role::Starting)
+}
+
+/// Whether two processes that were not named together belong together.
+fn are_related((one, its_role): (u32, Role), (other, other_role): (u32, Role)) -> bool {
+    let are_both_ranks = its_role != Role::Starting && other_role != Role::Starting && its_role != other_role;
+    let theirs = process::connections(other);
+    are_both_ranks && process::parent(one) == process::parent(other)
+        || process::connections(one).into_iter().any(|(near, far)| theirs.contains(&(far, near)))
+}
+
+/// The refusal of a driver restore for a group with a rank that shares its GPU with another, in the group or outside.
+pub fn hazard(group: &Group) -> Option<Failure> {
+    let (names, inside) = (socket::job_names(), group.pids());
+    if names.len() < 2 {
+        return None;
+    }
+    let sockets = process::abstract_sockets(std::process::id()).into_iter();
+    let ranks: BTreeMap<u64, u32> = sockets.filter_map(|(inode, name)| Some((inode, rank_in(&name)?))).collect();
+    let own: Vec<(&Member, Role)> = group.members.iter().filter_map(|it| Some((it, role(it.pid, &ranks)?))).collect();
+    let clash = |(one, its_role): (&Member, Role), (other, other_role): (&Member, Role)| {
+        let is_near = one.status.driver.machine() == other.status.driver.machine();
+        let gpu = one.status.gpus.iter().find(|gpu| is_near && other.status.gpus.contains(gpu))?;
+        (one.pid != other.pid && its_role.may_wait_for(other_role)).then(|| {
+            Kind::Unsupported.because(format_args!(
+                "processes {} and {} are NCCL ranks that share {gpu}, and after a driver restore their kernels would \
+                 wait for each other for ever",
+                one.pid, other.pid
+            ))
+        })
+    };
+    let within = own.iter().find_map(|&one| own.iter().find_map(|&other| clash(one, other)));
+    let beyond = || {
+        let pids = names.iter().filter(|_| !own.is_empty()).filter_map(|(_, name)| socket::connect(name).ok());
+        let pids = pids.filter_map(|stream| Some(socket::peer(&stream).ok()?.pid as u32));
+        let mut others = pids.filter(|pid| !inside.contains(pid)).filter_map(|pid| Some((pid, role(pid, &ranks)?)));
+        others.find_map(|other| {
+            let mut related =
+                own.iter().filter(|(it, role)| role.may_wait_for(other.1) && are_related((it.pid, *role), other));
+            related.find_map(|&one| clash(one, (&Member::find(other.0, &names)?.ok()?, other.1)))
+        })
+    };
+    within.or_else(beyond)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rank_is_read_from_the_socket_s_name() {
+        assert_eq!(rank_in("tmp/nccl-socket-12-c55ba3c74c421d8b@@@@"), Some(12));
+        assert_eq!(rank_in("gpunap/job/12/c55ba3c74c421d8b"), None);
+    }
+
+    #[test]
+    fn only_two_first_ranks_are_strangers() {
+        assert!(!Role::Rank(0).may_wait_for(Role::Rank(0)));
+        assert!([Role::Rank(1), Role::Starting].iter().all(|other| other.may_wait_for(Role::Rank(0))));
+    }
+}

@@ -1,0 +1,83 @@
+//! What a snapshot records besides CRIU's files and the GPU buffers.
+
+use gpunap_criu::Tree;
+use gpunap_os::process::ProcessId;
+use gpunap_protocol::job::{Driver, MemoryRequirement};
+use gpunap_protocol::keeper::Order;
+use gpunap_protocol::{Hello, Item, Kind, Result};
+use gpunap_store::BufferKey;
+use serde::{Deserialize, Serialize};
+
+/// A process, and the boot in which it ran.
+pub type Run = (ProcessId, String);
+
+/// The live process with this pid.
+pub fn run_of(pid: u32) -> Option<Run> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    Some((ProcessId::of(pid)?, boot.trim().into()))
+}
+
+/// See the module. `docs/format.md` describes it.
+#[derive(Serialize, Deserialize)]
+pub struct Metadata {
+    /// The root process's command line.
+    pub command: Vec<String>,
+    /// `None` if no process had begun to use CUDA.
+    pub driver: Option<Driver>,
+    /// The preloaded libraries.
+    pub libraries: Vec<Library>,
+    /// The CUDA processes.
+    pub processes: Vec<Process>,
+    /// What CRIU needs beside its images.
+    pub tree: Tree,
+    /// Whether the job was to be ended after this snapshot.
+    #[serde(default)]
+    pub stop: bool,
+    /// The root process.
+    #[serde(default)]
+    pub root: Option<Run>,
+}
+
+/// A `libgpunap.so` that the job has loaded.
+#[derive(Serialize, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Library {
+    pub path: String,
+    /// XXH3-128 of its content.
+    pub hash: String,
+}
+
+/// A CUDA process. Its place in the list is its number in the store.
+#[derive(Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    #[serde(rename = "doorbell")]
+    pub wake_pipe: i32,
+    pub generation: u64,
+    pub has_keeper: bool,
+    pub orders: Vec<Order>,
+    pub needs: Vec<MemoryRequirement>,
+    /// What its library understands.
+    #[serde(default)]
+    pub hello: Hello,
+}
+
+impl Metadata {
+    /// Reads it from a snapshot's JSON.
+    pub fn parse(value: &serde_json::Value) -> Result<Self> {
+        Self::deserialize(value)
+            .map_err(|error| Kind::Damaged.because(format_args!("its metadata cannot be read: {error}")))
+    }
+}
+
+impl Library {
+    pub(super) fn at(path: String) -> Result<Self> {
+        let bytes = std::fs::read(&path).map_err(|error| {
+            Kind::Unsupported.because(format_args!("cannot read the job's library {path}: {error}"))
+        })?;
+        Ok(Self { path, hash: format!("{:032x}", xxhash_rust::xxh3::xxh3_128(&bytes)) })
+    }
+}
+
+pub(super) fn key(process: usize, item: &Item) -> BufferKey {
+    BufferKey { process: process as u32, id: item.id }
+}

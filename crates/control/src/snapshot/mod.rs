@@ -1,0 +1,17 @@
+//! Snapshots: a whole job, CPU and GPU, in a store.
+
+mod host_copy;
+mod load;
+mod mailbox;
+mod metadata;
+pub mod record;
+pub mod restore;
+mod stall;
+mod stores;
+pub mod supervise;
+pub mod take;
+pub mod watchdog;
+
+pub use metadata::Metadata;
+pub use record::Record;
+pub use stores::{criu_failure, exit_code, find_criu, open_private, store_failure};

@@ -1,0 +1,194 @@
+//! Taking a snapshot.
+//!
+//! ```text
+//! the stall:   drain → detach → CRIU → attach → run on
+//!                      └ the keeper copies changed chunks ┘
+//! afterwards:  write CRIU's pages and the changed chunks → commit
+//! ```
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use gpunap_criu::{Criu, Pid};
+use gpunap_os::process::{self, ProcessId};
+use gpunap_protocol::{Bytes, Kind, Result};
+use gpunap_store::Writer;
+use serde::Serialize;
+use serde_json::json;
+
+use super::metadata::{Library, Metadata, run_of};
+use super::stall::Stall;
+use super::stores::{criu_failure, find_criu, open_writer, store_failure, with_work_folder};
+use super::{host_copy, record};
+use crate::job::{DEFAULT_TIMEOUT, Job};
+use crate::recognise;
+use crate::report::{Report, merged, phases_line};
+
+/// How to take a snapshot.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// End the job once the snapshot is durable.
+    pub stop: bool,
+    /// Then remove all but this many snapshots.
+    pub keep: Option<usize>,
+    /// How long to wait for GPU work to end, and for a process that makes no progress.
+    pub timeout: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { stop: false, keep: None, timeout: DEFAULT_TIMEOUT }
+    }
+}
+
+/// The report of a snapshot.
+pub struct Taken {
+    /// Its number in the store.
+    pub id: u64,
+    stopped: bool,
+    /// How long the job could not use the GPU.
+    stall_seconds: f64,
+    write_seconds: f64,
+    sizes: gpunap_store::Sizes,
+    report: Report,
+}
+
+impl Job {
+    /// Adds a snapshot to the store in `folder`. Unless it succeeds with `stop`, the job runs on. For a
+    /// `gpunap restore` or `gpunap run --to`, it saves that command's job.
+    ///
+    /// A limit on file size kills a caller that neither ignores nor handles `SIGXFSZ`.
+    pub fn snapshot(&self, folder: &Path, options: &Options) -> Result<Taken> {
+        let job = supervised(self.pid()).map_or_else(|| Ok(self.clone()), |root| Job::new(&self.host, root))?;
+        // Before the store is made, so that a refusal leaves nothing behind.
+        drop(Stall::begin(&job, options.timeout)?);
+        let criu = find_criu(&*self.host)?;
+        let writer = open_writer(folder)?;
+        record::check_owner(&writer, job.pid())?;
+        take(&job, &criu, &writer, options)
+    }
+}
+
+/// The job of a `gpunap restore` or `gpunap run --to`, whose pid is the one that the shell gives.
+fn supervised(pid: u32) -> Option<u32> {
+    if !recognise::is_supervisor(pid) {
+        return None;
+    }
+    // Orphans of the job are its children too, and younger than the root.
+    let below = process::tree(pid).into_iter().skip(1).filter(|&pid| recognise::has_preload(pid));
+    let oldest =
+        below.filter_map(ProcessId::of).reduce(|oldest, it| if it.is_older_than(oldest) { it } else { oldest });
+    oldest.map(|root| root.pid)
+}
+
+/// [`Job::snapshot`] into a store that is open.
+pub(super) fn take(job: &Job, criu: &Criu, writer: &Writer, options: &Options) -> Result<Taken> {
+    let taken = with_work_folder(|work| take_in(job, criu, writer, options, work))?;
+    if let Some(Err(error)) = options.keep.map(|keep| writer.prune(keep)) {
+        job.host.note(&store_failure(error).during("cannot remove old snapshots"));
+    }
+    Ok(taken)
+}
+
+fn take_in(job: &Job, criu: &Criu, writer: &Writer, options: &Options, work: &Path) -> Result<Taken> {
+    let (root, mut stall) = (job.pid(), Stall::begin(job, options.timeout)?);
+    let libraries = process::tree(root).into_iter().filter_map(recognise::preload).collect::<BTreeSet<_>>();
+    let libraries = libraries.into_iter().map(Library::at).collect::<Result<_>>()?;
+    stall.find_keepers()?;
+    let mut pending = writer.begin().map_err(store_failure)?;
+    let dump = criu.prepare_dump(root as Pid, pending.files_dir(), work).map_err(criu_failure)?;
+    stall.end_step("prepare");
+
+    let stalled = Instant::now();
+    let capture = || {
+        stall.detach()?;
+        let captured = dump.capture().map_err(criu_failure)?;
+        stall.end_step("CRIU");
+        stall.check_no_latecomer()?;
+        if options.stop { stall.collect() } else { stall.release() }.map(|()| captured)
+    };
+    let captured = capture().map_err(|failure| stall.roll_back(failure))?;
+    let stall_seconds = stalled.elapsed().as_secs_f64();
+
+    let writing = Instant::now();
+    let write = || {
+        let tree = std::thread::scope(|scope| {
+            let pages = scope.spawn(|| captured.write().map_err(criu_failure));
+            let chunks = host_copy::write(&mut pending, &stall.copies());
+            chunks.and(pages.join().unwrap_or_else(|_| Err(Kind::Failed.because("internal error while writing pages"))))
+        })?;
+        let metadata = Metadata {
+            command: process::command(root),
+            driver: stall.driver(),
+            libraries,
+            processes: stall.processes(),
+            tree,
+            stop: options.stop,
+            root: run_of(root),
+        };
+        pending.commit(json!(metadata)).map_err(store_failure)
+    };
+    let committed = write().map_err(|failure| stall.roll_back(failure))?;
+    stall.end_step("write");
+    let write_seconds = writing.elapsed().as_secs_f64();
+    if options.stop {
+        kill_tree(root);
+        stall.stand_down();
+    }
+    let (id, sizes) = (committed.id, committed.sizes);
+    Ok(Taken { id, stopped: options.stop, stall_seconds, write_seconds, sizes, report: stall.report() })
+}
+
+/// Kills a process and all below it, except this one and keepers.
+pub(super) fn kill_tree(root: u32) {
+    process::kill_tree(root, |pid| pid == std::process::id() || recognise::is_keeper(pid));
+}
+
+impl Taken {
+    fn written_bytes(&self) -> u64 {
+        self.sizes.written + self.sizes.files
+    }
+
+    fn write_gb_per_s(&self) -> Option<f64> {
+        (!self.report.simulated).then(|| self.written_bytes() as f64 / self.write_seconds / 1e9)
+    }
+
+    /// One line that says what happened.
+    pub fn headline(&self) -> String {
+        let (written, reused) = (Bytes(self.written_bytes()), Bytes(self.sizes.reused));
+        let mut line = format!("snapshot {} of {}: wrote {written}", self.id, self.report.pid);
+        line.extend(self.write_gb_per_s().map(|rate| format!(" at {rate:.1} GB/s")));
+        line += &format!(", reused {reused}; ");
+        line + &match (self.stopped, self.report.simulated) {
+            (true, _) => "the job is stopped".into(),
+            (false, true) => "the job runs on (simulated driver)".into(),
+            (false, false) => {
+                format!("the job stalled for {:.2} s of {:.2} s", self.stall_seconds, self.report.seconds)
+            }
+        }
+    }
+}
+
+impl Serialize for Taken {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        let own = json!({
+            "snapshot": self.id,
+            "stopped": self.stopped,
+            "stall_seconds": self.stall_seconds,
+            "written_bytes": self.written_bytes(),
+            "reused_bytes": self.sizes.reused,
+            "cpu_bytes": self.sizes.files,
+            "write_gb_per_s": self.write_gb_per_s(),
+        });
+        merged(json!(self.report), own).serialize(serializer)
+    }
+}
+
+impl fmt::Display for Taken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.headline())?;
+        if self.report.simulated { Ok(()) } else { write!(f, "\n  {}", phases_line(&self.report.phases)) }
+    }
+}

@@ -1,0 +1,56 @@
+//! Suspending a job.
+
+use std::fs::{DirBuilder, File};
+use std::os::fd::AsFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use gpunap_protocol::job::SuspendOptions;
+use gpunap_protocol::{Kind, Result};
+
+use crate::guard::{Contexts, Purpose};
+use crate::job::{DEFAULT_TIMEOUT, Job};
+use crate::operation::Operation;
+use crate::report::Report;
+
+/// How to suspend.
+#[derive(Clone, Debug)]
+pub struct Suspend {
+    /// Whether the contexts leave the GPU too.
+    pub contexts: Contexts,
+    /// Copy everything, also zeros and unchanged chunks.
+    pub full: bool,
+    /// Have the next resume prove that every chunk is as it was.
+    pub check: bool,
+    /// Keep the data in an unnamed file in this folder, not in memory.
+    pub to: Option<PathBuf>,
+    /// How long to wait for GPU work to end, and for a process that makes no progress.
+    pub timeout: Duration,
+}
+
+impl Default for Suspend {
+    fn default() -> Self {
+        Self { contexts: Contexts::default(), full: false, check: false, to: None, timeout: DEFAULT_TIMEOUT }
+    }
+}
+
+impl Job {
+    /// Moves the job's GPU state to the host. After a failure it runs on, or the failure says where it is.
+    pub fn suspend(&self, how: &Suspend) -> Result<Report> {
+        let started = Instant::now();
+        let folder = how.to.as_deref().map(open_folder).transpose()?;
+        let purpose = Purpose::Suspend(how.contexts);
+        let mut operation = Operation::begin(&self.host, self.group()?, purpose, how.timeout, started)?;
+        let options = SuspendOptions { full: how.full, check: how.check, streaming: true, ..SuspendOptions::default() };
+        match operation.pause().and_then(|()| operation.unload(&options, folder.as_ref().map(File::as_fd))) {
+            Ok(parts) => Ok(operation.report("suspended", parts)),
+            Err(failure) => Err(operation.roll_back(failure, "the job runs on")),
+        }
+    }
+}
+
+fn open_folder(path: &Path) -> Result<File> {
+    let opened = DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| File::open(path));
+    opened.map_err(|error| Kind::Failed.because(format_args!("cannot use {} as a folder: {error}", path.display())))
+}

@@ -1,0 +1,47 @@
+//! The command as the control library's host.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use gpunap_control::{Host, Job, Result};
+
+use crate::libraries::{PRELOAD, simulated_driver};
+use crate::output;
+
+struct Command;
+
+impl Host for Command {
+    fn command(&self) -> Result<PathBuf> {
+        // An upgrade may have replaced the file of a keeper or supervisor that has run for long.
+        let path = std::env::current_exe()?;
+        Ok(if path.exists() { path } else { "/proc/self/exe".into() })
+    }
+
+    fn preload(&self) -> Result<PathBuf> {
+        PRELOAD.path()
+    }
+
+    fn simulator(&self) -> Result<PathBuf> {
+        simulated_driver()
+    }
+
+    fn note(&self, text: &dyn Display) {
+        output::note(text);
+    }
+}
+
+/// See the module.
+pub fn host() -> Arc<dyn Host> {
+    Arc::new(Command)
+}
+
+/// The job whose root has this pid.
+pub fn job(pid: u32) -> Result<Job> {
+    Job::new(&host(), pid)
+}
+
+/// Has a limit on file size give an error, where it would kill this process. Its children are not affected.
+pub fn survive_file_size_limit() -> Result<()> {
+    Ok(signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default()).map(drop)?)
+}
