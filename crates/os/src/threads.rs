@@ -29,6 +29,19 @@ pub fn worker() -> thread::Builder {
     thread::Builder::new().name(THREAD_NAME.into())
 }
 
+/// Runs `spawn` with all signals blocked. Its thread and theirs inherit that, so the application's never land there.
+pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: all zeros is a valid sigset_t, and the old mask is put back.
+    unsafe {
+        let (mut all, mut old): (libc::sigset_t, libc::sigset_t) = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
+        let outcome = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &old, std::ptr::null_mut());
+        outcome
+    }
+}
+
 /// How many threads should copy: enough to fill the link, leaving two cores free where there are that many.
 pub fn workers() -> usize {
     const ENOUGH: usize = 14;
