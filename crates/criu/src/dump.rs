@@ -1,64 +1,80 @@
 //! Dumps a tree: CRIU's part, and ours while CRIU keeps the tree frozen.
 
-use std::fs;
-use std::io;
+use std::collections::HashMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::thread;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use std::{fs, io, thread};
 
 use crate::error::{Context, Error, Result};
+use crate::files::{Exempt, FileSink, InFolder, Saver};
 use crate::images::{self, Files, Image, Kind, pstree, regular};
-use crate::pages::{self, Pages, Room};
-use crate::save::Saver;
-use crate::survey::Survey;
+use crate::pages::{self, Buffers, Pages};
+use crate::survey::{self, Survey};
 use crate::tool::{self, Criu};
-use crate::tree::Tree;
+use crate::tree::{self, Tree};
 use crate::worker::Worker;
-use crate::{Pid, procfs, sockets, streams};
+use crate::{Pid, explain, proc, settings, sockets, streams, system_v, watches};
 
 const ATTEMPTS: u32 = 3;
 
-/// Words in CRIU's errors that mean the job was caught at a bad moment.
-const PASSING: [&str; 5] = ["in-flight", "Dangling connection", "Control messages", "SCM", "Can't link remap"];
+/// How much of the job's files a dump copies unless it is told otherwise.
+pub const DEFAULT_FILE_BUDGET: u64 = 4 << 30;
+
+/// What a dump does about the job's files.
+#[derive(Clone)]
+pub struct DumpOptions<'a> {
+    /// Where they go. By default they are copied among the images.
+    pub sink: Option<Arc<dyn FileSink>>,
+    /// The tree of the snapshot from which the sink can take unchanged files over.
+    pub base: Option<&'a Tree>,
+    /// The most bytes to copy. Files beyond that are [not covered](Tree::uncovered).
+    pub budget: u64,
+    /// Files and folders that are not saved, and that restores leave as they are.
+    pub leave: &'a [PathBuf],
+}
+
+impl Default for DumpOptions<'_> {
+    fn default() -> Self {
+        Self { sink: None, base: None, budget: DEFAULT_FILE_BUDGET, leave: &[] }
+    }
+}
 
 impl Criu {
     /// Dumps `root` and its descendants into `images`, a directory that is empty or does not exist yet.
     ///
     /// The tree runs on afterwards whatever happens, also if the caller dies. Nothing is synced to disk. `images` gets
-    /// plain files only, and is empty again after a failure. `work` receives CRIU's log.
+    /// plain files only, and is empty again after a failure. `work` then receives CRIU's log, and is created for it.
     pub fn dump(&self, root: Pid, images: &Path, work: &Path) -> Result<Tree> {
         self.prepare_dump(root, images, work)?.run()
     }
 
-    /// Does the part of [`dump`](Self::dump) that does not disturb the job: CRIU starts and probes the kernel,
-    /// libraries in temporary directories are copied, and room is made for the job's memory. Call it before the stall.
+    /// Does the part of [`dump`](Self::dump) that does not disturb the job: CRIU starts and probes the kernel, the
+    /// job's files are saved as they are now, and buffers are made for its memory. Call it before the stall.
     pub fn prepare_dump(&self, root: Pid, images: &Path, work: &Path) -> Result<PreparedDump> {
-        check_root(root)?;
-        let (images, work) = (tool::private_directory(images)?, tool::private_directory(work)?);
-        if images == work || fs::read_dir(&images).is_ok_and(|mut entries| entries.next().is_some()) {
+        self.prepare_dump_as(root, images, work, DumpOptions::default())
+    }
+
+    /// Like [`prepare_dump`](Self::prepare_dump), with options.
+    pub fn prepare_dump_as(&self, root: Pid, images: &Path, work: &Path, options: DumpOptions) -> Result<PreparedDump> {
+        let processes = proc::tree(root);
+        explain::check(&processes)?;
+        let images = tool::private_directory(images)?;
+        if work.canonicalize().is_ok_and(|work| work == images)
+            || fs::read_dir(&images).is_ok_and(|mut entries| entries.next().is_some())
+        {
             let error = io::Error::other("it must be empty, and not the work directory");
             return Err(error).cannot(|| format!("dump into {}", images.display()));
         }
-        let mut worker = Worker::start(self, root, &images, &work)?;
+        let mut worker = Worker::dump(self, root, &images, work)?;
         let directory = Unfinished(Some(images.clone()));
-        let mut saver = Saver::new(root, &images);
-        saver.copy_libraries(root);
-        let room = Some(Room::reserve(&procfs::process_tree(root)));
-        worker.reach("pre-dump")?;
-        Ok(PreparedDump { criu: self.clone(), root, images, work, worker, saver, directory, room })
-    }
-}
-
-fn check_root(root: Pid) -> Result<()> {
-    let refuse = |why: &str| Err(Error::Unsupported(format!("cannot dump process {root}: {why}")));
-    let session = procfs::status(root, "NSsid").unwrap_or_default();
-    match procfs::status(root, "State") {
-        None => refuse("there is no such process"),
-        Some(state) if state.starts_with('Z') => refuse("it has exited"),
-        _ if procfs::own_pid(root) == Some(1) => refuse("it is process 1 of its container; start that with --init"),
-        _ if session.split_whitespace().last() == Some("0") => refuse(tool::NO_SESSION),
-        _ => Ok(()),
+        let sink = options.sink.unwrap_or_else(|| Arc::new(InFolder(images.clone())));
+        let mut saver = Saver::new(root, sink, options.budget, Exempt::new(options.leave), options.base);
+        saver.save_before(&survey::open_files(&processes));
+        let buffers = Some(Buffers::reserve(&processes));
+        worker.reach("pre-dump", &mut || ()).map_err(|error| explain::dump(error, self, root))?;
+        Ok(PreparedDump { criu: self.clone(), root, images, work: work.to_owned(), worker, saver, directory, buffers })
     }
 }
 
@@ -73,7 +89,7 @@ pub struct PreparedDump {
     saver: Saver,
     directory: Unfinished,
     /// `None` once the memory is left to CRIU.
-    room: Option<Room>,
+    buffers: Option<Buffers>,
 }
 
 /// The state of a tree that runs again, of which a part is not in the images yet. Dropping it discards the dump.
@@ -81,13 +97,15 @@ pub struct PreparedDump {
 pub struct Captured {
     tree: Tree,
     pages: Pages,
+    saver: Saver,
     images: PathBuf,
     directory: Unfinished,
 }
 
 impl Captured {
-    /// Completes the images.
+    /// Completes the images and the saved files.
     pub fn write(mut self) -> Result<Tree> {
+        self.saver.finish(&mut self.tree)?;
         self.pages.write().cannot(|| format!("write the job's memory into {}", self.images.display()))?;
         self.directory.0 = None;
         Ok(self.tree)
@@ -104,40 +122,48 @@ impl PreparedDump {
     pub fn capture(mut self) -> Result<Captured> {
         let mut attempt = 1;
         loop {
-            match self.attempt() {
-                Err(Error::Transient(_)) if attempt < ATTEMPTS => attempt += 1,
+            match self.attempt().map_err(|error| explain::dump(error, &self.criu, self.root)) {
+                Err(Error::Transient(reason)) if attempt < ATTEMPTS => {
+                    tracing::info!(attempt, reason, "trying the dump again");
+                    attempt += 1;
+                }
                 Err(error) => return Err(error),
                 Ok((tree, pages)) => {
-                    return Ok(Captured { tree, pages, images: self.images, directory: self.directory });
+                    let Self { saver, images, directory, .. } = self;
+                    return Ok(Captured { tree, pages, saver, images, directory });
                 }
             }
-            self.worker.abandon();
-            empty(&self.images);
+            self.worker.cancel();
+            empty(&self.images, |name| !name.starts_with(InFolder::PREFIX.as_bytes()));
             thread::sleep(Duration::from_millis(20));
-            self.saver = Saver::new(self.root, &self.images);
-            self.worker = Worker::start(&self.criu, self.root, &self.images, &self.work)?;
-            self.worker.reach("pre-dump")?;
+            self.worker = Worker::dump(&self.criu, self.root, &self.images, &self.work)?;
+            self.worker.reach("pre-dump", &mut || ())?;
         }
     }
 
     fn attempt(&mut self) -> Result<(Tree, Pages)> {
-        self.worker.reach("query-ext-files")?;
-        let survey = Survey::take(self.root);
+        self.worker.reach("query-ext-files", &mut || ())?;
+        let frozen = tree::time(SystemTime::now());
+        let mut survey = Survey::take(self.root);
+        if let Some(refusal) = survey.refusals.pop() {
+            return Err(Error::Unsupported(refusal));
+        }
         for external in &survey.externals {
             self.worker.declare_external(external);
         }
-        let diverted = self.room.as_mut().map(|room| pages::divert(&self.images, &survey, room)).unwrap_or_default();
-        self.worker.reach("post-dump").map_err(|error| explain(error, &self.criu, &survey))?;
-        let tree = self.describe(survey)?;
-        // If this fails, the next attempt has no room and leaves the memory to CRIU.
-        let pages = Pages::capture(&self.images, &tree.processes, &diverted, self.room.take().unwrap_or_default());
-        let pages = pages.map_err(|error| Error::Transient(error.to_string()))?;
-        self.worker.finish()?;
-        Ok((tree, pages))
-    }
+        let diverted =
+            self.buffers.as_mut().map(|buffers| pages::divert(&self.images, &survey, buffers)).unwrap_or_default();
 
-    /// Runs while the tree is still frozen and CRIU's images are complete.
-    fn describe(&mut self, survey: Survey) -> Result<Tree> {
+        // This part costs the job nothing while CRIU takes longer.
+        self.worker.go_on();
+        let dropped = watches::unread(&survey.watchers);
+        system_v::check(&survey.processes.iter().map(|process| process.pid).collect::<Vec<_>>())?;
+        let settings = settings::save(&survey.processes)?;
+        self.saver.save_frozen(&survey.files);
+        let boot = proc::boot();
+        tracing::debug!(files = survey.files.len(), "saved the files that have changed");
+        self.worker.reach("post-dump", &mut || ())?;
+
         let mut files = Files::read(&self.images)?;
         sockets::check_consistency(self.root, &self.images, &files)?;
         if !survey.foreign_files.is_empty() {
@@ -146,31 +172,27 @@ impl PreparedDump {
         }
         let tables = images::descriptor_tables(&self.images, &Image::read(&self.images, pstree::FILE)?)?;
         let outside = streams::find_outside(&files, &tables, &survey);
-        let (directories, files) = self.saver.save(&files, &survey.mappings)?;
-        Ok(Tree { processes: survey.processes, outside, directories, files, locks: survey.locks })
+        let (directories, files) = self.saver.describe(&self.images, &files, &survey)?;
+        let Survey { processes, locks, .. } = survey;
+        let tree = Tree { processes, outside, directories, files, locks, frozen, boot, settings, dropped };
+        tracing::debug!("described the job's files");
+        // If this fails, the next attempt has no buffers and leaves the memory to CRIU.
+        let pages = Pages::capture(&self.images, &tree.processes, &diverted, self.buffers.take().unwrap_or_default());
+        let pages = pages.map_err(|error| Error::Transient(error.to_string()))?;
+        self.worker.finish(&mut || ())?;
+        Ok((tree, pages))
     }
 }
 
-/// Makes ordinary entries of the files that CRIU could not name because their mount is in another namespace.
+/// Makes ordinary entries of the files that CRIU was not to name.
 fn name_foreign_files(files: &mut Files, survey: &Survey) {
-    for (external, path) in &survey.foreign_files {
-        files.edit(Kind::Regular, &files.named(external.as_bytes()), |file| {
+    let paths: HashMap<&[u8], &Path> =
+        survey.foreign_files.iter().map(|file| (file.external.as_bytes(), &*file.path)).collect();
+    files.edit_all(Kind::Regular, |_, file| {
+        if let Some(path) = paths.get(file.bytes(regular::NAME)) {
             file.set_bytes(regular::NAME, path.as_os_str().as_bytes()).remove(regular::EXTERNAL);
-        });
-    }
-}
-
-fn explain(mut error: Error, criu: &Criu, survey: &Survey) -> Error {
-    if let Error::Failed { cause, .. } = &mut error {
-        if PASSING.iter().any(|words| cause.contains(words)) {
-            return Error::Transient(error.to_string());
         }
-        let outdated = criu.warning().filter(|_| cause.contains("opt: Operation not supported"));
-        if let Some(advice) = outdated.as_ref().or(survey.suspects.first()) {
-            *cause = format!("{cause}; {advice}");
-        }
-    }
-    error
+    });
 }
 
 /// An images directory that is emptied again unless the dump succeeds.
@@ -179,13 +201,15 @@ struct Unfinished(Option<PathBuf>);
 impl Drop for Unfinished {
     fn drop(&mut self) {
         if let Some(directory) = &self.0 {
-            empty(directory);
+            empty(directory, |_| true);
         }
     }
 }
 
-fn empty(directory: &Path) {
+fn empty(directory: &Path, goes: impl Fn(&[u8]) -> bool) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
-        let _ = fs::remove_file(entry.path());
+        if goes(entry.file_name().as_bytes()) {
+            let _ = fs::remove_file(entry.path());
+        }
     }
 }

@@ -14,14 +14,14 @@ pub enum Error {
     #[error("{0}")]
     Unavailable(String),
     /// CRIU gave up.
-    #[error("CRIU could not {action} the job: {cause} (log: {})", log.display())]
+    #[error("CRIU could not {action} the job: {cause}{}", log.as_ref().map(|log| format!(" (log: {})", log.display())).unwrap_or_default())]
     Failed {
         /// `dump` or `restore`.
         action: &'static str,
-        /// The errors in CRIU's log, and advice if there is any.
+        /// What is wrong and what to do, if that is known, and the errors in CRIU's log.
         cause: String,
-        /// CRIU's log.
-        log: PathBuf,
+        /// CRIU's log, if it could be kept.
+        log: Option<PathBuf>,
     },
     /// Every attempt met the job in a passing state that cannot be saved.
     #[error("{0}; try again")]
@@ -32,6 +32,12 @@ pub enum Error {
     /// Another process holds something that the job needs.
     #[error("{0}; stop the process that holds it (is the job still running?) and restore again")]
     Occupied(String),
+    /// The job, or a restored copy of it, still runs and would share a file with this one.
+    #[error("{0}")]
+    StillRuns(String),
+    /// The job's files cannot be made as the snapshot needs them.
+    #[error("{0}")]
+    Files(String),
     /// One of CRIU's files cannot be understood.
     #[error("CRIU's image {} is damaged", .0.display())]
     Damaged(PathBuf),

@@ -1,11 +1,13 @@
 //! CRIU's image files, as far as they are read or edited here. Field numbers follow CRIU's `images/*.proto`.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::Pid;
 use crate::error::{Context, Error, Result};
 use crate::proto::Message;
 
@@ -21,6 +23,7 @@ pub(crate) mod pstree {
 /// `fdinfo-N.img`: one entry per descriptor of a descriptor table.
 pub(crate) mod fdinfo {
     pub const ID: u32 = 1;
+    pub const FLAGS: u32 = 2;
     pub const KIND: u32 = 3;
     pub const FD: u32 = 4;
 }
@@ -55,6 +58,7 @@ pub(crate) enum Kind {
     Pipe = 2,
     Inet = 4,
     Unix = 5,
+    Inotify = 8,
     Terminal = 11,
     Timer = 17,
 }
@@ -66,6 +70,7 @@ impl Kind {
             Self::Regular => 3,
             Self::Inet => 4,
             Self::Timer => 12,
+            Self::Inotify => 13,
             Self::Unix => 16,
             Self::Pipe => 18,
             Self::Terminal => 19,
@@ -74,7 +79,7 @@ impl Kind {
 }
 
 /// An image file: two magic numbers, then messages that are each preceded by their length.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Image {
     name: String,
     magic: Vec<u8>,
@@ -134,6 +139,7 @@ impl Image {
 }
 
 /// `files.img`: every open file description and mapped file of the tree, by id.
+#[derive(Clone)]
 pub(crate) struct Files(Image);
 
 impl Files {
@@ -154,19 +160,22 @@ impl Files {
         entries.map(move |entry| (entry.number(Self::ID), entry.nested(kind.field())))
     }
 
-    /// The ids of the files that are opened by this name.
-    pub fn named(&self, name: &[u8]) -> Vec<u64> {
-        self.of(Kind::Regular).filter(|(_, file)| file.bytes(regular::NAME) == name).map(|(id, _)| id).collect()
-    }
-
     /// Lets `change` edit the details of each file of one kind whose id is among `ids`.
     pub fn edit(&mut self, kind: Kind, ids: &[u64], mut change: impl FnMut(&mut Message)) {
-        for entry in &mut self.0.entries {
-            if entry.number(Self::KIND) == kind as u64 && ids.contains(&entry.number(Self::ID)) {
-                let mut details = entry.nested(kind.field());
-                change(&mut details);
-                entry.set_bytes(kind.field(), details.encode());
+        let ids: HashSet<u64> = ids.iter().copied().collect();
+        self.edit_all(kind, |id, details| {
+            if ids.contains(&id) {
+                change(details);
             }
+        });
+    }
+
+    /// Lets `change` edit the details of each file of one kind, whose id it is given.
+    pub fn edit_all(&mut self, kind: Kind, mut change: impl FnMut(u64, &mut Message)) {
+        for entry in self.0.entries.iter_mut().filter(|entry| entry.number(Self::KIND) == kind as u64) {
+            let mut details = entry.nested(kind.field());
+            change(entry.number(Self::ID), &mut details);
+            entry.set_bytes(kind.field(), details.encode());
         }
     }
 
@@ -190,16 +199,56 @@ impl Files {
     }
 }
 
+/// The name of the image of a process's descriptor table. Zombies have none.
+fn table_name(directory: &Path, own_pid: Pid) -> Result<Option<String>> {
+    const TABLE: u32 = 2;
+    let ids = Image::read_optional(directory, &format!("ids-{own_pid}.img"))?;
+    Ok(ids.entries.first().map(|ids| format!("fdinfo-{}.img", ids.number(TABLE))))
+}
+
+/// A process's descriptor table.
+pub(crate) fn descriptor_table(directory: &Path, own_pid: Pid) -> Result<Image> {
+    table_name(directory, own_pid)?.map_or(Ok(Image::default()), |name| Image::read_optional(directory, &name))
+}
+
 /// The descriptor tables of the tree, the root's first.
 pub(crate) fn descriptor_tables(directory: &Path, processes: &Image) -> Result<Vec<Image>> {
-    const TABLE: u32 = 2;
-    let mut numbers = Vec::new();
+    let mut names = Vec::new();
     for process in &processes.entries {
-        // Zombies have no table.
-        let ids = Image::read_optional(directory, &format!("ids-{}.img", process.number(pstree::PID)))?;
-        numbers.extend(ids.entries.first().map(|ids| ids.number(TABLE)).filter(|table| !numbers.contains(table)));
+        names.extend(table_name(directory, process.number(pstree::PID) as Pid)?.filter(|name| !names.contains(name)));
     }
-    numbers.iter().map(|table| Image::read_optional(directory, &format!("fdinfo-{table}.img"))).collect()
+    names.iter().map(|name| Image::read_optional(directory, name)).collect()
+}
+
+/// The address and the length of some pages in a row.
+pub(crate) type PageRun = (u64, usize);
+
+/// The number of a process's page file, and the runs of pages that are in it.
+pub(crate) fn page_runs(directory: &Path, own_pid: Pid) -> Result<Option<(u64, Vec<PageRun>)>> {
+    const FILE_NUMBER: u32 = 1;
+    const ADDRESS: u32 = 1;
+    /// A run's length in pages, before CRIU 4.2 and since.
+    const LENGTH: [u32; 2] = [2, 5];
+    const FLAGS: u32 = 4;
+    const PRESENT: u64 = 4;
+    let map = Image::read_optional(directory, &format!("pagemap-{own_pid}.img"))?.entries;
+    Ok(map.split_first().map(|(head, runs)| {
+        let runs = runs.iter().filter(|run| run.number(FLAGS) & PRESENT != 0).map(|run| {
+            let [old, new] = LENGTH.map(|field| run.number(field) as usize);
+            (run.number(ADDRESS), old.max(new) * rustix::param::page_size())
+        });
+        (head.number(FILE_NUMBER), runs.collect())
+    }))
+}
+
+/// Whether an entry of the kind [`Kind::Regular`] is open for writing.
+pub(crate) fn is_written(entry: &Message) -> bool {
+    entry.number(regular::FLAGS) as i32 & libc::O_ACCMODE != libc::O_RDONLY
+}
+
+/// Whether such an entry is a folder.
+pub(crate) fn is_folder(entry: &Message) -> bool {
+    entry.number(regular::MODE) as u32 & libc::S_IFMT == libc::S_IFDIR
 }
 
 /// The path in a string field, which ends at the first NUL if there is one.

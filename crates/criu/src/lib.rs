@@ -14,50 +14,67 @@
 //! ```
 //!
 //! CRIU is the program that `GPUNAP_CRIU` names, or `criu` on `PATH`, and needs root. On Linux 6.16 and later,
-//! a job with TCP or UDP sockets needs CRIU 4.2. Its log is `dump.log` or `restore.log` in
-//! the work directory; `GPUNAP_CRIU_VERBOSITY=4` makes it detailed.
+//! a job with TCP or UDP sockets needs CRIU 4.2. After a failure its log is `dump.log` or `restore.log` in the work
+//! directory; `GPUNAP_CRIU_VERBOSITY=4` makes it detailed.
 //!
 //! For the shortest stall, take [`Criu::dump`] in its three steps: [`Criu::prepare_dump`] before the stall,
 //! [`PreparedDump::capture`] within it and [`Captured::write`] after it. In between, the job's memory is held in the
 //! caller's, if that takes at most half of what is free. Otherwise CRIU writes it to the files within the stall.
 //!
-//! `docs/snapshots.md` says what a restored job finds, and what CRIU cannot save.
+//! The job's own files are saved among the images, or in a [`FileSink`]. `docs/files.md` says what a restored job finds,
+//! and what cannot be saved.
 
 mod dump;
 mod error;
+mod explain;
 mod files;
 mod images;
+mod inject;
 mod io_uring;
-mod logs;
+mod kernel_files;
+mod launch;
 mod namespace;
 mod occupied;
 mod pages;
 mod present;
-mod procfs;
+mod proc;
 mod proto;
 mod restore;
 mod restored;
-mod save;
+mod settings;
 mod signals;
 mod sockets;
 mod spawn;
 mod streams;
 mod stuck;
 mod survey;
+mod system_v;
 mod terminals;
 mod tool;
 mod tree;
+mod watches;
 mod worker;
 
-pub use dump::{Captured, PreparedDump};
+pub use dump::{Captured, DEFAULT_FILE_BUDGET, DumpOptions, PreparedDump};
 pub use error::{Error, Result};
+pub use files::{FileSink, FileSource};
 pub use io_uring::forbid_io_uring;
-pub use procfs::{descendants, parent_of, process_tree};
-pub use restore::{RESTORE_LOG, RESTORE_PID_FILE};
+pub use launch::{RESTORE_LOG, RESTORE_PID_FILE};
+pub use restore::RestoreOptions;
 pub use restored::{Restored, RestoredProcess};
 pub use signals::Forwarding;
 pub use tool::Criu;
-pub use tree::{Process, Tree};
+pub use tree::{Process, Tree, Uncovered};
 
 /// A process or thread id.
 pub type Pid = libc::pid_t;
+
+/// `root` and every process below it, parents first.
+pub fn process_tree(root: Pid) -> Vec<Pid> {
+    proc::tree(root)
+}
+
+/// A process's parent.
+pub fn parent_of(pid: Pid) -> Option<Pid> {
+    proc::stat(pid).map(|stat| stat.ppid)
+}

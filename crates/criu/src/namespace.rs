@@ -11,7 +11,7 @@ use std::thread;
 
 use crate::error::{Context, Result};
 use crate::spawn::{self, Place};
-use crate::{Pid, procfs};
+use crate::{Pid, proc};
 
 const INIT: &str = "PATH=$PATH:/usr/bin:/bin; read -r _; while kill -0 -1; do sleep 1; done";
 
@@ -47,9 +47,9 @@ impl Namespace {
 
     /// Each process's pid inside the namespace and outside it.
     pub fn members(&self) -> Vec<(Pid, Pid)> {
-        let Some(identity) = procfs::namespace(self.init, "pid") else { return Vec::new() };
-        let inside = procfs::numbered("/proc").filter(|&pid| procfs::namespace(pid, "pid") == Some(identity));
-        inside.filter(|&pid| pid != self.init).filter_map(|pid| Some((procfs::own_pid(pid)?, pid))).collect()
+        let Some(identity) = proc::namespace(self.init, "pid") else { return Vec::new() };
+        let inside = proc::all().filter(|&pid| pid != self.init && proc::namespace(pid, "pid") == Some(identity));
+        inside.filter_map(|pid| Some((proc::own_id(pid)?, pid))).collect()
     }
 
     /// Kills everything inside.

@@ -1,22 +1,32 @@
-//! Waits for the job's ports and file locks to be free, and clears what its dead connections have left.
+//! Finds what holds the job's addresses and file locks, and clears what its dead connections have left.
 
-use std::ffi::c_int;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::time::{Duration, Instant};
-use std::{mem, thread};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use rustix::process::{Flock, FlockType, fcntl_getlk};
 
 use crate::error::{Error, Result, checked};
 use crate::present::{self, Present};
-use crate::sockets::Tcp;
+use crate::sockets::{Bound, Tcp};
 use crate::tree::Lock;
+use crate::{Pid, proc};
 
-/// The kernel forgets a closed connection after a minute.
-const LINGERING: Duration = Duration::from_secs(65);
+/// What a restore has to wait for.
+pub(crate) enum Obstacle {
+    /// A process holds it.
+    Held(String),
+    /// Closed connections, which run out by themselves unless they can be cleared.
+    Closed(Vec<Present>),
+}
 
-pub(crate) fn wait_until_free(sockets: &[Tcp], locks: &[Lock], patience: Duration) -> Result<()> {
+/// The first obstacle, or an error for one that no waiting removes.
+pub(crate) fn obstacle(sockets: &[Tcp], others: &[Bound], locks: &[Lock]) -> Result<Option<Obstacle>> {
     let refused = |kind| sockets.iter().find(|socket| bind_failure(socket) == Some(kind)).map(|socket| socket.local);
     if let Some(ip) = refused(ErrorKind::AddrNotAvailable).map(|address| address.ip()) {
         return Err(Error::Unsupported(format!(
@@ -24,32 +34,80 @@ pub(crate) fn wait_until_free(sockets: &[Tcp], locks: &[Lock], patience: Duratio
              or start such jobs with NCCL_SOCKET_IFNAME=lo and GLOO_SOCKET_IFNAME=lo"
         )));
     }
-    let start = Instant::now();
-    let mut cleared = false;
-    loop {
-        let mut obstacles = if sockets.is_empty() { Vec::new() } else { present::list("thread-self") };
-        obstacles.retain(|present| sockets.iter().any(|socket| obstructs(present, socket)));
-        let (problem, limit) = if let Some(lock) = locks.iter().find(|lock| is_held(lock)) {
-            (format!("the job's lock on {} is taken", lock.path.display()), patience)
-        } else if let Some(live) = obstacles.iter().find(|present| !present.dead) {
-            (format!("the job's TCP address {} is in use", live.local), patience)
-        } else if let Some(dead) = obstacles.first() {
-            // What cannot be cleared runs out by itself.
-            obstacles.iter().for_each(|dead| drop(clear(dead)));
-            if !mem::replace(&mut cleared, true) {
-                continue;
-            }
-            (format!("a closed connection still occupies the job's TCP address {}", dead.local), LINGERING)
-        } else if let Some(address) = refused(ErrorKind::AddrInUse) {
-            (format!("the job's TCP address {address} is in use"), patience)
-        } else {
-            return Ok(());
-        };
-        if start.elapsed() >= limit {
-            return Err(Error::Occupied(problem));
+    for bound in others {
+        if let Some(problem) = taken(bound)? {
+            return Ok(Some(Obstacle::Held(problem)));
         }
-        thread::sleep(Duration::from_millis(50));
     }
+    let mut present = if sockets.is_empty() { Vec::new() } else { present::list(std::process::id() as Pid) };
+    present.retain(|present| sockets.iter().any(|socket| obstructs(present, socket)));
+    let in_use = |address| Obstacle::Held(format!("the job's TCP address {address} is in use"));
+    Ok(if let Some(lock) = locks.iter().find(|lock| is_held(lock)) {
+        Some(Obstacle::Held(format!("the job's lock on {} is taken{}", lock.path.display(), by_whom(&lock.path))))
+    } else if let Some(live) = present.iter().find(|present| !present.dead) {
+        Some(in_use(live.local))
+    } else if !present.is_empty() {
+        Some(Obstacle::Closed(present))
+    } else {
+        refused(ErrorKind::AddrInUse).map(in_use)
+    })
+}
+
+fn by_whom(path: &Path) -> String {
+    let inode = rustix::fs::stat(path).map(|file| file.st_ino).ok();
+    let locks = procfs::locks().unwrap_or_default();
+    let holder = locks.iter().filter(|lock| Some(lock.inode) == inode).find_map(|lock| lock.pid);
+    holder.map(|pid| format!(" by {}", proc::describe(pid))).unwrap_or_default()
+}
+
+fn socket(family: AddressFamily, kind: SocketType) -> io::Result<OwnedFd> {
+    Ok(net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?)
+}
+
+fn family(address: SocketAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
+}
+
+/// Says so if another socket has this address. CRIU would take a path away from it.
+fn taken(bound: &Bound) -> Result<Option<String>> {
+    let in_use = |outcome: io::Result<()>| outcome.is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
+    Ok(match bound {
+        Bound::Path(path) => match fs::symlink_metadata(path) {
+            Ok(found) if !found.file_type().is_socket() => {
+                let path = path.display();
+                return Err(Error::Files(format!(
+                    "{path} was a socket of the job, and is something else now; move it away"
+                )));
+            }
+            found => {
+                (found.is_ok() && has_owner(path)).then(|| format!("the job's socket {} is in use", path.display()))
+            }
+        },
+        Bound::Abstract(name, kind) => {
+            let bind = || {
+                Ok(net::bind(
+                    socket(AddressFamily::UNIX, SocketType::from_raw(*kind))?,
+                    &SocketAddrUnix::new_abstract_name(name)?,
+                )?)
+            };
+            in_use(bind()).then(|| format!("the job's socket @{} is in use", name.escape_ascii()))
+        }
+        Bound::Udp(address) => {
+            let bind = || Ok(net::bind(shared(*address, SocketType::DGRAM)?, address)?);
+            in_use(bind()).then(|| format!("the job's UDP address {address} is in use"))
+        }
+    })
+}
+
+/// Whether a socket is bound at a path. Connecting a datagram socket tells, and a listener notices nothing of it.
+fn has_owner(path: &Path) -> bool {
+    let connect = || -> io::Result<_> {
+        // The path itself may be too long for an address.
+        let file = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
+        let address = SocketAddrUnix::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        Ok(net::connect(socket(AddressFamily::UNIX, SocketType::DGRAM)?, &address))
+    };
+    matches!(connect(), Ok(Ok(()) | Err(Errno::PROTOTYPE | Errno::PERM)))
 }
 
 fn obstructs(present: &Present, socket: &Tcp) -> bool {
@@ -74,43 +132,34 @@ fn bind_failure(socket: &Tcp) -> Option<ErrorKind> {
     let connected = socket.remote.port() != 0;
     // A connection is bound by force, and needs only the host's address.
     let address = SocketAddr::new(socket.local.ip(), if connected { 0 } else { socket.local.port() });
-    let mut options = vec![(libc::SOL_SOCKET, libc::SO_REUSEADDR), (libc::SOL_SOCKET, libc::SO_REUSEPORT)];
-    if address.is_ipv6() {
-        options.extend(socket.ipv6_only.then_some((libc::SOL_IPV6, libc::IPV6_V6ONLY)));
-        options.extend((!connected).then_some((libc::SOL_IP, libc::IP_FREEBIND)));
-    }
-    (socket.local.port() != 0).then(|| bound(address, &options).err()).flatten().map(|error| error.kind())
+    let bind = || -> io::Result<()> {
+        let probe = shared(address, SocketType::STREAM)?;
+        if address.is_ipv6() {
+            sockopt::set_ipv6_v6only(&probe, socket.ipv6_only)?;
+            sockopt::set_ip_freebind(&probe, !connected)?;
+        }
+        Ok(net::bind(probe, &address)?)
+    };
+    (socket.local.port() != 0).then(|| bind().err()).flatten().map(|error| error.kind())
+}
+
+/// A socket that shares its address where it can, as CRIU's do while they are restored.
+fn shared(address: SocketAddr, kind: SocketType) -> io::Result<OwnedFd> {
+    let socket = socket(family(address), kind)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    sockopt::set_socket_reuseport(&socket, true)?;
+    Ok(socket)
 }
 
 /// Ends a TIME_WAIT: a socket in repair mode takes over the pair of addresses and closes, all without a packet.
-fn clear(dead: &Present) -> io::Result<()> {
-    let (socket, remote) = (bound(dead.local, &[(libc::SOL_TCP, libc::TCP_REPAIR)])?, raw_address(dead.remote));
-    // SAFETY: the descriptor is open, and the address comes with its length.
-    checked(unsafe { libc::connect(socket.as_raw_fd(), remote.as_ptr().cast(), remote.len() as u32) }).map(drop)
-}
-
-/// A TCP socket at `address`, with `options` switched on before it is bound.
-fn bound(address: SocketAddr, options: &[(c_int, c_int)]) -> io::Result<OwnedFd> {
-    let family = if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-    let (address, on): (_, c_int) = (raw_address(address), 1);
-    // SAFETY: the new descriptor has no other owner, and each pointer comes with the length of what it points to.
-    unsafe {
-        let socket = OwnedFd::from_raw_fd(checked(libc::socket(family, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0))?);
-        for &(level, option) in options {
-            checked(libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const on).cast(), 4))?;
-        }
-        checked(libc::bind(socket.as_raw_fd(), address.as_ptr().cast(), address.len() as u32))?;
-        Ok(socket)
-    }
-}
-
-/// The bytes of a `sockaddr_in` or `sockaddr_in6`.
-fn raw_address(address: SocketAddr) -> Vec<u8> {
-    let head = |family: c_int| [(family as u16).to_ne_bytes(), address.port().to_be_bytes()].concat();
-    match address {
-        SocketAddr::V4(v4) => [&head(libc::AF_INET)[..], &v4.ip().octets(), &[0; 8]].concat(),
-        SocketAddr::V6(v6) => [&head(libc::AF_INET6)[..], &[0; 4], &v6.ip().octets(), &[0; 4]].concat(),
-    }
+pub(crate) fn clear(dead: &Present) -> io::Result<()> {
+    let (socket, on) = (socket(family(dead.local), SocketType::STREAM)?, 1i32);
+    // SAFETY: the descriptor is open, and the value comes with its length. rustix lacks this option.
+    checked(unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_REPAIR, (&raw const on).cast(), 4)
+    })?;
+    net::bind(&socket, &dead.local)?;
+    Ok(net::connect(&socket, &dead.remote)?)
 }
 
 /// Whether another process holds a conflicting lock, for which CRIU would wait without end.
@@ -120,14 +169,12 @@ fn is_held(lock: &Lock) -> bool {
     else {
         return false;
     };
-    let Some((l_start, l_len)) = lock.range else {
+    let Some((start, length)) = lock.range else {
         let attempt = if lock.exclusive { file.try_lock() } else { file.try_lock_shared() };
         let _ = file.unlock();
         return matches!(attempt, Err(std::fs::TryLockError::WouldBlock));
     };
-    let l_type = if lock.exclusive { libc::F_WRLCK } else { libc::F_RDLCK } as i16;
-    let mut query = libc::flock { l_type, l_whence: libc::SEEK_SET as i16, l_start, l_len, l_pid: 0 };
-    // SAFETY: `query` is a valid lock description, which the call overwrites.
-    let asked = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &mut query) };
-    asked == 0 && query.l_type != libc::F_UNLCK as i16
+    let typ = if lock.exclusive { FlockType::WriteLock } else { FlockType::ReadLock };
+    fcntl_getlk(&file, &Flock { start: start as u64, length: length as u64, ..typ.into() })
+        .is_ok_and(|held| held.is_some())
 }

@@ -1,12 +1,11 @@
 //! The TCP sockets that the kernel has now, also those that no process holds.
 
-use std::fmt::Display;
 use std::net::SocketAddr;
 
-use crate::procfs;
-use crate::sockets::{self, LISTENING};
+use procfs::net::{TcpNetEntry, TcpState};
+use procfs::process::Process;
 
-const CLOSE_WAIT: u64 = 8;
+use crate::Pid;
 
 /// A line of `/proc/net/tcp`.
 pub(crate) struct Present {
@@ -20,28 +19,20 @@ pub(crate) struct Present {
 }
 
 /// The sockets in the network namespace of a process.
-pub(crate) fn list(process: impl Display) -> Vec<Present> {
-    let tables = ["tcp", "tcp6"].map(|table| procfs::text(format!("/proc/{process}/net/{table}")));
-    tables.iter().flat_map(|table| table.lines()).filter_map(parse).collect()
+pub(crate) fn list(pid: Pid) -> Vec<Present> {
+    let tables = Process::new(pid).into_iter().flat_map(|process| [process.tcp(), process.tcp6()]);
+    tables.flatten().flatten().map(describe).collect()
 }
 
-fn parse(line: &str) -> Option<Present> {
-    let end = |text: &str| {
-        let (ip, port) = text.split_once(':')?;
-        let words = (0..ip.len()).step_by(8).filter_map(|at| u32::from_str_radix(ip.get(at..at + 8)?, 16).ok());
-        Some(sockets::address(words, u16::from_str_radix(port, 16).ok()?))
-    };
-    let fields: Vec<&str> = line.split_whitespace().collect();
-    let [_, local, remote, state, queues, _, _, _, _, inode, ..] = fields[..] else { return None };
-    let state = u64::from_str_radix(state, 16).ok()?;
-    let unread = u64::from_str_radix(queues.split_once(':')?.1, 16).ok()?;
-    Some(Present {
-        local: end(local)?,
-        remote: end(remote)?,
-        listens: state == LISTENING,
-        // FIN_WAIT1, FIN_WAIT2, TIME_WAIT, LAST_ACK, CLOSING.
-        dead: inode == "0" && matches!(state, 4 | 5 | 6 | 9 | 11),
+fn describe(entry: TcpNetEntry) -> Present {
+    use TcpState::{CloseWait, Closing, FinWait1, FinWait2, LastAck, Listen, TimeWait};
+    let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+    Present {
+        local: plain(entry.local_address),
+        remote: plain(entry.remote_address),
+        listens: entry.state == Listen,
+        dead: entry.inode == 0 && matches!(entry.state, FinWait1 | FinWait2 | TimeWait | LastAck | Closing),
         // The hang-up counts as a byte.
-        holds_message: inode == "0" && state == CLOSE_WAIT && unread > 1,
-    })
+        holds_message: entry.inode == 0 && entry.state == CloseWait && entry.rx_queue > 1,
+    }
 }

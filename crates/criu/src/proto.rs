@@ -63,13 +63,17 @@ impl Message {
         self.numbers(field).last().unwrap_or(0)
     }
 
-    /// A string field, empty if it is absent.
-    pub fn bytes(&self, field: u32) -> &[u8] {
-        let found = self.0.iter().find_map(|entry| match entry {
+    /// The values of a repeated string field.
+    pub fn all_bytes(&self, field: u32) -> impl Iterator<Item = &[u8]> {
+        self.0.iter().filter_map(move |entry| match entry {
             (found, Value::Bytes(bytes)) if *found == field => Some(bytes.as_slice()),
             _ => None,
-        });
-        found.unwrap_or_default()
+        })
+    }
+
+    /// A string field, empty if it is absent.
+    pub fn bytes(&self, field: u32) -> &[u8] {
+        self.all_bytes(field).next().unwrap_or_default()
     }
 
     /// A nested message, empty if it is absent or malformed.

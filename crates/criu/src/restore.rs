@@ -1,150 +1,271 @@
 //! Restores a tree from edited copies of a few of its images.
+//!
+//! ```text
+//! wait until nothing is in the way → plan the files → change them → CRIU → on a failure, roll the files back
+//! ```
 
-use std::ffi::OsString;
-use std::fs;
-use std::io::{self, ErrorKind};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use crate::error::{Context, Error, Result};
-use crate::images::{self, Files, Image, Kind, pstree, remap};
-use crate::namespace::Namespace;
+use crate::files::{self, Applied, Contents, Exempt, FileSource, InFolder, Plan, Situation};
+use crate::images::{self, Files, Image, Kind, pstree, regular, remap};
+use crate::launch::{self, Launch};
+use crate::occupied::{self, Obstacle};
 use crate::restored::Restored;
-use crate::spawn::{self, Place};
+use crate::streams::Redirection;
 use crate::tool::{self, Criu};
 use crate::tree::Tree;
-use crate::{Pid, files, occupied, procfs, sockets, streams, terminals};
+use crate::{Pid, kernel_files, proc, sockets, streams, terminals, watches};
 
-/// CRIU's log in a restore's work directory.
-pub const RESTORE_LOG: &str = "restore.log";
+/// The kernel forgets a closed connection after a minute.
+const LINGERING: Duration = Duration::from_secs(65);
+/// How long a wait goes unmentioned, and how long a job's root that has been killed may take to end.
+const MOMENT: Duration = Duration::from_secs(2);
+const CONTROL_GROUPS: &str = "cgroup.img";
 
-/// A file in a restore's work directory, written before the job runs. It names the root or its pid namespace's init, so
-/// that another process can end the job if the caller dies.
-pub const RESTORE_PID_FILE: &str = "restored.pid";
-
-/// Words in CRIU's errors that mean a pid was taken after all.
-const PID_TAKEN: [&str; 5] =
-    ["Can't fork for", "Unable to create a thread", "do not match expected", "Thread pid mismatch", "intersects with"];
+/// How to restore.
+#[derive(Clone, Copy, Default)]
+pub struct RestoreOptions<'a> {
+    /// The job's standard input, output and error. By default, this process's.
+    pub streams: Option<[BorrowedFd<'a>; 3]>,
+    /// Where the job's files were saved, unless that is among the images.
+    pub files: Option<&'a dyn FileSource>,
+    /// Files and folders that stay as they are.
+    pub leave: &'a [PathBuf],
+    /// The folder in which shared memory is kept that the restore replaces. By default it stays in `/dev/shm`.
+    pub replaced: Option<&'a Path>,
+    /// Is told, in a line for the user, what a restore waits for.
+    pub notify: Option<&'a dyn Fn(&str)>,
+}
 
 impl Criu {
     /// Restores a dumped tree, which runs on at once with this process's standard streams.
     ///
     /// `images` is only read and can be restored again. `work` receives CRIU's log. The root becomes a child of the
-    /// calling thread, so a job that asked for a signal on its parent's death gets it when that thread ends.
+    /// calling thread, so a job that asked for a signal on its parent's death gets it when that thread ends. After a
+    /// failure the job's files are as they were found.
     pub fn restore(&self, images: &Path, work: &Path, tree: &Tree) -> Result<Restored> {
-        self.restore_with(images, work, tree, [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()])
+        self.restore_as(images, work, tree, RestoreOptions::default())
     }
 
     /// Like [`restore`](Self::restore), with other standard input, output and error.
     pub fn restore_with(&self, images: &Path, work: &Path, tree: &Tree, streams: [BorrowedFd; 3]) -> Result<Restored> {
-        let images = images.canonicalize().cannot(|| format!("open {}", images.display()))?;
+        self.restore_as(images, work, tree, RestoreOptions { streams: Some(streams), ..RestoreOptions::default() })
+    }
+
+    /// Like [`restore`](Self::restore), with options.
+    pub fn restore_as(&self, images: &Path, work: &Path, tree: &Tree, options: RestoreOptions) -> Result<Restored> {
+        let (input, output, errors) = (io::stdin(), io::stdout(), io::stderr());
+        let streams = options.streams.unwrap_or([input.as_fd(), output.as_fd(), errors.as_fd()]);
+        let notify = options.notify.unwrap_or(&|_| ());
         let work = tool::private_directory(work)?;
-        let processes = Image::read(&images, pstree::FILE)?;
-        let root = processes.entries.first().map(|root| root.number(pstree::PID) as Pid);
-        let Some(root) = root.filter(|&root| tree.processes.first().is_some_and(|first| first.own_pid == root)) else {
-            return Err(Error::Damaged(images.join(pstree::FILE)));
-        };
-        let mut files = Files::read(&images)?;
-        let mut remaps = Image::read_optional(&images, remap::FILE)?;
-        let mut tables = images::descriptor_tables(&images, &processes)?;
-
-        let redirection = streams::redirect(tree, &mut files, &mut tables, streams)?;
-        sockets::close_outside(&images, &mut files)?;
-        rearm_timers(&mut files);
-        let connections = sockets::tcp(&files);
-        let queues = sockets::hold_unsent(&images, &connections)?;
-        occupied::wait_until_free(&connections, &tree.locks, self.patience)?;
-        let terminals = terminals::renumber(&images, &mut files)?;
-        let overlay = Overlay::create(&images, &work)?;
-        let mut put_back = files::put_back(tree, &images, &mut files, &mut remaps, &redirection)?;
-        files.write(&overlay.0)?;
-        tables.iter().chain(&queues).chain([&remaps, &terminals]).try_for_each(|image| image.write(&overlay.0))?;
-
-        let attempt = Attempt { criu: self, images: &images, overlay: &overlay.0, work: &work, streams, root };
-        let mut restored = match attempt.in_place(tree)? {
-            Some(restored) => restored,
-            None => attempt.in_namespace(tree)?,
-        };
-        restored.notes = std::mem::take(&mut put_back.notes);
+        let mut edited = Edited::read(images, tree, streams)?;
+        let (plan, turn) = edited.plan(tree, options, Some((self.patience, notify)))?;
+        let overlay = Overlay::create(&edited.directory, &work)?;
+        let mut applied = files::apply(&plan.changes, &edited.contents(options), &work)?;
+        let outcome = edited.write(&overlay.0, &applied).and_then(|()| {
+            let held: Vec<BorrowedFd> = streams.into_iter().chain(turn.as_ref().map(AsFd::as_fd)).collect();
+            let Edited { directory: images, processes, files, .. } = &edited;
+            Launch { criu: self, tree, images, overlay: &overlay.0, processes, files, work: &work, held: &held, notify }
+                .run()
+        });
+        applied.unname_private();
+        let mut restored = outcome.map_err(|error| applied.roll_back_after(error))?;
+        restored.notes =
+            [&applied.notes, &plan.notes, &edited.notes, &restored.notes, &tree.dropped].map(Vec::as_slice).concat();
+        restored.applied = applied;
         Ok(restored)
     }
+
+    /// Says whether a tree could be restored now, and changes nothing. Returns what the restore would do to its files
+    /// and sockets that the user should hear of.
+    pub fn check_restore(&self, images: &Path, tree: &Tree, options: RestoreOptions) -> Result<Vec<String>> {
+        let null = File::open("/dev/null").cannot(|| "open /dev/null".into())?;
+        let mut edited = Edited::read(images, tree, options.streams.unwrap_or([null.as_fd(); 3]))?;
+        let (plan, _) = edited.plan(tree, options, None)?;
+        plan.changes.check_space()?;
+        Ok([plan.changes.describe(), plan.notes, edited.notes].concat())
+    }
 }
 
-struct Attempt<'a> {
-    criu: &'a Criu,
-    images: &'a Path,
-    overlay: &'a Path,
-    work: &'a Path,
-    streams: [BorrowedFd<'a>; 3],
-    root: Pid,
+/// How long to wait for an obstacle to go, and whom to tell.
+type Patience<'a> = (Duration, &'a dyn Fn(&str));
+
+/// The images that a restore edits.
+struct Edited {
+    directory: PathBuf,
+    processes: Image,
+    files: Files,
+    remaps: Image,
+    tables: Vec<Image>,
+    redirection: Redirection,
+    notes: Vec<String>,
 }
 
-impl Attempt<'_> {
-    /// Restores into the caller's pid namespace; `None` if a pid is taken.
-    fn in_place(&self, tree: &Tree) -> Result<Option<Restored>> {
-        let mut processes = Image::read(self.images, pstree::FILE)?;
-        // SAFETY: neither call takes a pointer.
-        let (session, group) = unsafe { (libc::getsid(0), libc::getpgrp()) };
-        let exists = |target| !spawn::kill(target, 0).is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH));
-        if session == 0 || group == 0 || ids(&processes).any(|id| id == session || exists(id) || exists(-id)) {
-            return Ok(None);
+impl Edited {
+    fn read(images: &Path, tree: &Tree, streams: [BorrowedFd; 3]) -> Result<Self> {
+        let directory = images.canonicalize().cannot(|| format!("open {}", images.display()))?;
+        let processes = Image::read(&directory, pstree::FILE)?;
+        let root = processes.entries.first().map(|root| root.number(pstree::PID) as Pid);
+        if root.is_none() || root != tree.processes.first().map(|first| first.own_pid) {
+            return Err(Error::Damaged(directory.join(pstree::FILE)));
         }
-        // The job joins the caller's session and group, and so its terminal, unless it led a session of its own.
-        let detached = processes.entries[0].number(pstree::SESSION) == self.root as u64;
-        if !detached {
-            move_root(&mut processes, pstree::SESSION, session);
-            move_root(&mut processes, pstree::GROUP, group);
-        }
-        match self.run(&processes, Place::CallersGroup) {
-            Ok(()) => Ok(Some(Restored::new(tree, Some, detached, None))),
-            Err(error) => {
-                reap_failed(self.root);
-                match &error {
-                    Error::Failed { cause, .. } if PID_TAKEN.iter().any(|words| cause.contains(words)) => Ok(None),
-                    _ => Err(error),
-                }
+        let mut files = Files::read(&directory)?;
+        let mut remaps = Image::read_optional(&directory, remap::FILE)?;
+        let mut tables = images::descriptor_tables(&directory, &processes)?;
+        let redirection = streams::redirect(tree, &mut files, &mut tables, streams)?;
+        let mut notes = Vec::new();
+        sockets::close_outside(&directory, &mut files)?;
+        sockets::adapt_udp(&mut files, &mut notes);
+        kernel_files::forget_remaps(&files, &mut remaps);
+        rearm_timers(&mut files);
+        Ok(Self { directory, processes, files, remaps, tables, redirection, notes })
+    }
+
+    fn contents<'a>(&self, options: RestoreOptions<'a>) -> Contents<'a> {
+        Contents { images: InFolder(self.directory.clone()), store: options.files }
+    }
+
+    /// Waits until nothing is in the way, and plans the files. Without `patience` it leaves no trace.
+    ///
+    /// It also returns a socket that keeps other restores of the job waiting while it is open.
+    fn plan<'a>(
+        &mut self,
+        tree: &'a Tree,
+        options: RestoreOptions,
+        patience: Option<Patience>,
+    ) -> Result<(Plan<'a>, Option<UnixDatagram>)> {
+        let (contents, exempt) = (self.contents(options), Exempt::new(options.leave));
+        let situation = Situation {
+            tree,
+            contents: &contents,
+            exempt: &exempt,
+            redirection: &self.redirection,
+            replaced: options.replaced,
+        };
+        let (connections, bound, exclusive) =
+            (sockets::tcp(&self.files), sockets::bound(&self.files), situation.exclusive());
+        let socket_path =
+            bound.iter().find_map(|bound| if let sockets::Bound::Path(path) = bound { Some(&**path) } else { None });
+        let exclusive = exclusive.first().copied().or(socket_path);
+        let (start, limit) = (Instant::now(), patience.map_or(Duration::ZERO, |(limit, _)| limit));
+        let (mut turn, mut has_cleared, mut has_told) = (None, false, false);
+        loop {
+            let needs_turn = exclusive.is_some() && patience.is_some();
+            if needs_turn && turn.is_none() {
+                turn = take_turn(tree);
             }
+            let (error, limit) = if needs_turn && turn.is_none() {
+                (Error::StillRuns("another command is restoring this job".into()), limit)
+            } else if let Some((path, pid)) =
+                exclusive.and_then(|path| Some((path, files::running_copy(tree, &situation.writers())?)))
+            {
+                let (process, path) = (proc::describe(pid), path.display());
+                let problem = format!(
+                    "the job still runs as {process}, and a second copy would share {path} with it; stop it first"
+                );
+                // Workers often end by themselves some seconds after their root.
+                let is_root = proc::own_id(pid) == Some(tree.processes[0].own_pid);
+                (Error::StillRuns(problem), if is_root { limit.min(MOMENT) } else { limit })
+            } else {
+                match occupied::obstacle(&connections, &bound, &tree.locks)? {
+                    Some(Obstacle::Held(problem)) => (Error::Occupied(problem), limit),
+                    Some(Obstacle::Closed(dead)) if patience.is_some() => {
+                        dead.iter().for_each(|dead| drop(occupied::clear(dead)));
+                        if !std::mem::replace(&mut has_cleared, true) {
+                            continue;
+                        }
+                        let address = dead[0].local;
+                        (
+                            Error::Occupied(format!(
+                                "a closed connection still occupies the job's TCP address {address}"
+                            )),
+                            LINGERING,
+                        )
+                    }
+                    _ => break,
+                }
+            };
+            if start.elapsed() >= limit {
+                return Err(error);
+            }
+            if let Some((_, notify)) =
+                patience.filter(|_| start.elapsed() > MOMENT && !std::mem::replace(&mut has_told, true))
+            {
+                let text = error.to_string();
+                notify(&format!(
+                    "waiting up to {} s: {}",
+                    limit.as_secs(),
+                    text.split("; ").next().unwrap_or_default()
+                ));
+            }
+            std::thread::sleep(Duration::from_millis(100));
         }
+        let plan = situation.plan(&mut self.files, &mut self.remaps)?;
+        tracing::debug!(
+            folders = plan.changes.folders.len(),
+            files = plan.changes.groups.len(),
+            "planned the job's files"
+        );
+        Ok((plan, turn))
     }
 
-    fn in_namespace(&self, tree: &Tree) -> Result<Restored> {
-        let mut processes = Image::read(self.images, pstree::FILE)?;
-        // CRIU moves the job into its own new session, in which the root leads a group that signals can be sent to.
-        move_root(&mut processes, pstree::GROUP, self.root);
-        let leaders =
-            processes.entries.iter().flat_map(|entry| [pstree::GROUP, pstree::SESSION].map(|f| entry.number(f)));
-        let last_pid = ids(&processes).chain(leaders.map(|id| id as Pid)).max().unwrap_or(self.root);
-        let mut namespace = Namespace::create(last_pid)?;
-        let pid_file = self.work.join(RESTORE_PID_FILE);
-        fs::write(&pid_file, namespace.init.to_string()).cannot(|| format!("write {}", pid_file.display()))?;
-        let outcome = self.run(&processes, namespace.place());
-        let members = namespace.members();
-        let outside = |own_pid| members.iter().find(|(inside, _)| *inside == own_pid).map(|(_, outside)| *outside);
-        let lost = || Err(io::Error::from(ErrorKind::NotFound)).cannot(|| "find the restored job".into());
-        if let Err(error) = outcome.and_then(|()| outside(self.root).map_or_else(lost, |_| Ok(()))) {
-            namespace.kill();
-            outside(self.root).into_iter().for_each(reap_failed);
-            return Err(error);
+    /// Makes the edits that depend on the files being in place, and writes all images but the processes' and the files'.
+    fn write(&mut self, overlay: &Path, applied: &Applied) -> Result<()> {
+        for (ids, path) in &applied.private {
+            self.files
+                .edit(Kind::Regular, ids, |entry| _ = entry.set_bytes(regular::NAME, path.as_os_str().as_bytes()));
         }
-        namespace.release();
-        Ok(Restored::new(tree, outside, true, Some(namespace)))
+        for (_, stream) in &mut self.redirection.shared {
+            stream.seek(SeekFrom::End(0)).cannot(|| "go to the end of the job's log".into())?;
+        }
+        watches::drop_lost(&mut self.files, &mut self.notes);
+        let queues = sockets::hold_unsent(&self.directory, &sockets::tcp(&self.files))?;
+        let terminals = terminals::renumber(&self.directory, &mut self.files)?;
+        self.tables
+            .iter()
+            .chain(&queues)
+            .chain([&self.remaps, &terminals])
+            .try_for_each(|image| image.write(overlay))?;
+        forget_control_groups(&self.processes, overlay)
     }
+}
 
-    fn run(&self, processes: &Image, place: Place) -> Result<()> {
-        processes.write(self.overlay)?;
-        let mut arguments: Vec<OsString> =
-            ["restore", "--restore-detached", "--restore-sibling", "--skip-file-rwx-check"].map(Into::into).into();
-        arguments.extend(["--images-dir".into(), self.overlay.into()]);
-        if matches!(place, Place::CallersGroup) {
-            let pid_file = self.work.join(RESTORE_PID_FILE);
-            let _ = fs::remove_file(&pid_file);
-            arguments.extend(["--pidfile".into(), pid_file.into()]);
-        }
-        let inherit = |stream| format!("--inherit-fd=fd[{}]:{}", 3 + stream, streams::inherited_name(stream)).into();
-        arguments.extend([0, 1, 2].map(inherit));
-        self.criu.start("restore", self.work, arguments, &self.streams, place)?.finish()
+/// A name that only one process can have, and that the kernel frees when it ends. `None` if another has it.
+fn take_turn(tree: &Tree) -> Option<UnixDatagram> {
+    let root = &tree.processes[0];
+    let name = format!("restoring-{}-{:x}", root.own_pid, root.stack.unwrap_or_default());
+    SocketAddr::from_abstract_name(name).and_then(|address| UnixDatagram::bind_addr(&address)).ok()
+}
+
+/// A restored job belongs to the control groups of whoever restores it.
+///
+/// CRIU records the job's own if they differ from the dump's. Although it is told to ignore them, it would then start
+/// a helper for them, and wait for ever for that to end.
+fn forget_control_groups(processes: &Image, overlay: &Path) -> Result<()> {
+    const THREAD: u32 = 5;
+    const GROUPS: u32 = 16;
+    if fs::remove_file(overlay.join(CONTROL_GROUPS)).is_err() {
+        return Ok(());
     }
+    for thread in launch::ids(processes) {
+        let mut core = Image::read_single(overlay, &format!("core-{thread}.img"))?;
+        let mut details = core.entries[0].nested(THREAD);
+        if details.numbers(GROUPS).next().is_some() {
+            details.remove(GROUPS);
+            core.entries[0].set_bytes(THREAD, details.encode());
+            core.write(overlay)?;
+        }
+    }
+    Ok(())
 }
 
 /// A periodic timerfd with unread ticks reports no time left, which CRIU would restore as a timer that is off.
@@ -162,35 +283,6 @@ fn rearm_timers(files: &mut Files) {
             timer.set(left, timer.number(interval));
         }
     });
-}
-
-/// Every pid and thread id in the tree.
-fn ids(processes: &Image) -> impl Iterator<Item = Pid> {
-    let ids =
-        processes.entries.iter().flat_map(|entry| entry.numbers(pstree::PID).chain(entry.numbers(pstree::THREADS)));
-    ids.map(|id| id as Pid)
-}
-
-/// Moves the root, and the processes that are with it, to another session or process group.
-fn move_root(processes: &mut Image, field: u32, to: Pid) {
-    let from = processes.entries[0].number(field);
-    for process in processes.entries.iter_mut().filter(|process| process.number(field) == from) {
-        process.set(field, to as u64);
-    }
-}
-
-/// Collects the root of a failed restore, which CRIU created as our child and has killed.
-fn reap_failed(root: Pid) {
-    if procfs::parent_of(root) != Some(std::process::id() as Pid) {
-        return;
-    }
-    // The pid may instead have gone to another child of ours, so this neither kills it nor waits for long.
-    for _ in 0..200 {
-        if !matches!(spawn::reap(root, libc::WNOHANG), Ok(None)) {
-            return;
-        }
-        std::thread::sleep(std::time::Duration::from_millis(5));
-    }
 }
 
 /// A directory of links to the images, in which edited images take the place of their links.

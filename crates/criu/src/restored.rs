@@ -1,16 +1,18 @@
 //! A restored job, as its parent sees it.
 
 use std::ffi::c_int;
-use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::process::ExitStatus;
-use std::ptr;
 
-use crate::error::{Context, Result, checked};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use crate::error::{Context, Result};
+use crate::files::Applied;
 use crate::namespace::Namespace;
 use crate::signals::Forwarding;
 use crate::tree::Tree;
-use crate::{Pid, procfs, spawn};
+use crate::{Pid, proc, spawn};
 
 /// A process of a restored job.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,6 +35,7 @@ pub struct Restored {
     namespace: Option<Namespace>,
     status: Option<ExitStatus>,
     pub(crate) notes: Vec<String>,
+    pub(crate) applied: Applied,
 }
 
 impl Restored {
@@ -42,13 +45,14 @@ impl Restored {
         locate: impl Fn(Pid) -> Option<Pid>,
         detached: bool,
         namespace: Option<Namespace>,
+        notes: Vec<String>,
     ) -> Self {
         let located = tree.processes.iter().filter_map(|process| {
             Some(RestoredProcess { dumped_pid: process.pid, own_pid: process.own_pid, pid: locate(process.own_pid)? })
         });
         let processes: Vec<_> = located.collect();
         let handles = processes.iter().filter_map(|process| Handle::open(process.pid)).collect();
-        Self { processes, handles, detached, namespace, status: None, notes: Vec::new() }
+        Self { processes, handles, detached, namespace, status: None, notes, applied: Applied::default() }
     }
 
     /// The root's pid as the caller sees it.
@@ -71,7 +75,7 @@ impl Restored {
         self.namespace.is_some()
     }
 
-    /// What was done to the job's files that the user should hear of, a line each.
+    /// What was done to the job and its files that the user should hear of, a line each.
     pub fn notes(&self) -> &[String] {
         &self.notes
     }
@@ -122,17 +126,23 @@ impl Restored {
         let mut next = 0;
         while let Some(handle) = self.handles.get(next) {
             next += 1;
-            if handle.signal(libc::SIGSTOP).is_ok() {
-                let mut found = procfs::descendants(handle.pid);
-                found.retain(|pid| self.handles.iter().all(|known| known.pid != *pid || known.signal(0).is_err()));
+            if handle.signal(Signal::STOP) {
+                let mut found = proc::tree(handle.pid).split_off(1);
+                found.retain(|pid| self.handles.iter().all(|known| known.pid != *pid || !known.signal(Signal::STOP)));
                 self.handles.extend(found.into_iter().filter_map(Handle::open));
             }
         }
-        self.handles.iter().for_each(|handle| drop(handle.signal(libc::SIGKILL)));
+        self.handles.iter().for_each(|handle| _ = handle.signal(Signal::KILL));
         self.signal(libc::SIGKILL)?;
         let status = self.wait();
         self.handles.drain(..).for_each(Handle::wait);
         status
+    }
+
+    /// Kills a job that could not be made whole, and puts the files back as the restore found them.
+    pub fn roll_back(mut self) -> Result<()> {
+        self.kill()?;
+        self.applied.roll_back()
     }
 }
 
@@ -145,22 +155,15 @@ struct Handle {
 
 impl Handle {
     fn open(pid: Pid) -> Option<Self> {
-        // SAFETY: the call takes no pointers, and the new descriptor has no other owner.
-        let descriptor =
-            unsafe { OwnedFd::from_raw_fd(checked(libc::syscall(libc::SYS_pidfd_open, pid, 0)).ok()? as i32) };
-        Some(Self { pid, descriptor })
+        Some(Self { pid, descriptor: pidfd_open(rustix::process::Pid::from_raw(pid)?, PidfdFlags::empty()).ok()? })
     }
 
-    fn signal(&self, signal: c_int) -> io::Result<()> {
-        let (descriptor, no_details) = (self.descriptor.as_raw_fd(), ptr::null::<libc::siginfo_t>());
-        // SAFETY: the descriptor is open, and the details may be null.
-        checked(unsafe { libc::syscall(libc::SYS_pidfd_send_signal, descriptor, signal, no_details, 0) }).map(drop)
+    /// Returns whether the process was there to get it.
+    fn signal(&self, signal: Signal) -> bool {
+        pidfd_send_signal(&self.descriptor, signal).is_ok()
     }
 
     fn wait(self) {
-        let mut ended = libc::pollfd { fd: self.descriptor.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-        // SAFETY: `ended` is one valid entry.
-        while checked(unsafe { libc::poll(&mut ended, 1, -1) }).is_err_and(|e| e.kind() == io::ErrorKind::Interrupted) {
-        }
+        let _ = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&self.descriptor, PollFlags::IN)], None));
     }
 }

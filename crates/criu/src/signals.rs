@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::{io, mem, ptr};
 
-use crate::Pid;
 use crate::error::checked;
+use crate::{Pid, proc, spawn};
 
 const FORWARDED: [c_int; 7] =
     [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH];
@@ -24,8 +24,7 @@ pub struct Forwarding {
 impl Forwarding {
     /// Does for an ordinary child what [`crate::Restored::forward_signals`] does for a restored job.
     pub fn to_child(child: Pid, except: &[c_int]) -> io::Result<Self> {
-        // SAFETY: neither call takes a pointer.
-        let detached = unsafe { libc::getsid(child) != libc::getsid(0) };
+        let detached = proc::stat(child).map(|stat| stat.session) != Some(spawn::session());
         Self::start(child, detached, except)
     }
 
@@ -33,8 +32,7 @@ impl Forwarding {
     pub(crate) fn start(root: Pid, detached: bool, except: &[c_int]) -> io::Result<Self> {
         ROOT.compare_exchange(0, root, SeqCst, SeqCst).map_err(|_| io::Error::other("they go to another job"))?;
         DETACHED.store(detached, SeqCst);
-        // SAFETY: neither call takes a pointer.
-        LEADS_SESSION.store(unsafe { libc::getsid(0) == libc::getpid() }, SeqCst);
+        LEADS_SESSION.store(spawn::session() == std::process::id() as Pid, SeqCst);
         let mut forwarding = Self { previous: Vec::new() };
         let signals = FORWARDED.into_iter().chain(detached.then_some(libc::SIGTSTP));
         for signal in signals.filter(|signal| !except.contains(signal)) {

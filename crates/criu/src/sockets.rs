@@ -1,6 +1,7 @@
 //! The sockets in an image: which lead out of the tree, and whether those within it fit together.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
@@ -8,9 +9,9 @@ use crate::images::{self, Files, Image, Kind};
 use crate::proto::Message;
 use crate::{Pid, present};
 
-pub(crate) const ESTABLISHED: u64 = 1;
+const ESTABLISHED: u64 = 1;
 const CLOSED: u64 = 7;
-pub(crate) const LISTENING: u64 = 10;
+const LISTENING: u64 = 10;
 const BOTH_DIRECTIONS: u64 = 3;
 
 mod inet {
@@ -23,6 +24,7 @@ mod inet {
     pub const REMOTE_ADDRESS: u32 = 12;
     pub const OPTIONS: u32 = 14;
     pub const IPV6_ONLY: u32 = 15;
+    pub const INTERFACE: u32 = 17;
     pub const SHUTDOWN: u32 = 19;
     /// In `OPTIONS`.
     pub const REUSE_PORT: u32 = 17;
@@ -90,24 +92,30 @@ fn is_internal(local: SocketAddr, remote: SocketAddr) -> bool {
 }
 
 /// An address from the 32-bit words in which the kernel keeps it. IPv4 mapped into IPv6 comes out as IPv4.
-pub(crate) fn address(words: impl Iterator<Item = u32>, port: u16) -> SocketAddr {
+fn address(words: impl Iterator<Item = u32>, port: u16) -> SocketAddr {
     let bytes: Vec<u8> = words.flat_map(u32::to_ne_bytes).collect();
     let ip =
         <[u8; 16]>::try_from(&*bytes).map(IpAddr::from).or_else(|_| <[u8; 4]>::try_from(&*bytes).map(IpAddr::from));
     SocketAddr::new(ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()).to_canonical(), port)
 }
 
+/// A socket's local and remote address.
+fn ends(socket: &Message) -> (SocketAddr, SocketAddr) {
+    let end = |ip, port| address(socket.numbers(ip).map(|word| word as u32), socket.number(port) as u16);
+    (end(inet::LOCAL_ADDRESS, inet::LOCAL_PORT), end(inet::REMOTE_ADDRESS, inet::REMOTE_PORT))
+}
+
 pub(crate) fn tcp(files: &Files) -> Vec<Tcp> {
     let sockets = files.of(Kind::Inet).filter(|(_, socket)| socket.number(inet::PROTOCOL) == libc::IPPROTO_TCP as u64);
     sockets
         .map(|(id, socket)| {
-            let end = |ip, port| address(socket.numbers(ip).map(|word| word as u32), socket.number(port) as u16);
+            let (local, remote) = ends(&socket);
             Tcp {
                 id,
                 inode: socket.number(inet::INODE),
                 state: socket.number(inet::STATE),
-                local: end(inet::LOCAL_ADDRESS, inet::LOCAL_PORT),
-                remote: end(inet::REMOTE_ADDRESS, inet::REMOTE_PORT),
+                local,
+                remote,
                 shares_port: socket.nested(inet::OPTIONS).number(inet::REUSE_PORT) != 0,
                 ipv6_only: socket.number(inet::IPV6_ONLY) != 0,
             }
@@ -196,6 +204,74 @@ pub(crate) fn outside_unix(files: &Files) -> Vec<u64> {
 pub(crate) fn unix_paths(files: &Files) -> impl Iterator<Item = PathBuf> {
     let own = files.of(Kind::Unix).filter(|(_, socket)| socket.number(unix::CRIU_FLAGS) & unix::EXTERNAL == 0);
     own.map(|(_, socket)| images::path_in(&socket, unix::DIRECTORY).join(images::path_in(&socket, unix::NAME)))
+}
+
+/// An address at which the tree has a socket other than for TCP, and which must be free.
+pub(crate) enum Bound {
+    Path(PathBuf),
+    /// A name and the socket's type.
+    Abstract(Vec<u8>, u32),
+    Udp(SocketAddr),
+}
+
+pub(crate) fn bound(files: &Files) -> Vec<Bound> {
+    let unix = files.of(Kind::Unix).filter_map(|(_, socket)| {
+        let is_own = socket.number(unix::CRIU_FLAGS) & unix::EXTERNAL == 0 && socket.number(unix::DELETED) == 0;
+        // An accepted connection has its listener's name.
+        let is_connection =
+            socket.number(unix::TYPE) != libc::SOCK_DGRAM as u64 && socket.number(unix::STATE) == ESTABLISHED;
+        match socket.bytes(unix::NAME) {
+            [] => None,
+            _ if !is_own => None,
+            [0, ..] if is_connection => None,
+            [0, name @ ..] => Some(Bound::Abstract(name.to_vec(), socket.number(unix::TYPE) as u32)),
+            _ => {
+                Some(Bound::Path(images::path_in(&socket, unix::DIRECTORY).join(images::path_in(&socket, unix::NAME))))
+            }
+        }
+    });
+    let udp = files.of(Kind::Inet).filter(|(_, socket)| is_udp(socket)).map(|(_, socket)| ends(&socket).0);
+    unix.chain(udp.filter(|local| local.port() != 0).map(Bound::Udp)).collect()
+}
+
+fn is_udp(socket: &Message) -> bool {
+    socket.number(inet::PROTOCOL) == libc::IPPROTO_UDP as u64
+}
+
+/// Takes from each UDP socket the addresses that this machine does not have or cannot reach. Nothing is sent.
+pub(crate) fn adapt_udp(files: &mut Files, notes: &mut Vec<String>) {
+    files.edit_all(Kind::Inet, |_, socket| {
+        if !is_udp(socket) {
+            return;
+        }
+        let (local, remote) = ends(socket);
+        let any = SocketAddr::new(
+            if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { std::net::Ipv6Addr::UNSPECIFIED.into() },
+            0,
+        );
+        let fails = |address: SocketAddr, kind| UdpSocket::bind(address).is_err_and(|error| error.kind() == kind);
+        let is_gone = local.port() != 0 && fails(SocketAddr::new(local.ip(), 0), ErrorKind::AddrNotAvailable);
+        if is_gone {
+            notes.push(format!(
+                "this machine does not have the address {}; the job's UDP socket there is not bound to it",
+                local.ip()
+            ));
+        }
+        // A connected socket's port is the kernel's choice as a rule, and another will do.
+        if is_gone || remote.port() != 0 && fails(local, ErrorKind::AddrInUse) {
+            socket.set(inet::LOCAL_PORT, 0).remove(inet::INTERFACE);
+        }
+        let from = if is_gone || local.is_ipv4() != remote.is_ipv4() { any } else { SocketAddr::new(local.ip(), 0) };
+        let reaches =
+            || UdpSocket::bind(from).and_then(|probe| probe.set_broadcast(true).and_then(|()| probe.connect(remote)));
+        if remote.port() != 0 && reaches().is_err() {
+            socket.set(inet::REMOTE_PORT, 0).set(inet::STATE, CLOSED);
+            notes.extend(
+                (!is_gone)
+                    .then(|| format!("there is no route to {remote}; the job's UDP socket is not connected to it")),
+            );
+        }
+    });
 }
 
 /// Turns the connections that lead out of the tree into ones that the other side has closed.

@@ -6,12 +6,14 @@
 use std::ffi::{CString, OsStr, OsString, c_char, c_int, c_void};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
 use std::{env, mem, ptr};
+
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::Pid;
 use crate::error::checked;
@@ -95,8 +97,7 @@ pub(crate) fn spawn(
 }
 
 fn place_children_in(namespace: &File) -> io::Result<()> {
-    // SAFETY: the descriptor is open, and the call affects only this thread's future children.
-    checked(unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWPID) }).map(drop)
+    Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::ProcessID))?)
 }
 
 fn start(plan: &mut Plan, namespaces: c_int) -> io::Result<Pid> {
@@ -191,4 +192,14 @@ pub(crate) fn reap(pid: Pid, flags: c_int) -> io::Result<Option<ExitStatus>> {
 pub(crate) fn kill(target: Pid, signal: c_int) -> io::Result<()> {
     // SAFETY: the call takes no pointers.
     checked(unsafe { libc::kill(target, signal) }).map(drop)
+}
+
+/// The caller's session, which is 0 if it began outside the pid namespace. rustix's type for pids cannot hold that.
+pub(crate) fn session() -> Pid {
+    crate::proc::stat(std::process::id() as Pid).map_or(0, |stat| stat.session)
+}
+
+/// The caller's process group, which can be 0 too.
+pub(crate) fn group() -> Pid {
+    crate::proc::stat(std::process::id() as Pid).map_or(0, |stat| stat.pgrp)
 }

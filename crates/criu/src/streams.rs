@@ -77,6 +77,8 @@ pub(crate) struct Redirection {
     pub abandoned: Vec<u64>,
     /// The ids of files that the job now writes to through one of the restoring command's streams, and that stream.
     pub shared: Vec<(u64, File)>,
+    /// The ids of the files that were the standard output or error of some process.
+    pub outputs: Vec<u64>,
 }
 
 /// Points the descriptors that led out of the tree at `streams`.
@@ -90,7 +92,8 @@ pub(crate) fn redirect(
     let mut replaced = tree.outside.clone();
     // Of a file that the job had on both output streams, one stream alone may be replaced.
     let mut kept = [false; 3];
-    let mut redirection = Redirection::default();
+    let outputs = tables.iter().flat_map(|table| [1, 2].map(|stream| id_at(table, stream))).flatten().collect();
+    let mut redirection = Redirection { outputs, ..Redirection::default() };
     for stream in [1, 2] {
         let Some(id) = roots[stream] else { continue };
         let log = tree.files.iter().find(|file| file.ids.contains(&id) && matches!(file.role, Role::Log { .. }));

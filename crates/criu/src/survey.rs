@@ -1,15 +1,20 @@
 //! Looks at the frozen tree's descriptors and mappings, for what CRIU must be told and what it does not record.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
-use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use gpunap_os::process::{self, ProcessId};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
 use crate::tree::{Lock, Process};
-use crate::{Pid, procfs};
+use crate::{Pid, proc};
+
+/// The file system of POSIX message queues.
+const MESSAGE_QUEUES: i64 = 0x1980_0202;
 
 /// An open descriptor of some process.
 struct Descriptor {
@@ -23,13 +28,26 @@ struct Descriptor {
 impl Descriptor {
     fn read(pid: Pid, number: i32) -> Option<Self> {
         let link = format!("/proc/{pid}/fd/{number}");
-        let info = procfs::text(format!("/proc/{pid}/fdinfo/{number}"));
+        let info = proc::text(format!("/proc/{pid}/fdinfo/{number}"));
         Some(Self { pid, number, target: fs::read_link(&link).ok()?, metadata: fs::metadata(&link).ok()?, info })
     }
 
+    fn all(processes: &[Pid]) -> Vec<Self> {
+        let of =
+            |&pid: &Pid| proc::numbered(&format!("/proc/{pid}/fd")).filter_map(move |number| Self::read(pid, number));
+        processes.iter().flat_map(of).collect()
+    }
+
+    fn link(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", self.pid, self.number).into()
+    }
+
+    fn flags(&self) -> i32 {
+        proc::value(&self.info, "flags").and_then(|flags| i32::from_str_radix(flags, 8).ok()).unwrap_or(0)
+    }
+
     fn access(&self) -> i32 {
-        let flags = procfs::value(&self.info, "flags").and_then(|flags| i32::from_str_radix(flags, 8).ok());
-        flags.unwrap_or(0) & libc::O_ACCMODE
+        self.flags() & libc::O_ACCMODE
     }
 
     fn device(&self) -> Option<(u32, u32)> {
@@ -40,14 +58,13 @@ impl Descriptor {
     /// Whether any process has the other end of this pipe open.
     fn other_end_is_open(&self) -> bool {
         let writes = self.access() == libc::O_WRONLY;
-        let link = format!("/proc/{}/fd/{}", self.pid, self.number);
-        let Ok(end) = File::options().read(!writes).write(writes).custom_flags(libc::O_NONBLOCK).open(link) else {
+        let Ok(end) = File::options().read(!writes).write(writes).custom_flags(libc::O_NONBLOCK).open(self.link())
+        else {
             return false;
         };
-        let mut poll = libc::pollfd { fd: end.as_raw_fd(), events: 0, revents: 0 };
-        // SAFETY: `poll` is one valid entry.
-        unsafe { libc::poll(&mut poll, 1, 0) };
-        poll.revents & (libc::POLLERR | libc::POLLHUP) == 0
+        let mut ends = [PollFd::new(&end, PollFlags::empty())];
+        let _ = poll(&mut ends, Some(&Timespec::default()));
+        !ends[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
     }
 }
 
@@ -66,13 +83,14 @@ pub(crate) fn mappings(processes: &[Pid]) -> Vec<Mapping> {
     let mut found: Vec<Mapping> = Vec::new();
     let mut seen = HashSet::new();
     for &pid in processes {
-        let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+        let maps = fs::read(process::file(pid as u32, "maps")).unwrap_or_default();
         let lines = maps.split(|byte| *byte == b'\n').filter_map(|line| parse_mapping(pid, line));
         found.extend(lines.filter(|mapping| seen.insert((mapping.device, mapping.inode, mapping.writes_through))));
     }
     found
 }
 
+/// procfs cannot do this: it fails on a path that is not UTF-8.
 fn parse_mapping(pid: Pid, line: &[u8]) -> Option<Mapping> {
     let (head, path) = line.split_at(line.iter().position(|byte| *byte == b'/')?);
     let mut fields = str::from_utf8(head).ok()?.split_whitespace();
@@ -86,38 +104,99 @@ fn parse_mapping(pid: Pid, line: &[u8]) -> Option<Mapping> {
     })
 }
 
+/// What the job does with a file. Where it does several things, the last of these counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Use {
+    #[default]
+    Mapped,
+    Read,
+    Appended,
+    Written,
+    MappedForWriting,
+}
+
+/// A file that is open or mapped, with a process that makes that use of it.
+pub(crate) struct OpenFile {
+    pub path: PathBuf,
+    /// The device and the inode's number.
+    pub inode: (u64, u64),
+    pub pid: Pid,
+    pub usage: Use,
+}
+
+/// The files of these processes.
+pub(crate) fn open_files(processes: &[Pid]) -> Vec<OpenFile> {
+    by_path(&Descriptor::all(processes), &mappings(processes))
+}
+
+fn by_path(descriptors: &[Descriptor], mappings: &[Mapping]) -> Vec<OpenFile> {
+    let open = descriptors.iter().filter(|file| file.metadata.is_file()).map(|file| {
+        let usage = match file.access() {
+            libc::O_RDONLY => Use::Read,
+            _ if file.flags() & libc::O_APPEND != 0 => Use::Appended,
+            _ => Use::Written,
+        };
+        OpenFile { path: file.target.clone(), inode: (file.metadata.dev(), file.metadata.ino()), pid: file.pid, usage }
+    });
+    let mapped = mappings.iter().map(|mapping| {
+        let usage = if mapping.writes_through { Use::MappedForWriting } else { Use::Mapped };
+        OpenFile { path: mapping.path.clone(), inode: (mapping.device, mapping.inode), pid: mapping.pid, usage }
+    });
+    let mut all: Vec<OpenFile> = open.chain(mapped).filter(|file| !is_kernels(&file.path)).collect();
+    all.sort_by_key(|file| file.usage);
+    let strongest: BTreeMap<_, OpenFile> =
+        all.into_iter().map(|file| ((file.path.clone(), file.inode.1), file)).collect();
+    strongest.into_values().collect()
+}
+
+/// Whether the kernel makes up this file's contents, as it does for control groups too.
+pub(crate) fn is_kernels(path: &Path) -> bool {
+    path.starts_with("/proc") || path.starts_with("/sys")
+}
+
+/// A file that CRIU cannot name: it was opened in another mount namespace, or is the kernel's and may be gone.
+pub(crate) struct ForeignFile {
+    /// What CRIU calls it.
+    pub external: String,
+    pub path: PathBuf,
+    /// A descriptor's link to it.
+    pub link: PathBuf,
+    /// It is a regular file to which its path does not lead.
+    pub is_unreachable: bool,
+}
+
 /// What the frozen tree holds.
 #[derive(Default)]
 pub(crate) struct Survey {
     pub processes: Vec<Process>,
-    pub mappings: Vec<Mapping>,
+    pub files: Vec<OpenFile>,
     /// CRIU's names for what leads out of the tree.
     pub externals: HashSet<String>,
-    /// Files that were opened in another mount namespace: CRIU's name for each, and its path.
-    pub foreign_files: Vec<(String, PathBuf)>,
+    pub foreign_files: Vec<ForeignFile>,
     /// The inodes of pipes whose other end is outside the tree.
     pub outside_pipes: HashSet<u64>,
     pub locks: Vec<Lock>,
     /// The inodes of the memfds that are not empty, with a process that has each.
     pub memfds: Vec<(Pid, u64)>,
-    /// What the tree holds that CRIU is unlikely to cope with.
-    pub suspects: Vec<String>,
+    /// What the tree holds that CRIU would save and could not restore.
+    pub refusals: Vec<String>,
+    /// The process and the number of each inotify descriptor.
+    pub watchers: Vec<(Pid, i32)>,
 }
 
 impl Survey {
     pub fn take(root: Pid) -> Self {
-        let pids = procfs::process_tree(root);
-        let mut survey = Self { mappings: mappings(&pids), ..Self::default() };
-        let mapped_memfds = survey.mappings.iter().filter(|mapping| is_memfd(&mapping.path));
+        let pids = proc::tree(root);
+        let (mappings, descriptors) = (mappings(&pids), Descriptor::all(&pids));
+        let mut survey = Self { files: by_path(&descriptors, &mappings), ..Self::default() };
+        let mapped_memfds = mappings.iter().filter(|mapping| is_memfd(&mapping.path));
         survey.memfds = mapped_memfds.map(|mapping| (mapping.pid, mapping.inode)).collect();
-        let mut descriptors = Vec::new();
         for &pid in &pids {
-            let name = procfs::status(pid, "Name").unwrap_or_default();
-            survey.processes.push(Process { pid, own_pid: procfs::own_pid(pid).unwrap_or(pid), name });
-            let numbers = procfs::numbered(&format!("/proc/{pid}/fd"));
-            descriptors.extend(numbers.filter_map(|number| Descriptor::read(pid, number)));
+            let (name, stack) = proc::stat(pid).map(|stat| (stat.comm, stat.startstack)).unwrap_or_default();
+            let (own_pid, original) = (proc::own_id(pid).unwrap_or(pid), ProcessId::of(pid as u32));
+            survey.processes.push(Process { pid, own_pid, name, original, stack: Some(stack).filter(|at| *at != 0) });
         }
-        let mounts = procfs::text(format!("/proc/{root}/mountinfo"));
+        let mounts = proc::text(format!("/proc/{root}/mountinfo"));
         let mounts: HashSet<u64> = mounts.lines().filter_map(|line| line.split(' ').next()?.parse().ok()).collect();
         for descriptor in &descriptors {
             let (kind, inode) = (descriptor.metadata.file_type(), descriptor.metadata.ino());
@@ -154,24 +233,27 @@ impl Survey {
     }
 
     fn note_file(&mut self, file: &Descriptor, mounts: &HashSet<u64>) {
-        let (pid, shown) = (file.pid, file.target.display());
-        if file.target == Path::new("anon_inode:[io_uring]") {
-            self.suspects.push(format!(
-                "process {pid} uses io_uring; start the job with `gpunap run --to DIR`, or set USE_LIBUV=0 for PyTorch"
-            ));
-        } else if file.device().is_some_and(|(major, _)| !matches!(major, 1 | 4 | 5 | 136..=143)) {
-            self.suspects.push(format!("process {pid} has the device {shown} open"));
+        if file.target == Path::new("anon_inode:inotify") {
+            self.watchers.push((file.pid, file.number));
         }
-        let name = file.target.as_os_str().as_bytes();
         if !file.target.is_absolute() {
             return;
         }
-        let mount = procfs::value(&file.info, "mnt_id").and_then(|mount| mount.parse().ok());
-        if let Some(mount) = mount.filter(|mount| !mounts.contains(mount)) {
+        let mount = proc::value(&file.info, "mnt_id").and_then(|mount| mount.parse().ok());
+        let is_foreign = mount.is_some_and(|mount| !mounts.contains(&mount));
+        if is_foreign && rustix::fs::statfs(file.link()).is_ok_and(|system| system.f_type == MESSAGE_QUEUES) {
+            let (process, queue) = (proc::describe(file.pid), file.target.display());
+            self.refusals.push(format!("{process} has the POSIX message queue {queue} open, which cannot be saved"));
+        }
+        if let Some(mount) = mount.filter(|_| is_foreign || is_kernels(&file.target)) {
             let external = format!("file[{mount:x}:{:x}]", file.metadata.ino());
             if self.externals.insert(external.clone()) {
-                let name = name.strip_suffix(b" (deleted)").filter(|_| file.metadata.nlink() == 0).unwrap_or(name);
-                self.foreign_files.push((external, OsStr::from_bytes(name).into()));
+                let is_file = |path: &Path| fs::metadata(path).is_ok_and(|found| found.ino() == file.metadata.ino());
+                let name = file.target.as_os_str().as_bytes();
+                let name = name.strip_suffix(b" (deleted)").filter(|_| !is_file(&file.target)).unwrap_or(name);
+                let path = PathBuf::from(OsStr::from_bytes(name));
+                let is_unreachable = file.metadata.is_file() && !is_file(&path);
+                self.foreign_files.push(ForeignFile { external, path, link: file.link(), is_unreachable });
             }
         }
         for lock in file.info.lines().filter_map(|line| parse_lock(line, &file.target)) {
@@ -192,7 +274,7 @@ fn is_outside_terminal(descriptor: &Descriptor, all: &[Descriptor]) -> bool {
     match descriptor.device() {
         Some((major @ 136..=143, minor)) => {
             let index = ((major - 136) * 256 + minor).to_string();
-            !all.iter().any(|other| procfs::value(&other.info, "tty-index") == Some(&index))
+            !all.iter().any(|other| proc::value(&other.info, "tty-index") == Some(&index))
         }
         Some((4, _) | (5, 0 | 1)) => true,
         _ => false,

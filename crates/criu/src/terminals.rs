@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::error::Result;
 use crate::images::{Files, Image, Kind, regular};
-use crate::procfs;
+use crate::proc;
 
 const FILE: &str = "tty-info.img";
 const PSEUDO: u32 = 12;
@@ -19,7 +19,7 @@ pub(crate) fn renumber(images: &Path, files: &mut Files) -> Result<Image> {
     let mut terminals = Image::read_optional(images, FILE)?;
     let own: BTreeSet<u64> =
         terminals.entries.iter().filter_map(|entry| entry.nested(PSEUDO).numbers(INDEX).next()).collect();
-    let taken: BTreeSet<u64> = procfs::numbered("/dev/pts").map(|index| index as u64).collect();
+    let taken: BTreeSet<u64> = proc::numbered("/dev/pts").map(|index| index as u64).collect();
     let lowest = (0..).find(|index| !taken.contains(index)).unwrap_or(0);
     // From the top, since other programs are given the lowest.
     let mut spare = (lowest..lowest + REACH).rev().filter(|index| !taken.contains(index) && !own.contains(index));
@@ -31,9 +31,10 @@ pub(crate) fn renumber(images: &Path, files: &mut Files) -> Result<Image> {
                 entry.set_bytes(PSEUDO, pseudo.set(INDEX, new).encode());
             }
         }
-        let ids = files.named(format!("/dev/pts/{old}").as_bytes());
-        files.edit(Kind::Regular, &ids, |slave| {
-            slave.set_bytes(regular::NAME, format!("/dev/pts/{new}"));
+        files.edit_all(Kind::Regular, |_, slave| {
+            if slave.bytes(regular::NAME) == format!("/dev/pts/{old}").as_bytes() {
+                slave.set_bytes(regular::NAME, format!("/dev/pts/{new}"));
+            }
         });
     }
     Ok(terminals)

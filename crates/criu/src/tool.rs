@@ -2,17 +2,20 @@
 
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::Duration;
 use std::{env, path};
 
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
+use rustix::thread::CapabilitySet;
+
 use crate::error::{Context, Error, Result};
 use crate::spawn::{self, Place};
-use crate::{Pid, procfs};
+use crate::{Pid, proc};
 
 const SETTING: &str = "GPUNAP_CRIU";
 const HOW_TO_GET: &str =
@@ -54,7 +57,7 @@ impl Criu {
         let cannot_run = |error| unusable(format!("cannot run {shown}: {error}"));
         let program = path::absolute(&program).map_err(cannot_run)?;
         let (_, text) = output(&program, &["--no-default-config", "--version"]).map_err(cannot_run)?;
-        let version = procfs::value(&text, "Version").unwrap_or_default().to_owned();
+        let version = proc::value(&text, "Version").unwrap_or_default().to_owned();
         match version.split('.').next().and_then(|major| major.parse::<u32>().ok()) {
             Some(4..) => Ok(Self { program, version, patience: Duration::from_secs(10) }),
             Some(_) => Err(unusable(format!("{shown} is CRIU {version}, which is too old"))),
@@ -79,15 +82,15 @@ impl Criu {
 
     /// Checks that this process has the privileges that dumps and restores need.
     pub fn check_privileges() -> Result<()> {
-        missing_privileges(&procfs::text("/proc/self/status"))
+        let held = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
+        missing_privileges(rustix::process::geteuid().is_root(), held)
             .map_or(Ok(()), |problem| Err(Error::Unavailable(problem)))
     }
 
     /// Checks that a job can be dumped if it stays in this process's session. A session has no id if it began outside
     /// the pid namespace, or if no ancestor has made one, as under the minimal init of some virtual machines.
     pub fn check_session() -> Result<()> {
-        // SAFETY: the call takes no pointer.
-        if unsafe { libc::getsid(0) } == 0 { Err(Error::Unavailable(NO_SESSION.into())) } else { Ok(()) }
+        if spawn::session() == 0 { Err(Error::Unavailable(NO_SESSION.into())) } else { Ok(()) }
     }
 
     /// Checks that this process has the privileges, and the kernel the features, that dumps and restores need.
@@ -112,18 +115,17 @@ impl Criu {
         })
     }
 
-    /// Starts a dump or restore. `extra` become its descriptors 3, 4 and so on.
+    /// Starts a dump or restore that serves requests on its descriptor 3. `extra` become 3, 4 and so on.
+    ///
+    /// `work` is a folder without libraries, in which CRIU looks for plugins and leaves its statistics.
     pub(crate) fn start(
         &self,
-        action: &'static str,
+        log: Log,
         work: &Path,
-        arguments: Vec<OsString>,
+        options: &[OsString],
         extra: &[BorrowedFd],
         place: Place,
     ) -> Result<Run> {
-        let no_plugins = private_directory(&work.join("no-plugins"))?;
-        let log = work.join(format!("{action}.log"));
-        let output = File::create(&log).cannot(|| format!("create {}", log.display()))?;
         let input = File::open("/dev/null").cannot(|| "open /dev/null".into())?;
         let mut all: Vec<OsString> = [
             "--no-default-config",
@@ -137,36 +139,69 @@ impl Criu {
         ]
         .map(OsString::from)
         .into();
-        all.extend([format!("-v{}", verbosity()).into(), "--libdir".into(), no_plugins.into()]);
+        all.extend([format!("-v{}", verbosity()).into(), "--libdir".into(), work.into()]);
         all.extend(["--work-dir".into(), work.into()]);
-        all.extend(arguments);
-        let descriptors = [&[input.as_fd(), output.as_fd(), output.as_fd()], extra].concat();
+        all.extend(options.iter().cloned().chain(["swrk".into(), "3".into()]));
+        let descriptors = [&[input.as_fd(), log.file.as_fd(), log.file.as_fd()], extra].concat();
         let pid = spawn::spawn(&self.program, &all, &descriptors, place)
             .cannot(|| format!("start {}", self.program.display()))?;
-        Ok(Run { action, pid: Some(pid), log })
+        tracing::debug!(pid, action = log.action, "started CRIU");
+        Ok(Run { pid: Some(pid), log })
     }
 }
 
-/// A running CRIU. Dropping it waits for it: it is never killed.
+/// Where CRIU's messages go.
+#[derive(Debug)]
+pub(crate) struct Log {
+    action: &'static str,
+    file: File,
+    path: PathBuf,
+    in_memory: bool,
+}
+
+impl Log {
+    /// A dump's log, which reaches `folder` only after a failure. A killed command or a full disk leave no part of it.
+    pub fn of_dump(folder: &Path) -> Result<Self> {
+        let file = rustix::fs::memfd_create("criu-dump-log", rustix::fs::MemfdFlags::CLOEXEC).map_err(io::Error::from);
+        let file = file.cannot(|| "create CRIU's log".into())?.into();
+        Ok(Self { action: "dump", file, path: folder.join("dump.log"), in_memory: true })
+    }
+
+    pub fn of_restore(path: PathBuf) -> Result<Self> {
+        let file = File::create(&path).cannot(|| format!("create {}", path.display()))?;
+        Ok(Self { action: "restore", file, path, in_memory: false })
+    }
+
+    /// The failure that the log tells of.
+    fn failure(&self, status: ExitStatus) -> Error {
+        let text = proc::text(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
+        let write = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(self.path.parent().unwrap_or(&self.path))?;
+            File::options()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&self.path)?
+                .write_all(text.as_bytes())
+        };
+        let log = (!self.in_memory || write().is_ok()).then(|| self.path.clone());
+        Error::Failed { action: self.action, cause: cause(&text, status), log }
+    }
+}
+
+/// A running CRIU. Dropping it waits for it.
 #[derive(Debug)]
 pub(crate) struct Run {
-    action: &'static str,
     pub pid: Option<Pid>,
-    log: PathBuf,
+    log: Log,
 }
 
 impl Run {
     pub fn finish(&mut self) -> Result<()> {
         let Some(pid) = self.pid.take() else { return Ok(()) };
         let status = spawn::wait(pid).cannot(|| "wait for CRIU".into())?;
-        if status.success() {
-            return Ok(());
-        }
-        Err(Error::Failed {
-            action: self.action,
-            cause: cause(&procfs::text(&self.log), status),
-            log: self.log.clone(),
-        })
+        if status.success() { Ok(()) } else { Err(self.log.failure(status)) }
     }
 }
 
@@ -200,23 +235,17 @@ fn output(program: &Path, arguments: &[&str]) -> io::Result<(ExitStatus, String)
 
 /// Whether the kernel refuses `SO_PASSCRED` on a TCP socket, which CRIU before 4.2 reads from every socket.
 fn refuses_unix_options_on_tcp() -> bool {
-    let (mut value, mut length): (libc::c_int, libc::socklen_t) = (0, 4);
-    // SAFETY: `value` has the room that `length` says, and the descriptor is ours to close.
-    unsafe {
-        let socket = libc::socket(libc::AF_INET, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
-        let asked = libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PASSCRED, (&raw mut value).cast(), &mut length);
-        socket >= 0 && libc::close(socket) == 0 && asked != 0
-    }
+    let socket = socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+    socket.is_ok_and(|socket| sockopt::socket_passcred(socket).is_err())
 }
 
-/// What to do about it, if a process with this `/proc/PID/status` may not use CRIU.
-fn missing_privileges(status: &str) -> Option<String> {
-    if procfs::value(status, "Uid").and_then(|ids| ids.split_whitespace().nth(1)) != Some("0") {
+/// What to do about it, if a process with these privileges may not use CRIU.
+fn missing_privileges(is_root: bool, held: CapabilitySet) -> Option<String> {
+    if !is_root {
         return Some("snapshots need root, because CRIU does: run this command as root".into());
     }
-    let held = procfs::value(status, "CapEff").and_then(|bits| u64::from_str_radix(bits, 16).ok()).unwrap_or(0);
-    let needed = [(12, "CAP_NET_ADMIN"), (19, "CAP_SYS_PTRACE"), (21, "CAP_SYS_ADMIN")];
-    let missing: Vec<_> = needed.iter().filter(|(bit, _)| held >> bit & 1 == 0).map(|(_, name)| *name).collect();
+    let needed = CapabilitySet::NET_ADMIN | CapabilitySet::SYS_PTRACE | CapabilitySet::SYS_ADMIN;
+    let missing: Vec<_> = (needed - held).iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
     (!missing.is_empty()).then(|| {
         format!("snapshots need {}, because CRIU does: start the container with --privileged", missing.join(", "))
     })
@@ -262,11 +291,10 @@ mod tests {
 
     #[test]
     fn missing_privileges_are_named() {
-        let status = |uid, capabilities| format!("Uid:\t{uid}\t{uid}\t{uid}\t{uid}\nCapEff:\t{capabilities}\n");
-        assert!(missing_privileges(&status(1000, "0")).unwrap().contains("as root"));
+        assert!(missing_privileges(false, CapabilitySet::empty()).unwrap().contains("as root"));
         assert!(
-            missing_privileges(&status(0, "00000000a80435fb")).unwrap().contains("need CAP_SYS_PTRACE, CAP_SYS_ADMIN,")
+            missing_privileges(true, CapabilitySet::NET_ADMIN).unwrap().contains("need CAP_SYS_PTRACE, CAP_SYS_ADMIN,")
         );
-        assert_eq!(missing_privileges(&status(0, "000001ffffffffff")), None);
+        assert_eq!(missing_privileges(true, CapabilitySet::all()), None);
     }
 }

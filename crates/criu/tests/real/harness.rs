@@ -2,15 +2,22 @@
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use gpunap_criu::{Criu, Pid, Restored, Result, Tree, process_tree};
+use gpunap_criu::{Criu, DumpOptions, Pid, RestoreOptions, Restored, Result, Tree};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub fn criu() -> Criu {
     Criu::find().unwrap()
+}
+
+/// The processes below one, parents first.
+pub fn descendants(pid: Pid) -> Vec<Pid> {
+    gpunap_os::process::tree(pid as u32).into_iter().skip(1).map(|pid| pid as Pid).collect()
 }
 
 /// Polls until `probe` gives something.
@@ -48,8 +55,26 @@ pub struct Snapshot {
     pub tree: Tree,
 }
 
+impl Snapshot {
+    /// The same as version 1 of the store describes it, for a dump that has saved no contents.
+    pub fn in_version_1(self) -> Self {
+        let mut tree = serde_json::to_value(self.tree).unwrap();
+        let keep = |object: &mut Value, keys: &str| {
+            object.as_object_mut().unwrap().retain(|key, _| keys.split(' ').any(|kept| kept == key));
+        };
+        keep(&mut tree, "processes outside directories files locks");
+        tree["files"].as_array_mut().unwrap().retain(|file| file["role"] != "Input" && file["ids"] != json!([]));
+        for (list, keys) in
+            [("processes", "pid own_pid name"), ("directories", "path mode uid gid"), ("files", "node ids role size")]
+        {
+            tree[list].as_array_mut().unwrap().iter_mut().for_each(|entry| keep(entry, keys));
+        }
+        Self { images: self.images, tree: serde_json::from_value(tree).unwrap() }
+    }
+}
+
 pub struct Job {
-    /// The job's working directory, in a place whose files are not saved with the images.
+    /// The job's working directory.
     home: TempDir,
     store: TempDir,
     pub original: Option<Child>,
@@ -131,14 +156,36 @@ impl Job {
 
     #[track_caller]
     pub fn dump(&self) -> Snapshot {
+        self.dump_as(DumpOptions::default())
+    }
+
+    /// A dump that saves no contents of files.
+    #[track_caller]
+    pub fn dump_uncovered(&self) -> Snapshot {
+        self.dump_as(DumpOptions { budget: 0, ..DumpOptions::default() })
+    }
+
+    /// Why a dump fails.
+    #[track_caller]
+    pub fn refusal(&self) -> String {
+        criu().dump(self.pid(), &self.new_images(), &self.work()).unwrap_err().to_string()
+    }
+
+    #[track_caller]
+    pub fn dump_as(&self, options: DumpOptions) -> Snapshot {
         let images = self.new_images();
-        let tree = criu().dump(self.pid(), &images, &self.work()).unwrap();
+        let tree = criu().prepare_dump_as(self.pid(), &images, &self.work(), options).unwrap().run().unwrap();
         Snapshot { images, tree: serde_json::from_str(&serde_json::to_string(&tree).unwrap()).unwrap() }
     }
 
     /// Kills the original, and leaves its root a zombie.
     pub fn kill_original(&self) {
-        let tree = self.original.iter().flat_map(|child| process_tree(child.id() as Pid)).collect::<Vec<_>>();
+        let tree = self
+            .original
+            .iter()
+            .flat_map(|child| gpunap_os::process::tree(child.id()))
+            .map(|pid| pid as Pid)
+            .collect::<Vec<_>>();
         tree.iter().for_each(|&pid| signal(pid, libc::SIGKILL));
         eventually("the job's end", || tree.iter().all(|&pid| matches!(state(pid), None | Some('Z'))).then_some(()));
     }
@@ -154,8 +201,41 @@ impl Job {
     }
 
     pub fn try_restore(&self, criu: &Criu, snapshot: &Snapshot) -> Result<Restored> {
-        let null = File::options().read(true).write(true).open("/dev/null").unwrap();
-        criu.restore_with(&snapshot.images, &self.work(), &snapshot.tree, [null.as_fd(); 3])
+        self.try_restore_leaving(criu, snapshot, &[])
+    }
+
+    pub fn try_restore_leaving(&self, criu: &Criu, snapshot: &Snapshot, leave: &[PathBuf]) -> Result<Restored> {
+        let (null, replaced) = (File::options().read(true).write(true).open("/dev/null").unwrap(), self.replaced());
+        let streams = Some([null.as_fd(); 3]);
+        let options = RestoreOptions { streams, leave, replaced: Some(&replaced), ..RestoreOptions::default() };
+        criu.restore_as(&snapshot.images, &self.work(), &snapshot.tree, options)
+    }
+
+    /// Why a restore fails. A check must say the same, and neither may change the job's folder.
+    #[track_caller]
+    pub fn refusal_of(&self, snapshot: &Snapshot) -> String {
+        let before = self.contents();
+        let refusal = self.try_restore(&criu().with_patience(Duration::ZERO), snapshot).unwrap_err().to_string();
+        let check = criu().check_restore(&snapshot.images, &snapshot.tree, RestoreOptions::default());
+        assert_eq!((check.unwrap_err().to_string(), self.contents()), (refusal.clone(), before));
+        refusal
+    }
+
+    /// Where replaced shared memory goes.
+    pub fn replaced(&self) -> PathBuf {
+        self.store.path().join("replaced")
+    }
+
+    /// The name of everything in the job's folder, with the inode and the contents of each regular file.
+    pub fn contents(&self) -> Vec<(String, Option<(u64, Vec<u8>)>)> {
+        let read =
+            |path: PathBuf| path.is_file().then(|| (fs::metadata(&path).unwrap().ino(), fs::read(&path).unwrap()));
+        names_in(self.home.path()).into_iter().map(|name| (name.clone(), read(self.path(&name)))).collect()
+    }
+
+    /// What the last restore had to say.
+    pub fn notes(&self) -> String {
+        self.restored.as_ref().unwrap().notes().join("\n")
     }
 
     #[track_caller]

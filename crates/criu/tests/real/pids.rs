@@ -3,9 +3,9 @@
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
 
-use gpunap_criu::{Pid, descendants};
+use gpunap_criu::Pid;
 
-use crate::harness::{Job, eventually, names_in, signal, state};
+use crate::harness::{Job, criu, descendants, eventually, names_in, signal, state};
 
 const FAMILY: &str = "
 child = subprocess.Popen(['sh', '-c', 'sleep 1000; :'])
@@ -15,14 +15,6 @@ marks = []
 def identity():
     return os.getpid(), os.readlink('/proc/self'), sorted(os.listdir('/proc/self/task')), child.pid, child.poll()
 ";
-
-#[test]
-fn descendants_are_listed_parents_first() {
-    let job = Job::start(FAMILY);
-    let found = eventually("the grandchild", || Some(descendants(job.pid())).filter(|found| found.len() == 2));
-    assert_eq!(found[0].to_string(), job.ask("child.pid"));
-    assert_eq!(descendants(found[0]), found[1..]);
-}
 
 #[test]
 #[ignore = "needs CRIU"]
@@ -55,7 +47,9 @@ fn a_job_is_restored_beside_its_running_original() {
     job.tell("open(os.environ['JOB_HOME'] + '/asleep', 'w').close() or time.sleep(1000)");
     eventually("the original to sleep", || job.path("asleep").exists().then_some(()));
 
-    let restored = job.restore(&snapshot);
+    // All that the two would share is their standard error.
+    let errors = fs::read_link(format!("/proc/{original}/fd/2")).unwrap();
+    let restored = job.restored.insert(job.try_restore_leaving(&criu(), &snapshot, &[errors]).unwrap());
     let (root, new_child) = (restored.root(), restored.pid_of(child).unwrap());
     assert!(restored.in_namespace() && root != original);
     assert_eq!(descendants(root)[0], new_child);

@@ -79,6 +79,7 @@ def values():
         job.restore(&snapshot);
         assert_eq!(job.ask("values()"), "(5, 5, b'old', b'old')");
     }
+    assert!(fs::read(job.replaced().join(format!("{name}.after-snapshot"))).unwrap().ends_with(b"new"));
     job.cycle();
     job.ask("change()");
     // Whoever opens the names now must meet the job.

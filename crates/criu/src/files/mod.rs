@@ -1,0 +1,26 @@
+//! The job's files: what a dump saves of them, and how a restore puts them back. `docs/files.md` has the rules.
+//!
+//! ```text
+//! dump:     find (CRIU's entries, by file) → save (contents, identities, folders)
+//! restore:  plan (reads only, and refuses) → apply (keeps what it replaces, and can be rolled back)
+//! ```
+
+mod apply;
+mod change;
+mod contents;
+mod database;
+mod find;
+mod folders;
+mod holders;
+mod places;
+mod plan;
+mod save;
+pub(crate) mod sqlite;
+
+pub(crate) use apply::{Applied, apply};
+pub(crate) use contents::{Contents, InFolder};
+pub use contents::{FileSink, FileSource};
+pub(crate) use holders::running_copy;
+pub(crate) use places::Exempt;
+pub(crate) use plan::{Plan, Situation};
+pub(crate) use save::Saver;

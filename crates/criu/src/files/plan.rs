@@ -1,0 +1,491 @@
+//! Decides what a restore does about each of the job's files, or that it cannot be done. Nothing is changed here.
+//!
+//! A plan follows from the snapshot and the present files alone. So whatever a killed restore has left, the next one
+//! finds what remains to be done.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirEntryExt, FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::change::{Action, Change, Changes, Group, Source};
+use super::contents::{self, Contents};
+use super::holders::Holders;
+use super::places::{self, Exempt};
+use super::{database, folders};
+use crate::error::{Context, Error, Result};
+use crate::images::{self, Files, Image, Kind, regular, remap};
+use crate::streams::Redirection;
+use crate::tree::{Identity, JobFile, Node, Role, Tree};
+use crate::{Pid, proc, survey};
+
+/// An input that has grown is compared in full up to this size, and otherwise by its sample.
+const LARGEST_COMPARED: u64 = 64 << 20;
+
+/// What a plan is made from.
+pub(crate) struct Situation<'a, 'b> {
+    pub tree: &'a Tree,
+    pub contents: &'b Contents<'b>,
+    pub exempt: &'b Exempt,
+    pub redirection: &'b Redirection,
+    /// Where replaced shared memory is kept.
+    pub replaced: Option<&'b Path>,
+}
+
+/// The changes to the files, and what the user should hear of them.
+#[derive(Default)]
+pub(crate) struct Plan<'a> {
+    pub changes: Changes<'a>,
+    pub notes: Vec<String>,
+}
+
+impl<'a> Situation<'a, '_> {
+    /// The files that the restored job will have.
+    fn files(&self) -> impl Iterator<Item = &'a JobFile> {
+        let is_abandoned = |id| self.redirection.abandoned.contains(id);
+        self.tree.files.iter().filter(move |file| file.ids.is_empty() || !file.ids.iter().all(is_abandoned))
+    }
+
+    /// The files that the restored job must not share with a copy of itself.
+    pub fn exclusive(&self) -> Vec<&'a Path> {
+        let written = self.files().filter(|file| file.role.is_written() || file.role == Role::Fifo);
+        written.filter(|file| !file.left).map(JobFile::path).filter(|path| !self.exempt.holds(path)).collect()
+    }
+
+    /// The processes that write any of those.
+    pub fn writers(&self) -> Vec<Pid> {
+        let paths = self.exclusive();
+        let holders = Holders::find(paths.iter().copied(), &[]);
+        paths.iter().flat_map(|path| holders.writers(path)).collect()
+    }
+
+    /// Makes the plan, and edits `files` and `remaps` to match its outcome.
+    pub fn plan(&self, files: &mut Files, remaps: &mut Image) -> Result<Plan<'a>> {
+        let recorded: HashSet<u64> = self.tree.files.iter().flat_map(|file| file.ids.iter().copied()).collect();
+        // CRIU's links lasted only as long as the dump.
+        let (gone, others) = remaps.entries.drain(..).partition(|remap| recorded.contains(&remap.number(remap::ID)));
+        remaps.entries = others;
+        let unused = gone.iter().map(|remap| remap.number(remap::TARGET)).chain(self.redirection.abandoned.clone());
+        let unused: Vec<u64> = unused.collect();
+
+        let holders = Holders::find(self.files().filter(|file| !file.installed).map(JobFile::path), &[]);
+        let mut planner = Planner { situation: self, holders, plan: Plan::default(), edits: HashMap::new() };
+        let by_path: HashMap<&Path, &JobFile> = self.files().map(|file| (file.path(), file)).collect();
+        let mut databases = HashSet::new();
+        for file in self.files() {
+            databases.extend(planner.is_database(file)?.then(|| file.path()));
+        }
+        let companions: HashSet<PathBuf> = databases.iter().flat_map(|path| database::companions(path)).collect();
+        for file in self.files().filter(|file| !companions.contains(file.path())) {
+            let endings = database::COMPANIONS.into_iter().filter(|_| databases.contains(file.path()));
+            let member = |ending| (ending, by_path.get(&*database::with_ending(file.path(), ending)).copied());
+            planner.group(file, &endings.map(member).collect::<Vec<_>>())?;
+        }
+        let Planner { mut plan, edits, .. } = planner;
+        self.edit(files, &edits);
+        folders::plan_renamed(self.tree, files, &mut plan.changes, &mut plan.notes);
+        folders::plan_missing(self.tree, folders::used(files, &unused), &mut plan.changes)?;
+        let remapped = remaps.entries.iter().map(|remap| remap.number(remap::ID));
+        check_unrecorded(files, &recorded.into_iter().chain(unused).chain(remapped).collect(), &plan.changes.folders)?;
+        Ok(plan)
+    }
+
+    fn edit(&self, files: &mut Files, edits: &HashMap<&Path, Edit>) {
+        let by_id: HashMap<u64, &JobFile> =
+            self.files().flat_map(|file| file.ids.iter().map(move |id| (*id, file))).collect();
+        files.edit_all(Kind::Regular, |id, entry| {
+            let Some(file) = by_id.get(&id) else { return };
+            entry.set_bytes(regular::NAME, file.path().as_os_str().as_bytes());
+            // These are checked here. The build id stays for a program of which only the ends are known.
+            [regular::SIZE, regular::MODE].into_iter().for_each(|field| entry.remove(field));
+            if file.is_saved() || file.role.is_written() || edits.contains_key(file.path()) {
+                entry.remove(regular::BUILD_ID);
+            }
+            let is_output = self.redirection.outputs.contains(&id);
+            let is_at_end = images::is_written(entry) && entry.number(regular::POSITION) == file.size;
+            match edits.get(file.path()) {
+                Some(Edit::StartsEmpty) => _ = entry.set(regular::POSITION, 0),
+                // Others go on writing to a standard stream, and no longer share its offset.
+                Some(Edit::GoesOnAt(_)) if is_output => {
+                    entry.set(regular::FLAGS, entry.number(regular::FLAGS) | libc::O_APPEND as u64);
+                }
+                Some(Edit::GoesOnAt(end)) if is_at_end => _ = entry.set(regular::POSITION, *end),
+                _ => {}
+            }
+        });
+    }
+}
+
+/// How CRIU is to open a file that is not as it was at the snapshot.
+enum Edit {
+    AsItIs,
+    StartsEmpty,
+    /// A log that ends at this offset now.
+    GoesOnAt(u64),
+}
+
+/// A companion's ending, and the companion if it existed at the snapshot.
+type Companion<'a> = (&'static str, Option<&'a JobFile>);
+
+struct Planner<'a, 's> {
+    situation: &'s Situation<'a, 's>,
+    holders: Holders<'a>,
+    plan: Plan<'a>,
+    edits: HashMap<&'a Path, Edit>,
+}
+
+/// What is at a path, which is followed if it is a link to a regular file.
+fn present(path: &Path) -> Result<Option<Metadata>> {
+    match fs::metadata(path).ok().filter(Metadata::is_file).map_or_else(|| fs::symlink_metadata(path), Ok) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        found => found.map(Some).cannot(|| format!("look at the job's file {}", path.display())),
+    }
+}
+
+fn modified(file: &JobFile) -> Option<i64> {
+    file.identity.map(|identity| identity.modified)
+}
+
+/// Whether a file has the size and the time of its last write that it had at the snapshot.
+fn looks_unchanged(file: &JobFile, now: &Metadata) -> bool {
+    now.is_file() && now.size() == file.size && modified(file).is_none_or(|then| then == Identity::of(now).modified)
+}
+
+/// Whether the file at `path` begins as `file` did, by its sample.
+fn has_sample(file: &JobFile, path: &Path) -> bool {
+    file.sample().is_some()
+        && contents::open(path).and_then(|now| contents::sample(&now, file.size)).ok() == file.sample()
+}
+
+impl<'a> Planner<'a, '_> {
+    fn with_saved<T>(
+        &self,
+        file: &JobFile,
+        work: impl FnOnce(&dyn contents::FileSource, &str) -> io::Result<T>,
+    ) -> Result<T> {
+        let outcome = self.situation.contents.of(file).and_then(|(source, name)| work(source, &name));
+        outcome.cannot(|| format!("read what the snapshot has of {}", file.path().display()))
+    }
+
+    /// The saved file as a source, once it is known to be whole.
+    fn saved(&self, file: &'a JobFile) -> Result<Source<'a>> {
+        self.with_saved(file, |source, name| source.check(name)).map(|()| Source::Saved(file))
+    }
+
+    fn equals_saved(&self, file: &JobFile, now: &Metadata) -> Result<bool> {
+        Ok(now.is_file()
+            && now.size() == file.size
+            && self.with_saved(file, |source, name| source.matches(name, &contents::open(file.path())?))?)
+    }
+
+    /// The saved file, in memory.
+    fn extracted(&self, file: &JobFile) -> Result<File> {
+        self.with_saved(file, |source, name| {
+            let copy = File::from(memfd_create("saved", MemfdFlags::CLOEXEC)?);
+            source.extract(name, &copy).map(|()| copy)
+        })
+    }
+
+    /// Version 1 does not say, and saved only small files.
+    fn is_database(&self, file: &JobFile) -> Result<bool> {
+        Ok(file.database
+            || file.identity.is_none()
+                && file.role == Role::Data
+                && match file.copy {
+                    Some(_) => database::has_header(&self.extracted(file)?),
+                    None => contents::open(file.path()).is_ok_and(|now| database::has_header(&now)),
+                })
+    }
+
+    fn refuse<T>(&self, file: &JobFile, problem: &str, advice: &str) -> Result<T> {
+        let (holder, path) = (self.situation.tree.describe(file.holder), file.path().display());
+        let verb = if file.role.is_written() { "writes" } else { "reads" };
+        Err(Error::Files(format!("{path}, which {holder} {verb}, {problem}; {advice}")))
+    }
+
+    fn refuse_uncovered<T>(&self, file: &JobFile, now: Option<&Metadata>) -> Result<T> {
+        if now.is_none_or(|now| !now.is_file()) {
+            return self.refuse(file, "is gone, and the snapshot does not hold it", "put it back and restore again");
+        }
+        let advice = match file.installed {
+            true => "install the version that the job ran with".into(),
+            false => format!("put the old one back, or go on with this one: --leave {}", file.path().display()),
+        };
+        self.refuse(file, "has changed, and the snapshot does not hold it", &advice)
+    }
+
+    fn add(&mut self, file: &JobFile, action: Action<'a>) {
+        self.plan.changes.groups.push(Group::of_one(file.node.clone(), modified(file), action));
+    }
+
+    /// Why a file is to stay as it is, if it is.
+    fn reason_to_leave(&self, file: &JobFile) -> Option<String> {
+        if file.left || self.situation.exempt.holds(file.path()) {
+            return Some("it is exempt".into());
+        }
+        let writer = self.holders.writers(file.path()).next().map(proc::describe).or(file.shared_with.clone());
+        let is_unknown = file.identity.is_none() && file.role == Role::Data && !file.is_saved();
+        let writer = writer.map(|writer| format!("{writer}, outside the job, has had it open for writing too"));
+        writer.or(is_unknown.then(|| "the snapshot does not hold it".into()))
+    }
+
+    fn group(&mut self, file: &'a JobFile, companions: &[Companion<'a>]) -> Result<()> {
+        let now = present(file.path())?;
+        let members = || companions.iter().filter_map(|(_, companion)| *companion);
+        match file.role {
+            Role::Nameless => {
+                self.saved(file)?;
+                self.plan.changes.private.push(file);
+            }
+            Role::Fifo if now.is_none() => self.add(file, Action::Create(Source::Fifo)),
+            Role::Fifo if now.as_ref().is_some_and(|now| now.file_type().is_fifo()) => {}
+            Role::Fifo => return self.refuse(file, "is no longer a named pipe", "move it away"),
+            // The companions of a database that the job only reads are those of its writers.
+            Role::Input | Role::Renamed if members().next().is_some() && now.is_some() => {
+                return self.leave(file, companions, "the job only reads it");
+            }
+            Role::Input | Role::Renamed => {
+                self.input(file, now.as_ref())?;
+                return members().try_for_each(|member| self.group(member, &[]));
+            }
+            Role::Log { append: true, .. } => match now {
+                Some(now) if now.is_dir() => return self.refuse(file, "is a folder now", "move it away"),
+                Some(_) => {}
+                None if file.is_saved() && self.rotated(file).is_none() => {
+                    self.add(file, Action::Create(self.saved(file)?))
+                }
+                None => {
+                    self.plan.changes.groups.push(Group::of_one(
+                        file.node.clone(),
+                        None,
+                        Action::Create(Source::Zeros(0)),
+                    ));
+                    self.edits.insert(file.path(), Edit::StartsEmpty);
+                }
+            },
+            _ => match [file].into_iter().chain(members()).find_map(|member| self.reason_to_leave(member)) {
+                Some(reason) if now.as_ref().is_some_and(|now| now.is_file()) => {
+                    return self.leave(file, companions, &reason);
+                }
+                _ => return self.roll_back(file, companions),
+            },
+        }
+        Ok(())
+    }
+
+    fn input(&mut self, file: &'a JobFile, now: Option<&Metadata>) -> Result<()> {
+        let Some(now) = now else {
+            let source = if file.is_saved() { self.saved(file)? } else { self.refuse_uncovered(file, None)? };
+            self.add(file, Action::Create(source));
+            return Ok(());
+        };
+        if now.is_file() && self.reason_to_leave(file).is_some() {
+            self.edits.insert(file.path(), Edit::AsItIs);
+            return Ok(());
+        }
+        let has_grown = now.is_file() && now.size() > file.size;
+        let is_good = match file.identity {
+            Some(_) if looks_unchanged(file, now) => true,
+            _ if file.is_saved() && has_grown && file.size <= LARGEST_COMPARED => {
+                let saved = self.extracted(file)?;
+                contents::open(file.path()).and_then(|now| contents::begins_with(&now, &saved)).unwrap_or(false)
+            }
+            _ if file.is_saved() && !has_grown => self.equals_saved(file, now)?,
+            None => now.is_file() && now.size() >= file.size,
+            // Another file with its size and its ends is a copy of it, as on another machine.
+            Some(then) => (has_grown || !then.is_same_file(&Identity::of(now))) && has_sample(file, file.path()),
+        };
+        if !is_good {
+            let _whole = if file.is_saved() { self.saved(file)? } else { self.refuse_uncovered(file, Some(now))? };
+            self.plan.changes.private.push(file);
+            let path = file.path().display();
+            self.plan.notes.push(format!(
+                "{path} has changed since the snapshot and stays so; the job reads on in a copy of the old one"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Lets the job go on with a file, or a database, as it is now.
+    fn leave(&mut self, file: &'a JobFile, companions: &[Companion<'a>], reason: &str) -> Result<()> {
+        let mut has_changed = false;
+        for &(ending, member) in [("", Some(file))].iter().chain(companions) {
+            let now = present(&database::with_ending(file.path(), ending))?;
+            let Some(member) = member else {
+                has_changed |= now.is_some();
+                continue;
+            };
+            let is_mapped = member.role == Role::Memory;
+            match now {
+                Some(now) if is_mapped && now.size() < member.size => {
+                    return self.refuse(member, &format!("is shorter than its mapping, and {reason}"), "move it away");
+                }
+                Some(now) => {
+                    let is_same = if member.is_saved() {
+                        self.equals_saved(member, &now)?
+                    } else {
+                        looks_unchanged(member, &now)
+                    };
+                    has_changed |= !is_same;
+                    let is_log = matches!(member.role, Role::Log { .. }) && ending.is_empty();
+                    self.edits.insert(member.path(), if is_log { Edit::GoesOnAt(now.size()) } else { Edit::AsItIs });
+                }
+                None => {
+                    has_changed = true;
+                    // An old log would undo what others have written. SQLite rebuilds an index that is all zeros.
+                    if !member.ids.is_empty() {
+                        self.add(member, Action::Create(Source::Zeros(if is_mapped { member.size } else { 0 })));
+                    }
+                }
+            }
+        }
+        if has_changed && !companions.is_empty() && database::in_transaction(file.path(), &self.situation.tree.locks) {
+            let problem = format!("has changed within a transaction of the job's, and is not rolled back: {reason}");
+            return self.refuse(file, &problem, "restore another snapshot, or move it away with its companions");
+        }
+        if has_changed {
+            self.plan.notes.push(format!(
+                "{} has changed since the snapshot and is not rolled back: {reason}",
+                file.path().display()
+            ));
+        }
+        Ok(())
+    }
+
+    /// Brings a file, or a database and its companions, back to the snapshot.
+    fn roll_back(&mut self, file: &'a JobFile, companions: &[Companion<'a>]) -> Result<()> {
+        let mut changes = Vec::new();
+        for &(ending, member) in [("", Some(file))].iter().chain(companions) {
+            let path = database::with_ending(file.path(), ending);
+            let now = present(&path)?;
+            let (node, action) = match (member, &now) {
+                (Some(member), _) => (member.node.clone(), self.action(member, now.as_ref())?),
+                (None, Some(now)) => (Node::new(path, now), Action::Remove),
+                (None, None) => continue,
+            };
+            changes.push(Change { node, modified: member.and_then(modified), ending, action });
+        }
+        // A database whose companions are merely gone has nothing to be kept.
+        let keeps = |change: &Change| !matches!(change.action, Action::Copy | Action::Create(_));
+        if !changes.iter().any(keeps) {
+            changes.retain(|change| !matches!(change.action, Action::Copy));
+        }
+        let is_new = changes
+            .iter()
+            .any(|change| change.ending.is_empty() && matches!(change.action, Action::Create(_) | Action::Replace(_)));
+        let is_rewritten = changes.iter().all(|change| matches!(change.action, Action::Rewrite(_)));
+        // What is kept there would take memory until the next reboot.
+        let elsewhere = self.situation.replaced.filter(|_| is_rewritten && places::is_shared_memory(file.path()));
+        let keep_as =
+            elsewhere.zip(file.path().file_name()).map_or(file.node.path.clone(), |(folder, name)| folder.join(name));
+        self.plan.changes.groups.push(Group { path: file.node.path.clone(), keep_as, changes });
+        for alias in &file.aliases {
+            let (link, main) = (Source::HardLink(file.node.path.clone()), present(file.path())?);
+            let action = match present(&alias.path)? {
+                None => Action::Create(link),
+                Some(now) if !is_new && main.is_some_and(|main| (main.dev(), main.ino()) == (now.dev(), now.ino())) => {
+                    continue;
+                }
+                Some(_) => Action::Replace(link),
+            };
+            self.plan.changes.groups.push(Group::of_one(alias.clone(), None, action));
+        }
+        Ok(())
+    }
+
+    /// What makes a written file as it was. That is [`Action::Copy`] if it is so already.
+    fn action(&mut self, file: &'a JobFile, now: Option<&Metadata>) -> Result<Action<'a>> {
+        let is_stream = self.situation.redirection.shared.iter().any(|(id, _)| file.ids.contains(id));
+        // A name that it has been given since, as by a backup, must keep its contents. So must another's mapping.
+        let in_place = now.is_some_and(|now| {
+            let is_linked_as_before = now.nlink() == 1
+                || file.identity.is_some_and(|then| then.is_same_file(&Identity::of(now)) && now.nlink() <= then.links);
+            let is_alone = is_linked_as_before
+                && !file.path().is_symlink()
+                && self.holders.of(file.path()).all(|holder| !holder.maps);
+            now.is_file() && (is_stream || is_alone)
+        });
+        let put = |source| match now {
+            None => Action::Create(source),
+            Some(_) if in_place => Action::Rewrite(source),
+            Some(_) => Action::Replace(source),
+        };
+        if file.is_saved() {
+            let is_same = now.map_or(Ok(false), |now| self.equals_saved(file, now))?;
+            return Ok(if is_same { Action::Copy } else { put(self.saved(file)?) });
+        }
+        let is_log = matches!(file.role, Role::Log { .. });
+        match now {
+            Some(now) if is_log && now.size() >= file.size && has_sample(file, file.path()) => {
+                return Ok(match now.size() == file.size {
+                    true => Action::Copy,
+                    false if in_place => Action::Cut(file.size),
+                    false => put(Source::Prefix(file.node.path.clone(), file.size)),
+                });
+            }
+            // The times of a mapping that was being written prove nothing.
+            Some(now)
+                if !is_log
+                    && looks_unchanged(file, now)
+                    && (file.settled || file.role != Role::Memory || file.identity.is_none()) =>
+            {
+                return Ok(Action::Copy);
+            }
+            _ if file.size == 0 => return Ok(put(Source::Zeros(0))),
+            _ => {}
+        }
+        if let Some(rotated) = self.rotated(file) {
+            return Ok(put(Source::Prefix(rotated, file.size)));
+        }
+        // Any other file may be renamed over a good one when the job has finished it.
+        let is_output = file.ids.iter().any(|id| self.situation.redirection.outputs.contains(id));
+        if !is_log || !is_output && self.reason_to_leave(file).is_none() {
+            return self.refuse_uncovered(file, now);
+        }
+        self.plan
+            .notes
+            .push(format!("{} was emptied or removed after the snapshot, and starts empty", file.path().display()));
+        self.edits.insert(file.path(), Edit::StartsEmpty);
+        Ok(if is_stream { Action::Copy } else { put(Source::Zeros(0)) })
+    }
+
+    /// A file beside a log that begins as the log did.
+    fn rotated(&self, file: &JobFile) -> Option<PathBuf> {
+        let Role::Log { inode, .. } = file.role else { return None };
+        let stem = file.path().file_stem()?.as_bytes();
+        let entries = fs::read_dir(file.path().parent()?).ok()?.flatten();
+        let related = entries.filter(|entry| entry.ino() == inode || entry.file_name().as_bytes().starts_with(stem));
+        related.map(|entry| entry.path()).find(|path| path != file.path() && has_sample(file, path))
+    }
+}
+
+/// Checks what CRIU will open and the snapshot says no more about: devices, and in version 1 most files.
+fn check_unrecorded(files: &mut Files, known: &HashSet<u64>, created: &[Node]) -> Result<()> {
+    let mut grown = Vec::new();
+    for (id, entry) in files.of(Kind::Regular).filter(|(id, _)| !known.contains(id)) {
+        let path = images::path_in(&entry, regular::NAME);
+        // Entries without a mode are stand-ins, and CRIU opens terminals in its own way.
+        let is_own = entry.number(regular::MODE) == 0 || path.starts_with("/dev/pts") || survey::is_kernels(&path);
+        if is_own || created.iter().any(|folder| folder.path == path) {
+            continue;
+        }
+        let problem = match present(&path)? {
+            None => "is gone",
+            Some(now) if now.is_file() && now.size() < entry.number(regular::SIZE) => "has changed",
+            Some(_) => {
+                grown.push(id);
+                continue;
+            }
+        };
+        return Err(Error::Files(format!(
+            "{}, which the job has open, {problem}, and the snapshot does not hold it; put it back and restore again",
+            path.display()
+        )));
+    }
+    files.edit(Kind::Regular, &grown, |entry| entry.remove(regular::SIZE));
+    Ok(())
+}
