@@ -4,25 +4,21 @@
 //! own. Only then does any of the job's paths change. Each step notes how it is rolled back.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use rustix::fs::{Access, AtFlags, CWD, FileType, Mode};
+use rustix::fs::{Access, CWD, FileType, Mode};
 
 use super::change::{Action, Change, Changes, Group, Source};
 use super::contents::{self, Contents, copy_range};
-use super::database::{COMPANIONS, with_ending};
+use super::database::with_ending;
+use super::names::{Draft, free_name, move_name, parent, passing_name};
 use crate::error::{Context, Error, Result};
 use crate::tree::{Identity, JobFile, Node, Time};
-
-/// What a kept file has after its name.
-const KEPT: &str = ".after-snapshot";
 
 /// A step that has been taken.
 #[derive(Debug)]
@@ -308,10 +304,6 @@ impl Changes<'_> {
     }
 }
 
-fn parent(path: &Path) -> &Path {
-    path.parent().unwrap_or(path)
-}
-
 fn is_regular(source: &Source) -> bool {
     matches!(source, Source::Saved(_) | Source::Prefix(..) | Source::Zeros(_))
 }
@@ -337,75 +329,10 @@ fn adopt(file: &File, node: &Node, modified: Option<Time>) -> io::Result<()> {
     modified.map_or(Ok(()), |time| file.set_modified(UNIX_EPOCH + Duration::from_nanos(time.max(0) as u64)))
 }
 
-/// `PATH.after-snapshot`, or `PATH.after-snapshot.2` and so on, so that no earlier kept file has it or is its companion.
-fn free_name(path: &Path) -> PathBuf {
-    const LONGEST: usize = 255 - KEPT.len() - 20;
-    let name = path.file_name().unwrap_or_default().as_bytes();
-    let stem = with_ending(&path.with_file_name(OsStr::from_bytes(&name[..name.len().min(LONGEST)])), KEPT);
-    let is_free = |name: &PathBuf| {
-        [""].iter().chain(&COMPANIONS).all(|ending| fs::symlink_metadata(with_ending(name, ending)).is_err())
-    };
-    let mut names = [stem.clone()].into_iter().chain((2u64..).map(|number| with_ending(&stem, &format!(".{number}"))));
-    names.find(is_free).unwrap_or(stem.clone())
-}
-
-/// Renames a file, unless another has the new name. It may have both names already.
-fn move_name(from: &Path, to: &Path) -> io::Result<()> {
-    let inode = |path| fs::symlink_metadata(path).map(|file| file.ino());
-    match inode(to) {
-        Err(_) => fs::rename(from, to),
-        Ok(present) if present == inode(from)? => fs::remove_file(from),
-        Ok(_) => Err(io::Error::new(ErrorKind::AlreadyExists, format!("another process has made {}", to.display()))),
-    }
-}
-
-/// A name in `folder` that only this file's restores use, so that the next removes what a killed one has left.
-fn passing_name(folder: &Path, kind: &str, key: &[u8]) -> PathBuf {
-    let path = folder.join(format!(".gpunap-{kind}-{:016x}", xxhash_rust::xxh3::xxh3_64(key)));
-    let _ = fs::remove_file(&path);
-    path
-}
-
 fn private_copy(file: &JobFile, folder: &Path, contents: &Contents) -> io::Result<PathBuf> {
     let key = [file.path().as_os_str().as_bytes(), &file.holder.to_le_bytes()].concat();
     let path = passing_name(folder, "copy", &key);
     let draft = Draft::new(&path)?;
     fill(&draft.file, &Source::Saved(file), contents).and_then(|()| adopt(&draft.file, &file.node, None))?;
     draft.name(&path).map(|()| path)
-}
-
-/// A file that is being written, and vanishes unless it is given its name.
-struct Draft {
-    file: File,
-    /// Its name meanwhile on a file system, such as NFS, that has no files without one.
-    passing: Option<PathBuf>,
-}
-
-impl Draft {
-    fn new(path: &Path) -> io::Result<Self> {
-        let mut options = File::options();
-        options.write(true).mode(0o600);
-        match options.clone().custom_flags(libc::O_TMPFILE).open(parent(path)) {
-            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-                let passing = passing_name(parent(path), "draft", path.as_os_str().as_bytes());
-                Ok(Self { file: options.create_new(true).open(&passing)?, passing: Some(passing) })
-            }
-            opened => Ok(Self { file: opened?, passing: None }),
-        }
-    }
-
-    /// Fails if the name is taken.
-    fn name(self, path: &Path) -> io::Result<()> {
-        let link = format!("/proc/self/fd/{}", self.file.as_raw_fd());
-        match &self.passing {
-            Some(passing) => move_name(passing, path),
-            None => Ok(rustix::fs::linkat(CWD, link, CWD, path, AtFlags::SYMLINK_FOLLOW)?),
-        }
-    }
-}
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        self.passing.iter().for_each(|passing| drop(fs::remove_file(passing)));
-    }
 }

@@ -7,11 +7,13 @@
 
 mod apply;
 mod change;
+mod compare;
 mod contents;
 mod database;
 mod find;
 mod folders;
 mod holders;
+mod names;
 mod places;
 mod plan;
 mod save;

@@ -4,20 +4,18 @@
 //! finds what remains to be done.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File, Metadata};
-use std::io::{self, ErrorKind};
+use std::fs::Metadata;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirEntryExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{MemfdFlags, memfd_create};
-
 use super::change::{Action, Change, Changes, Group, Source};
+use super::compare::{has_sample, looks_unchanged, modified, present, rotated};
 use super::contents::{self, Contents};
 use super::holders::Holders;
 use super::places::{self, Exempt};
 use super::{database, folders};
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 use crate::images::{self, Files, Image, Kind, regular, remap};
 use crate::streams::Redirection;
 use crate::tree::{Identity, JobFile, Node, Role, Tree};
@@ -73,11 +71,12 @@ impl<'a> Situation<'a, '_> {
         let unused: Vec<u64> = unused.collect();
 
         let holders = Holders::find(self.files().filter(|file| !file.installed).map(JobFile::path), &[]);
-        let mut planner = Planner { situation: self, holders, plan: Plan::default(), edits: HashMap::new() };
+        let mut planner =
+            Planner { situation: self, contents: self.contents, holders, plan: Plan::default(), edits: HashMap::new() };
         let by_path: HashMap<&Path, &JobFile> = self.files().map(|file| (file.path(), file)).collect();
         let mut databases = HashSet::new();
         for file in self.files() {
-            databases.extend(planner.is_database(file)?.then(|| file.path()));
+            databases.extend(self.contents.is_database(file)?.then(|| file.path()));
         }
         let companions: HashSet<PathBuf> = databases.iter().flat_map(|path| database::companions(path)).collect();
         for file in self.files().filter(|file| !companions.contains(file.path())) {
@@ -133,74 +132,13 @@ type Companion<'a> = (&'static str, Option<&'a JobFile>);
 
 struct Planner<'a, 's> {
     situation: &'s Situation<'a, 's>,
+    contents: &'s Contents<'s>,
     holders: Holders<'a>,
     plan: Plan<'a>,
     edits: HashMap<&'a Path, Edit>,
 }
 
-/// What is at a path, which is followed if it is a link to a regular file.
-fn present(path: &Path) -> Result<Option<Metadata>> {
-    match fs::metadata(path).ok().filter(Metadata::is_file).map_or_else(|| fs::symlink_metadata(path), Ok) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
-        found => found.map(Some).cannot(|| format!("look at the job's file {}", path.display())),
-    }
-}
-
-fn modified(file: &JobFile) -> Option<i64> {
-    file.identity.map(|identity| identity.modified)
-}
-
-/// Whether a file has the size and the time of its last write that it had at the snapshot.
-fn looks_unchanged(file: &JobFile, now: &Metadata) -> bool {
-    now.is_file() && now.size() == file.size && modified(file).is_none_or(|then| then == Identity::of(now).modified)
-}
-
-/// Whether the file at `path` begins as `file` did, by its sample.
-fn has_sample(file: &JobFile, path: &Path) -> bool {
-    file.sample().is_some()
-        && contents::open(path).and_then(|now| contents::sample(&now, file.size)).ok() == file.sample()
-}
-
 impl<'a> Planner<'a, '_> {
-    fn with_saved<T>(
-        &self,
-        file: &JobFile,
-        work: impl FnOnce(&dyn contents::FileSource, &str) -> io::Result<T>,
-    ) -> Result<T> {
-        let outcome = self.situation.contents.of(file).and_then(|(source, name)| work(source, &name));
-        outcome.cannot(|| format!("read what the snapshot has of {}", file.path().display()))
-    }
-
-    /// The saved file as a source, once it is known to be whole.
-    fn saved(&self, file: &'a JobFile) -> Result<Source<'a>> {
-        self.with_saved(file, |source, name| source.check(name)).map(|()| Source::Saved(file))
-    }
-
-    fn equals_saved(&self, file: &JobFile, now: &Metadata) -> Result<bool> {
-        Ok(now.is_file()
-            && now.size() == file.size
-            && self.with_saved(file, |source, name| source.matches(name, &contents::open(file.path())?))?)
-    }
-
-    /// The saved file, in memory.
-    fn extracted(&self, file: &JobFile) -> Result<File> {
-        self.with_saved(file, |source, name| {
-            let copy = File::from(memfd_create("saved", MemfdFlags::CLOEXEC)?);
-            source.extract(name, &copy).map(|()| copy)
-        })
-    }
-
-    /// Version 1 does not say, and saved only small files.
-    fn is_database(&self, file: &JobFile) -> Result<bool> {
-        Ok(file.database
-            || file.identity.is_none()
-                && file.role == Role::Data
-                && match file.copy {
-                    Some(_) => database::has_header(&self.extracted(file)?),
-                    None => contents::open(file.path()).is_ok_and(|now| database::has_header(&now)),
-                })
-    }
-
     fn refuse<T>(&self, file: &JobFile, problem: &str, advice: &str) -> Result<T> {
         let (holder, path) = (self.situation.tree.describe(file.holder), file.path().display());
         let verb = if file.role.is_written() { "writes" } else { "reads" };
@@ -238,7 +176,7 @@ impl<'a> Planner<'a, '_> {
         let members = || companions.iter().filter_map(|(_, companion)| *companion);
         match file.role {
             Role::Nameless => {
-                self.saved(file)?;
+                self.contents.source(file)?;
                 self.plan.changes.private.push(file);
             }
             Role::Fifo if now.is_none() => self.add(file, Action::Create(Source::Fifo)),
@@ -255,8 +193,8 @@ impl<'a> Planner<'a, '_> {
             Role::Log { append: true, .. } => match now {
                 Some(now) if now.is_dir() => return self.refuse(file, "is a folder now", "move it away"),
                 Some(_) => {}
-                None if file.is_saved() && self.rotated(file).is_none() => {
-                    self.add(file, Action::Create(self.saved(file)?))
+                None if file.is_saved() && rotated(file).is_none() => {
+                    self.add(file, Action::Create(self.contents.source(file)?))
                 }
                 None => {
                     self.plan.changes.groups.push(Group::of_one(
@@ -279,7 +217,7 @@ impl<'a> Planner<'a, '_> {
 
     fn input(&mut self, file: &'a JobFile, now: Option<&Metadata>) -> Result<()> {
         let Some(now) = now else {
-            let source = if file.is_saved() { self.saved(file)? } else { self.refuse_uncovered(file, None)? };
+            let source = if file.is_saved() { self.contents.source(file)? } else { self.refuse_uncovered(file, None)? };
             self.add(file, Action::Create(source));
             return Ok(());
         };
@@ -291,16 +229,17 @@ impl<'a> Planner<'a, '_> {
         let is_good = match file.identity {
             Some(_) if looks_unchanged(file, now) => true,
             _ if file.is_saved() && has_grown && file.size <= LARGEST_COMPARED => {
-                let saved = self.extracted(file)?;
+                let saved = self.contents.extracted(file)?;
                 contents::open(file.path()).and_then(|now| contents::begins_with(&now, &saved)).unwrap_or(false)
             }
-            _ if file.is_saved() && !has_grown => self.equals_saved(file, now)?,
+            _ if file.is_saved() && !has_grown => self.contents.equals_saved(file, now)?,
             None => now.is_file() && now.size() >= file.size,
             // Another file with its size and its ends is a copy of it, as on another machine.
             Some(then) => (has_grown || !then.is_same_file(&Identity::of(now))) && has_sample(file, file.path()),
         };
         if !is_good {
-            let _whole = if file.is_saved() { self.saved(file)? } else { self.refuse_uncovered(file, Some(now))? };
+            let _whole =
+                if file.is_saved() { self.contents.source(file)? } else { self.refuse_uncovered(file, Some(now))? };
             self.plan.changes.private.push(file);
             let path = file.path().display();
             self.plan.notes.push(format!(
@@ -326,7 +265,7 @@ impl<'a> Planner<'a, '_> {
                 }
                 Some(now) => {
                     let is_same = if member.is_saved() {
-                        self.equals_saved(member, &now)?
+                        self.contents.equals_saved(member, &now)?
                     } else {
                         looks_unchanged(member, &now)
                     };
@@ -415,8 +354,8 @@ impl<'a> Planner<'a, '_> {
             Some(_) => Action::Replace(source),
         };
         if file.is_saved() {
-            let is_same = now.map_or(Ok(false), |now| self.equals_saved(file, now))?;
-            return Ok(if is_same { Action::Copy } else { put(self.saved(file)?) });
+            let is_same = now.map_or(Ok(false), |now| self.contents.equals_saved(file, now))?;
+            return Ok(if is_same { Action::Copy } else { put(self.contents.source(file)?) });
         }
         let is_log = matches!(file.role, Role::Log { .. });
         match now {
@@ -438,7 +377,7 @@ impl<'a> Planner<'a, '_> {
             _ if file.size == 0 => return Ok(put(Source::Zeros(0))),
             _ => {}
         }
-        if let Some(rotated) = self.rotated(file) {
+        if let Some(rotated) = rotated(file) {
             return Ok(put(Source::Prefix(rotated, file.size)));
         }
         // Any other file may be renamed over a good one when the job has finished it.
@@ -451,15 +390,6 @@ impl<'a> Planner<'a, '_> {
             .push(format!("{} was emptied or removed after the snapshot, and starts empty", file.path().display()));
         self.edits.insert(file.path(), Edit::StartsEmpty);
         Ok(if is_stream { Action::Copy } else { put(Source::Zeros(0)) })
-    }
-
-    /// A file beside a log that begins as the log did.
-    fn rotated(&self, file: &JobFile) -> Option<PathBuf> {
-        let Role::Log { inode, .. } = file.role else { return None };
-        let stem = file.path().file_stem()?.as_bytes();
-        let entries = fs::read_dir(file.path().parent()?).ok()?.flatten();
-        let related = entries.filter(|entry| entry.ino() == inode || entry.file_name().as_bytes().starts_with(stem));
-        related.map(|entry| entry.path()).find(|path| path != file.path() && has_sample(file, path))
     }
 }
 

@@ -32,6 +32,7 @@ use crate::{Pid, proc};
 const SMALL: u64 = 16 << 20;
 /// The largest input that is saved from a cache. Models lie there too, and can be fetched again.
 const LARGEST_CACHED: u64 = 256 << 20;
+const WORTH_A_REFLINK: u64 = 1 << 20;
 /// A file's times are coarse, and are set when a write begins. One that has kept them this long is not being written.
 const SETTLING: Duration = Duration::from_secs(2);
 /// ext4, XFS and btrfs, on which the first write to a clean page of a mapping changes the file's times.
@@ -189,13 +190,14 @@ impl Saver {
 
     fn save(&mut self, path: &Path, file: &File, look: &mut Look) -> io::Result<()> {
         let name = name(path);
-        look.saved = self.sink.reflink(&name, file)?;
         let is_written = look.usage >= Use::Written;
         // Shared memory counts as the job's memory, for which there is no budget.
         let is_memory = is_written && places::is_shared_memory(path);
         // Holes are not copied, but they have their entries in the index.
         let cost = if is_memory { 0 } else { look.identity.allocated.clamp(look.size / 256, look.size) };
-        if !look.saved && cost <= self.budget.saturating_sub(if is_written { self.spent.0 } else { self.spent.1 }) {
+        let is_affordable = cost <= self.budget.saturating_sub(if is_written { self.spent.0 } else { self.spent.1 });
+        look.saved = (look.size >= WORTH_A_REFLINK || !is_affordable) && self.sink.reflink(&name, file)?;
+        if !look.saved && is_affordable {
             self.sink.save(&name, file)?;
             (look.saved, look.cost) = (true, cost);
             self.spent = (self.spent.0 + if is_written { cost } else { 0 }, self.spent.1 + cost);

@@ -50,6 +50,9 @@ pub fn names_in(directory: &Path) -> Vec<String> {
     names
 }
 
+/// A file's inode and contents.
+pub type Regular = (u64, Vec<u8>);
+
 pub struct Snapshot {
     pub images: PathBuf,
     pub tree: Tree,
@@ -227,7 +230,7 @@ impl Job {
     }
 
     /// The name of everything in the job's folder, with the inode and the contents of each regular file.
-    pub fn contents(&self) -> Vec<(String, Option<(u64, Vec<u8>)>)> {
+    pub fn contents(&self) -> Vec<(String, Option<Regular>)> {
         let read =
             |path: PathBuf| path.is_file().then(|| (fs::metadata(&path).unwrap().ino(), fs::read(&path).unwrap()));
         names_in(self.home.path()).into_iter().map(|name| (name.clone(), read(self.path(&name)))).collect()
