@@ -145,7 +145,7 @@ impl Job {
 
     /// The end of its stderr.
     pub fn stderr(&self) -> String {
-        File::open(&self.log).map(|log| command::end_of(&log, 4000)).unwrap_or_default()
+        File::open(&self.log).map(|log| command::end_of(&log, 8000)).unwrap_or_default()
     }
 
     /// Asks it to end, and waits until it has, successfully.

@@ -45,7 +45,7 @@ pub struct BenchArgs {
     /// How gpunap finds changed data; passed to `gpunap run`
     #[arg(long, value_name = "MODE")]
     pub(crate) dirty: Option<Mode>,
-    /// Folders to put snapshots in. Cases that need one use the first
+    /// Folders to put snapshots in. Cases that need one use the first, and keep a job's own files in the last
     #[arg(long, value_delimiter = ',', default_value = "/dev/shm,/var/tmp", value_name = "DIR,...")]
     pub(crate) stores: Vec<PathBuf>,
     /// Start later cases' processes with the current one's, as far as memory allows. They idle until their turn

@@ -8,15 +8,15 @@ It works in FOLDER, and leaves there:
     metrics.txt     what that database holds at the end
 
 It trains at a leisurely pace until the symbolic link END exists, and then at full speed up to the step that is the
-link's text. It reads no commands, and answers "done" at the end.
+link's text. The end of stdin stops it too. It reads no commands, and answers "done" at the end.
 """
 
 import argparse
 import faulthandler
 import os
+import select
 import sqlite3
 import sys
-import time
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -58,8 +58,8 @@ def recorder(options: argparse.Namespace) -> Any:
 
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             while not options.end.is_symlink():
-                time.sleep(PAUSE_SECONDS)
-                if not options.wait:
+                control.should_training_stop = bool(select.select([0], [], [], PAUSE_SECONDS)[0])
+                if control.should_training_stop or not options.wait:
                     return
             if state.global_step >= int(os.readlink(options.end)):
                 control.should_training_stop = True

@@ -155,7 +155,8 @@ pub struct Supervised;
 impl Supervised {
     fn measure(bench: &Bench, row: &mut Row) -> Result<()> {
         let (rig, python) = (bench.rig, &bench.args.python);
-        let (folder, stores) = (folder_in(&rig.path(""))?, folder_in(&bench.args.stores[0])?);
+        let parents = &bench.args.stores;
+        let (stores, folder) = (folder_in(&parents[0])?, folder_in(&parents[parents.len() - 1])?);
         let (end, store) = (folder.path().join("end"), stores.path().join("store"));
         let [calm, place] = [Place::new(folder.path(), "undisturbed")?, Place::new(folder.path(), "killed")?];
         let mut command = calm.script(bench, rig.bare(python), &end);
