@@ -88,8 +88,10 @@ impl Framework {
         if row.cycles.iter().any(|cycle| !cycle.mid_work) {
             row.notes.push("a round had ended before its suspend took hold".into());
         }
-        if let Ok((_, explanation)) = subject.spec.role.rig(bench.rig).control("explain", subject.job.pid(), &[]) {
-            row.fact("explain", explanation);
+        let ask = |verb| subject.spec.role.rig(bench.rig).control(verb, subject.job.pid(), &[]).map(|it| it.1).ok();
+        // Where tracking has stood down, `explain` would sample an idle job.
+        if ask("status").is_some_and(|status| status["processes"][0]["dirty"]["mode"] != "scan") {
+            row.fact("explain", ask("explain"));
         }
         let answer = subject.job.ask("work")?;
         bench.step(row, "comparing with the undisturbed run");

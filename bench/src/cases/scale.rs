@@ -14,7 +14,7 @@ use crate::harness::Bench;
 use crate::launcher::{Launcher, Role, Spec};
 use crate::options::Peer::{self, Gpunap, InProcess};
 use crate::report::Row;
-use crate::{MIB, Result};
+use crate::{GIB, MIB, Result};
 
 /// How much faster than the job its cost may grow.
 const ALLOWANCE: f64 = 1.2;
@@ -60,19 +60,24 @@ impl Scale {
     }
 
     /// The medians of later suspends and resumes, and the most host memory while suspended.
-    fn cost(bench: &Bench, many: Many, peer: Peer, count: u64, row: &Row) -> Result<[f64; 3]> {
+    fn cost(bench: &Bench, many: Many, peer: Peer, count: u64, row: &mut Row) -> Result<[f64; 3]> {
         let job = format!("{count} {}", many.name());
         bench.start_step(row, format_args!("starting {job}"));
         // Devices of its own give it a keeper of its own, which holds nothing of earlier jobs.
         let devices = format!("devices {job} {}", peer.label());
-        let rig = bench.rig.with_own_simulator(&devices, &[("GPUNAP_SIM_GRANULE", &CHUNK.to_string())]);
+        let [page, memory] = [CHUNK as u64, 80 * GIB].map(|bytes| bytes.to_string());
+        let rig =
+            bench.rig.with_own_simulator(&devices, &[("GPUNAP_SIM_GRANULE", &page), ("GPUNAP_SIM_MEMORY", &memory)]);
         let mut launcher = Launcher::new(&rig, Path::new(""), Vec::new(), false);
         let mut subject = launcher.start_together(vec![many.spec(peer.into(), count)])?.remove(0);
         let (pid, mut cycles) = (subject.job.pid(), Vec::new());
         for cycle in 1..=bench.args.cycles.max(2) {
             bench.step(row, format_args!("{job}, cycle {cycle}"));
             subject.job.ask("dirty 100")?;
-            let out = rig.control("suspend", pid, &[])?.0;
+            let (out, report) = rig.control("suspend", pid, &[])?;
+            if cycle == 1 && peer == Gpunap && report["keeper"] == false {
+                row.notes.push(format!("with {job}, no keeper took part: the data moved in the process"));
+            }
             let host = host_bytes(&rig, &subject)?;
             cycles.push([out, rig.control("resume", pid, &[])?.0, host as f64]);
             verify(&mut subject.job)?;
