@@ -8,6 +8,7 @@
 //! - In a forked child every call passes through.
 
 mod api;
+mod call;
 mod dirty;
 mod fork;
 mod gate;
@@ -18,7 +19,6 @@ mod memory;
 mod route;
 mod server;
 mod sharing;
-mod table;
 
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};

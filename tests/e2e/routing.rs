@@ -5,6 +5,8 @@ use std::path::Path;
 
 use crate::support::{MIB, World, number, programs};
 
+const TABLE: &str = include_str!("../../interpose/src/route/table.rs");
+
 cases! {
     a_linked_program_is_caught: sim, gpu;
     a_program_that_loads_the_driver_is_caught: sim, gpu;
@@ -59,15 +61,40 @@ fn the_table_covers_this_driver(world: World) {
     expect_in_table(&world, exports(&world, Path::new(driver.as_str().unwrap())));
 }
 
+/// PyPI's nvidia-cuda-runtime has the header.
+#[test]
+#[ignore = "needs GPUNAP_TEST_CUDA_H, the path of the newest cuda.h"]
+fn the_table_covers_the_header() {
+    let header = std::env::var_os("GPUNAP_TEST_CUDA_H").expect("GPUNAP_TEST_CUDA_H names no cuda.h");
+    let world = World::sim();
+    let modes = ["-DPLAIN", "-DCUDA_API_PER_THREAD_DEFAULT_STREAM", "-D__CUDA_API_VERSION_INTERNAL"];
+    let text = modes.map(|mode| world.run(world.bare("cc").args(["-E", "-P", "-xc", mode]).arg(&header)).ok()).concat();
+    let declared = text.split("CUresult ").filter_map(|rest| rest.split(';').next()?.split_once('('));
+    let calls: Vec<_> = declared.map(|(name, rest)| (name.trim(), rest)).filter(|it| it.0.starts_with("cu")).collect();
+    expect_in_table(&world, calls.iter().map(|(name, _)| name.to_string()).collect());
+    let class = |name| TABLE.split(';').find(|row| entry_points(row).contains(name)).map_or("", str::trim);
+    for (name, parameters) in calls {
+        let kind = match name {
+            _ if parameters.contains("CUmemGenericAllocationHandle") => "Hook(",
+            _ if name.starts_with("cuStreamBegin") => "Hook(capture::begin",
+            _ if name.starts_with("cuStreamEnd") => "Hook(capture::end",
+            // These write to an array or to the host.
+            _ if ["toA", "AtoH", "DtoH"].iter().any(|part| name.contains(part)) => continue,
+            _ if name.starts_with("cuMemset") || name.starts_with("cuMemcpy") || name.contains("Cpy") => "Writ",
+            _ => continue,
+        };
+        assert!(class(name).starts_with(kind), "{name} should be of the class {kind}...");
+    }
+}
+
 /// Every name must be either exported by the preload or declared harmless.
 fn expect_in_table(world: &World, names: BTreeSet<String>) {
-    let table = include_str!("../../interpose/src/table.rs");
-    let harmless = entry_points(table.split_once("HARMLESS: &str =").unwrap().1.split('"').nth(1).unwrap());
+    let harmless = entry_points(TABLE.split_once("HARMLESS: &str =").unwrap().1.split('"').nth(1).unwrap());
     let hooked = exports(world, World::preload());
     assert!(names.contains("cuInit") && names.len() > 100, "that is no list of exports: {names:?}");
     assert_eq!(hooked.intersection(&harmless).collect::<Vec<_>>(), [""; 0], "both hooked and harmless");
     let missing: Vec<_> = names.iter().filter(|name| !hooked.contains(*name) && !harmless.contains(*name)).collect();
-    assert_eq!(missing, [""; 0], "interpose/src/table.rs lacks these");
+    assert_eq!(missing, [""; 0], "interpose/src/route/table.rs lacks these");
 }
 
 fn exports(world: &World, library: &Path) -> BTreeSet<String> {

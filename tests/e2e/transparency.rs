@@ -46,12 +46,18 @@ fn fork_exec_and_exit(world: World) {
 }
 
 fn compare(world: World, topics: &str) {
-    let (program, world) = (programs::linked(source!("answers.c"), &[]), world.without_keeper());
+    compare_answers(world, source!("answers.c"), topics);
+}
+
+/// Runs a program with and without the preload, and returns the answers, on which the two runs must agree.
+pub fn compare_answers(world: World, program: programs::Source, topics: &str) -> String {
+    let (program, world) = (programs::linked(program, &[]), world.without_keeper());
     let plain = world.run(world.plain(&program).arg(topics));
     let under = world.run(world.under(&program).arg(topics));
     println!("The driver's own answers:\n{}", plain.stdout);
     expect_same(&plain, &under);
     assert_eq!(under.stderr, plain.stderr);
+    plain.stdout
 }
 
 /// Lists every answer that differs.

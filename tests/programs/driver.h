@@ -16,6 +16,7 @@ typedef struct { int type, id; } Location;
 typedef struct { int type, handle_types; Location location; void *windows; unsigned char flags[8]; } Properties;
 typedef struct { Location location; int flags; } Access;
 typedef struct { unsigned char bytes[64]; } IpcHandle;
+typedef struct { unsigned devices; size_t size; uint64_t handle_types, flags; } MulticastProperties;
 
 int cuInit(unsigned), cuGetExportTable(const void **, const void *), cuDeviceGetCount(int *);
 int cuGetProcAddress(const char *, void **, int, uint64_t), cuGetProcAddress_v2(const char *, void **, int, uint64_t, int *);
@@ -53,6 +54,20 @@ int cuThreadExchangeStreamCaptureMode(int *), cuGraphInstantiateWithFlags(Handle
 int cuGraphLaunch(Handle, Handle);
 int cuModuleLoadData(Handle *, const void *), cuModuleGetFunction(Handle *, Handle, const char *);
 int cuLaunchKernel(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void **, void **);
+int cuDeviceGetAttribute(int *, int, int), cuMemImportFromShareableHandle(uint64_t *, void *, int);
+int cuMemcpyDtoD_v2(Address, Address, size_t), cuMemcpy2D_v2(const void *), cuMemcpy3D_v2(const void *);
+int cuMemsetD2D8_v2(Address, size_t, unsigned char, size_t, size_t);
+int cuEventCreate(Handle *, unsigned), cuEventDestroy_v2(Handle), cuEventRecord(Handle, Handle), cuEventQuery(Handle);
+int cuIpcGetEventHandle(IpcHandle *, Handle), cuIpcOpenEventHandle(Handle *, IpcHandle);
+int cuMulticastCreate(uint64_t *, const MulticastProperties *), cuMulticastAddDevice(uint64_t, int);
+int cuMulticastBindMem(uint64_t, size_t, uint64_t, size_t, size_t, uint64_t), cuMulticastUnbind(uint64_t, int, size_t, size_t);
+int cuMulticastBindMem_v2(uint64_t, int, size_t, uint64_t, size_t, size_t, uint64_t) __attribute__((weak));
+int cuMulticastBindAddr(uint64_t, size_t, Address, size_t, uint64_t);
+int cuMulticastBindAddr_v2(uint64_t, int, size_t, Address, size_t, uint64_t) __attribute__((weak));
+int cuDeviceGetDevResource(int, void *, int), cuDevResourceGenerateDesc(Handle *, void *, unsigned);
+int cuDevSmResourceSplitByCount(void *, unsigned *, const void *, void *, unsigned, unsigned);
+int cuGreenCtxCreate(Handle *, Handle, int, unsigned), cuGreenCtxDestroy(Handle), cuCtxFromGreenCtx(Handle *, Handle);
+int cuGreenCtxStreamCreate(Handle *, Handle, unsigned, int);
 
 /* Ends the program unless `call` returns 0. */
 #define MUST(call) must(call, #call, __LINE__)
@@ -84,6 +99,21 @@ static inline Properties device_memory(int device) { return (Properties){.type =
 static inline int map_writable(Address address, size_t size, uint64_t handle, int device) {
     int result = cuMemMap(address, size, 0, handle, 0);
     return result ? result : cuMemSetAccess(address, size, &(Access){{1, device}, 3}, 1);
+}
+
+static inline Address map_anywhere(uint64_t handle, size_t size, int device) {
+    Address address;
+    MUST(cuMemAddressReserve(&address, size, 0, 0, 0) || map_writable(address, size, handle, device));
+    return address;
+}
+
+/* Whether every 32-bit word of a range is `word`. */
+static inline int holds(Address address, size_t size, uint32_t word) {
+    uint32_t *words = malloc(size);
+    MUST(cuMemcpyDtoH_v2(words, address, size));
+    int is_so = words[0] == word && !memcmp(words, words + 1, size - 4);
+    free(words);
+    return is_so;
 }
 
 /* A word of pinned memory, and its address for the GPU. */

@@ -20,6 +20,7 @@ pub mod attribute {
     pub const POSIX_DESCRIPTORS: i32 = 103;
     pub const RDMA_WITH_VMM: i32 = 110;
     pub const MPS: i32 = 133;
+    pub const DECOMPRESSION_ALGORITHMS: i32 = 136;
 }
 
 /// Initialises the driver.

@@ -7,6 +7,7 @@ mod device_map;
 mod error;
 mod library;
 mod memory;
+#[cfg(feature = "nvml")]
 pub mod nvml;
 mod stream;
 pub mod sys;

@@ -42,6 +42,12 @@ impl Stream {
         unsafe { sys::cuMemsetD8Async(address, 0, len, self.0) }
     }
 
+    /// Queues a copy within device memory.
+    pub fn copy(&self, to: u64, from: u64, len: u64) -> Result<()> {
+        // SAFETY: the stream is alive, and the driver checks both ranges.
+        unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, len, self.0) }
+    }
+
     /// Queues a copy to the host.
     ///
     /// # Safety

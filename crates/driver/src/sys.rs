@@ -68,6 +68,7 @@ calls! {
 
     cuCtxCreate_v2(context: *mut Handle, flags: u32, device: i32);
     cuCtxDestroy_v2(context: Handle);
+    cuCtxFromGreenCtx(context: *mut Handle, green: Handle);
     cuCtxRecordEvent(context: Handle, event: Handle);
     cuCtxWaitEvent(context: Handle, event: Handle);
     cuCtxGetCurrent(context: *mut Handle);
@@ -127,12 +128,14 @@ calls! {
     cuMemcpyDtoH_v2(to: *mut c_void, from: u64, size: u64);
     cuMemcpyHtoDAsync_v2(to: u64, from: *const c_void, size: u64, stream: Handle);
     cuMemcpyDtoHAsync_v2(to: *mut c_void, from: u64, size: u64, stream: Handle);
+    cuMemcpyDtoDAsync_v2(to: u64, from: u64, size: u64, stream: Handle);
     cuMemsetD8Async(to: u64, value: u8, size: u64, stream: Handle);
 
     cuMemGetAllocationGranularity(granularity: *mut u64, properties: *const Properties, option: i32);
     cuMemAddressReserve(address: *mut u64, size: u64, alignment: u64, hint: u64, flags: u64);
     cuMemAddressFree(address: u64, size: u64);
     cuMemCreate(handle: *mut u64, size: u64, properties: *const Properties, flags: u64);
+    cuMemGetAllocationPropertiesFromHandle(properties: *mut Properties, handle: u64);
     cuMemRelease(handle: u64);
     cuMemMap(address: u64, size: u64, offset: u64, handle: u64, flags: u64);
     cuMemUnmap(address: u64, size: u64);

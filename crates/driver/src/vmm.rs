@@ -7,7 +7,7 @@ use crate::{Device, Result, attribute};
 
 /// `CUmemLocation`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Location {
     /// 1 for a device.
     pub kind: i32,
@@ -23,7 +23,7 @@ impl From<Device> for Location {
 
 /// `CUmemAllocationProp`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Properties {
     pub kind: i32,
@@ -39,6 +39,10 @@ pub struct Properties {
 impl Properties {
     /// The handle type of memory that can be shared by descriptor.
     pub const DESCRIPTOR: u32 = 1;
+    /// The handle type of memory that can be shared across an NVLink fabric.
+    pub const FABRIC: u32 = 8;
+    /// The usage of memory that the decompression engine can work on.
+    pub const DECOMPRESSION: u16 = 2;
 
     /// Memory that can do what `cuMemAlloc`'s can, and be shared by descriptor where the device allows.
     pub fn ordinary(device: Device) -> Self {
@@ -49,7 +53,7 @@ impl Properties {
             win32: 0,
             compression: 0,
             rdma: device.has(attribute::RDMA_WITH_VMM).into(),
-            usage: 0,
+            usage: if device.has(attribute::DECOMPRESSION_ALGORITHMS) { Self::DECOMPRESSION } else { 0 },
             reserved: [0; 4],
         }
     }
@@ -112,6 +116,12 @@ impl Physical {
     pub fn map(&self, address: u64, size: u64, offset: u64) -> Result<()> {
         // SAFETY: the handle is alive, and the driver checks the range.
         unsafe { sys::cuMemMap(address, size, offset, self.0, 0) }
+    }
+
+    /// What it was created with.
+    pub fn properties(&self) -> Result<Properties> {
+        // SAFETY: `out` gives a valid place with the driver's layout, and the handle is alive.
+        out(|properties| unsafe { sys::cuMemGetAllocationPropertiesFromHandle(properties, self.0) })
     }
 
     /// The driver's handle.

@@ -3,8 +3,8 @@
 use gpunap_driver::{Access, Context, Device, Physical, Properties, Reservation, Result, attribute, code, sys, unmap};
 
 use super::{capture, code_of, give, written};
+use crate::call::Call;
 use crate::memory::{Allocation, Buffer, Mapping, Memory, Tie, Untracked, memory};
-use crate::route::Call;
 
 /// The driver packs allocations up to this size into shared pages, and gives larger ones whole pages as VMM does.
 const SMALL: u64 = 1 << 20;
@@ -54,10 +54,17 @@ unsafe fn leave_to_driver(call: &Call, size: u64, in_context: bool, managed: boo
     let result = call.forward();
     if result == code::SUCCESS {
         let (context, device) = Context::current().unzip();
-        let entry =
-            Untracked { size, context: context.filter(|_| in_context), device, tie: managed.then_some(Tie::Managed) };
+        let mut memory = memory();
+        let (id, context) = (memory.new_id(), context.map(|context| memory.owner(context)));
+        let entry = Untracked {
+            id,
+            size,
+            context: context.filter(|_| in_context),
+            device,
+            tie: managed.then_some(Tie::Managed),
+        };
         // SAFETY: the call has succeeded.
-        memory().untracked.insert(unsafe { written(call.args::<1>()[0]) }, entry);
+        memory.untracked.insert(unsafe { written(call.args::<1>()[0]) }, entry);
     }
     result
 }
@@ -75,8 +82,8 @@ fn allocate(place: u64, size: u64) -> Option<u64> {
     let padded = size.checked_next_multiple_of(properties.granularity().ok()?)?;
     let buffer = Buffer::new(device, padded, properties, Physical::create(padded, &properties).ok()?);
     let mut memory = memory();
-    let peers = memory.peers.iter().filter(|((owner, _), _)| *owner == context).map(|(_, &peer)| peer);
-    let users = std::iter::once(device).chain(peers).collect();
+    let context = memory.owner(context);
+    let users = memory.users(context, device);
     present(&mut memory, buffer, context, size, users).ok()
 }
 
@@ -91,8 +98,15 @@ pub(super) fn present(
     let addresses = Reservation::new(buffer.size)?;
     let address = addresses.address();
     let opened = buffer.lender.is_some().into();
-    let allocation =
-        Some(Allocation { context, size, opened, closing: false, sync_memops: false, _addresses: addresses });
+    let allocation = Some(Allocation {
+        context,
+        size,
+        opened,
+        closing: false,
+        sync_memops: false,
+        unfinished: None,
+        _addresses: addresses,
+    });
     let mut mapping =
         Mapping { buffer: 0, offset: 0, size: buffer.size, access: Vec::new(), mapped: false, allocation };
     users.into_iter().for_each(|device| mapping.grant(Access::full(device)));
@@ -109,7 +123,7 @@ pub(super) fn present(
 pub unsafe fn free(call: &Call) -> i32 {
     free_after(call, |address, owner| {
         capture::outside(address, || {
-            let current = Context::current().map(|(context, _)| context).filter(|&context| context != owner);
+            let current = Context::current().map(|(context, _)| memory().owner(context)).filter(|&it| it != owner);
             current.into_iter().chain([owner]).try_for_each(|context| context.enter()?.synchronize())
         })
     })

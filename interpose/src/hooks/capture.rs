@@ -8,9 +8,9 @@ use gpunap_driver::sys::{self, Handle};
 use gpunap_driver::{Context, Result, code};
 
 use super::alloc;
+use crate::call::Call;
 use crate::lock;
 use crate::memory::memory;
-use crate::route::Call;
 
 const PER_THREAD_STREAM: Handle = 2;
 const RELAXED: i32 = 2;
@@ -91,11 +91,19 @@ pub unsafe fn begin(call: &Call) -> i32 {
     let _no_free = BEGINNING.write().unwrap_or_else(PoisonError::into_inner);
     let result = call.forward();
     if result == code::SUCCESS {
+        let owner = Context::current().map(|(context, _)| memory().owner(context));
         let mut capturing = lock(&CAPTURING);
-        capturing.insert(key(call), Context::current().map(|(context, _)| context));
+        capturing.insert(key(call), owner);
         ACTIVE.store(capturing.len(), Ordering::Release);
     }
     result
+}
+
+/// `cuStreamBeginCaptureToCig(stream, parameters)`.
+pub unsafe fn begin_for_graphics(call: &Call) -> i32 {
+    crate::dirty::trust::lose("it has captured work for a graphics API, which starts it unseen");
+    // SAFETY: the first argument is the stream.
+    unsafe { begin(call) }
 }
 
 /// `cuStreamEndCapture(stream, graph)`. A call that fails may or may not have ended the capture.

@@ -1,10 +1,10 @@
 //! Contexts own what `cuMemAlloc` gives, and peer access goes by context. VMM knows of neither.
 
-use gpunap_driver::{Access, Context, Device, Primary, code, set_access};
+use gpunap_driver::{Access, Context, Device, Primary, code, set_access, sys};
 
 use super::{alloc, capture, code_of, written};
+use crate::call::Call;
 use crate::memory::{Memory, memory};
-use crate::route::Call;
 use crate::server;
 
 /// `cuInit(flags)`.
@@ -46,7 +46,47 @@ pub unsafe fn detach(call: &Call) -> i32 {
 
 /// `cuDevicePrimaryCtxRelease(device)` and `cuDevicePrimaryCtxReset(device)`.
 pub unsafe fn end_primary(call: &Call) -> i32 {
-    let device = Device(call.args::<1>()[0] as i32);
+    release_primary(call, Device(call.args::<1>()[0] as i32))
+}
+
+/// `cuGreenCtxCreate(green, resources, device, flags)`.
+pub unsafe fn create_green(call: &Call) -> i32 {
+    let (result, [place, _, device]) = (call.forward(), call.args());
+    // SAFETY: read only if the call has succeeded.
+    let green = (result == code::SUCCESS).then(|| unsafe { as_context(written(place)) }).flatten();
+    if let Some((green, Ok(primary))) = green.map(|green| (green, Primary::retain(Device(device as i32)))) {
+        memory().greens.insert(green, primary.context());
+    }
+    result
+}
+
+/// `cuGreenCtxDestroy(green)`, which releases the primary context.
+pub unsafe fn destroy_green(call: &Call) -> i32 {
+    // SAFETY: the application's green context.
+    let Some(green) = (unsafe { as_context(call.args::<1>()[0]) }) else { return call.forward() };
+    let device = green.enter().ok().and_then(|_current| Context::current()).map(|(_, device)| device);
+    // Struck out first: once it is gone, another thread may be given the same handle.
+    let primary = memory().greens.remove(&green);
+    let result = device.map_or_else(|| call.forward(), |device| release_primary(call, device));
+    match result {
+        code::SUCCESS => crate::dirty::handles::context_ended(green),
+        _ => memory().greens.extend(primary.map(|primary| (green, primary))),
+    }
+    result
+}
+
+/// The handle by which a green context is current.
+///
+/// # Safety
+/// `green` must be what the application has as one.
+unsafe fn as_context(green: u64) -> Option<Context> {
+    let mut handle = 0;
+    // SAFETY: a valid place, in which the driver returns a context.
+    unsafe { sys::cuCtxFromGreenCtx(&mut handle, green as usize).ok().map(|()| Context::from_raw(handle)) }
+}
+
+/// Makes a call that may destroy a device's primary context.
+fn release_primary(call: &Call, device: Device) -> i32 {
     let is_active = || Primary::is_active(device);
     match (is_active() == Ok(true)).then(|| Primary::retain(device).ok().map(|primary| primary.context())).flatten() {
         Some(context) => end(call, context, |_| is_active() == Ok(false)),
@@ -69,7 +109,10 @@ fn end(call: &Call, context: Context, is_gone: impl FnOnce(Context) -> bool) -> 
         small.into_iter().for_each(|(address, entry)| memory.revive(address..address + entry.size));
         memory.peers.retain(|&(owner, user), _| owner != context && user != context);
         memory.contexts.remove(&context);
+        memory.pins.events.retain(|_, event| event.context != Some(context));
+        let greens: Vec<_> = memory.greens.extract_if(.., |_, primary| *primary == context).collect();
         drop(memory);
+        greens.into_iter().for_each(|(green, _)| crate::dirty::handles::context_ended(green));
         capture::context_ended(context, &freed);
         crate::sharing::give_back();
         crate::dirty::handles::context_ended(context);
@@ -104,6 +147,7 @@ unsafe fn change_peer(call: &Call, enable: bool) -> i32 {
     // SAFETY: the driver has accepted it as a context.
     let owner = unsafe { Context::from_raw(call.args::<1>()[0] as usize) };
     let memory = &mut *memory();
+    let (owner, user) = (memory.owner(owner), memory.owner(user));
     memory.peers.remove(&(owner, user));
     memory.peers.extend(enable.then_some(((owner, user), device)));
     let allowed = memory.peers.iter().any(|(&(peer, _), &from)| peer == owner && from == device);

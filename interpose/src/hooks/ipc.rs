@@ -1,19 +1,20 @@
 //! CUDA IPC, which the driver refuses for VMM memory. Our handle names a process and a buffer, and whoever opens it
-//! fetches the buffer's descriptor from that process's control socket.
+//! fetches the buffer's descriptor from that process's control socket. Events are left to the driver, and only noted.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpunap_driver::{Context, Device, Physical, Properties, Uuid, code};
 use gpunap_protocol::descriptors::Guarded;
-use gpunap_protocol::job::Request;
-use gpunap_protocol::{Kind, Result, socket};
 
-use super::{alloc, capture, code_of, give};
-use crate::memory::{Buffer, Tie, memory};
-use crate::route::Call;
+use super::{alloc, capture, code_of, give, written};
+use crate::call::Call;
+use crate::memory::{Buffer, Event, Tie, memory};
 use crate::sharing;
+pub use crate::sharing::{borrow, lend};
 
+/// The flag that an opening has to have. The driver ignores all others.
+const LAZY_PEER_ACCESS: u64 = 1;
 const MAGIC: u64 = u64::from_le_bytes(*b"gpunap\0\x01");
 
 /// `cuIpcGetMemHandle(handle, address)`.
@@ -55,24 +56,26 @@ pub unsafe fn get_handle(call: &Call) -> i32 {
 /// `cuIpcOpenMemHandle(address, handle, flags)`. The handle is passed by value.
 pub unsafe fn open(call: &Call) -> i32 {
     let [MAGIC, pid, id, padded, size, uuid_low, uuid_high, ..] = call.stack() else { return call.forward() };
-    let [place] = call.args();
+    let [place, flags] = call.args();
     let lender = (pid as u32, id);
     let Some((context, user)) = Context::current().filter(|_| lender.0 != std::process::id()) else {
         return code::INVALID_CONTEXT;
     };
-    if place == 0 {
+    if place == 0 || flags & LAZY_PEER_ACCESS == 0 {
         return code::INVALID_VALUE;
     }
+    let context = memory().owner(context);
     let _dealings = sharing::dealings();
     let opened = reopen(lender, context).ok_or(()).or_else(|()| {
-        let descriptor = borrow_when_back(lender).map_err(|_| code::INVALID_HANDLE)?;
+        let descriptor = sharing::borrow_when_back(lender).map_err(|_| code::INVALID_HANDLE)?;
         let uuid = Uuid((u128::from(uuid_high) << 64 | u128::from(uuid_low)).to_le_bytes());
         let import = || {
             let device = Device::find(uuid)?.unwrap_or(user);
             let mut buffer =
                 Buffer::new(device, padded, Properties::ordinary(device), Physical::import(descriptor.as_fd())?);
             (buffer.lender, buffer.descriptor) = (Some(lender), Some(Guarded::high(descriptor)));
-            alloc::present(&mut memory(), buffer, context, size, vec![user])
+            let memory = &mut *memory();
+            alloc::present(memory, buffer, context, size, memory.users(context, user))
         };
         import().map_err(|error| error.code)
     });
@@ -119,37 +122,35 @@ pub unsafe fn close(call: &Call) -> i32 {
     result
 }
 
-/// Fetches a buffer's descriptor from its lender. The ledger must not be held: the lender may be asking us too.
-pub fn borrow((pid, id): (u32, u64)) -> Result<OwnedFd> {
-    if pid == std::process::id() {
-        return Ok(lend(id, pid)?.try_clone()?);
-    }
-    let channel = socket::connect_to_job(pid)?;
-    channel.send(&Request::Borrow { id })?;
-    let (answer, mut descriptors) = channel.receive_with::<Result<()>>()?;
-    answer.and_then(|()| descriptors.pop().ok_or_else(|| Kind::Failed.because("the lender sent no descriptor")))
+/// Whether any event has been shared. Destroying an event is common, and need not wait for the ledger otherwise.
+static SHARES_EVENTS: AtomicBool = AtomicBool::new(false);
+
+/// `cuIpcGetEventHandle(handle, event)`.
+pub unsafe fn export_event(call: &Call) -> i32 {
+    share_event(call, false, || call.args::<2>()[1])
 }
 
-/// As [`borrow`], but waits for a lender that is suspended, as at a gate.
-pub fn borrow_when_back(lender: (u32, u64)) -> Result<OwnedFd> {
-    loop {
-        match borrow(lender) {
-            Err(failure) if failure.kind == Kind::WrongState => std::thread::sleep(Duration::from_millis(20)),
-            outcome => return outcome,
-        }
-    }
+/// `cuIpcOpenEventHandle(event, handle)`.
+pub unsafe fn open_event(call: &Call) -> i32 {
+    // SAFETY: read only if the call has succeeded.
+    share_event(call, true, || unsafe { written(call.args::<1>()[0]) })
 }
 
-/// The lender's side of [`borrow`].
-pub fn lend(id: u64, borrower: u32) -> Result<Guarded<OwnedFd>> {
-    let mut memory = memory();
-    let buffer = memory.buffers.get_mut(&id).ok_or_else(|| Kind::NoJob.because("the buffer has been freed"))?;
-    if buffer.physical.is_none() {
-        return Err(Kind::WrongState.because("the buffer is off the GPU"));
+fn share_event(call: &Call, opened: bool, event: impl FnOnce() -> u64) -> i32 {
+    let result = call.forward();
+    if result == code::SUCCESS {
+        SHARES_EVENTS.store(true, Ordering::Release);
+        let context = Context::current().map(|(context, _)| memory().owner(context));
+        memory().pins.events.entry(event()).or_insert(Event { context, opened });
     }
-    let descriptor = Guarded::new(buffer.share()?.try_clone_to_owned()?);
-    buffer.borrowers.extend((borrower != std::process::id()).then_some(borrower));
-    buffer.lent = true;
-    memory.served(id, borrower);
-    Ok(descriptor)
+    result
+}
+
+/// `cuEventDestroy(event)`.
+pub unsafe fn destroy_event(call: &Call) -> i32 {
+    if SHARES_EVENTS.load(Ordering::Acquire) {
+        // Struck out first: once it is gone, another thread may be given the same handle.
+        memory().pins.events.remove(&call.args::<1>()[0]);
+    }
+    call.forward()
 }

@@ -5,8 +5,12 @@
 pub mod alloc;
 pub mod capture;
 pub mod context;
+pub mod hide;
 pub mod ipc;
+pub mod memops;
+pub mod multicast;
 pub mod pointer;
+pub mod rdma;
 pub mod share;
 pub mod vmm;
 

@@ -3,9 +3,9 @@
 
 use gpunap_driver::code;
 
-use super::{give, written};
+use super::{code_of, give, memops, written};
+use crate::call::Call;
 use crate::memory::{Buffer, Mapping, Memory, memory};
-use crate::route::Call;
 
 const CONTEXT: i32 = 1;
 const HOST_POINTER: i32 = 4;
@@ -16,6 +16,7 @@ const RANGE_SIZE: i32 = 12;
 const ALLOWED_HANDLE_TYPES: i32 = 14;
 const RDMA_CAPABLE: i32 = 15;
 const ACCESS_FLAGS: i32 = 16;
+const DECOMPRESS_CAPABLE: i32 = 21;
 const READ_WRITE: u8 = 3;
 
 /// An address that no allocation has. Questions about padding are asked about this, to get the driver's own refusal.
@@ -73,15 +74,16 @@ pub unsafe fn set_attribute(call: &Call) -> i32 {
         // SAFETY: any address may be named.
         return unsafe { call.forward_with(2, NOWHERE) };
     }
-    let start =
-        memory.allocation_at(address).map(|(start, _)| start).filter(|_| attribute as i32 == SYNC_MEMOPS && value != 0);
-    let Some(allocation) = start.and_then(|start| memory.mappings.get_mut(&start)?.allocation.as_mut()) else {
+    let Some(allocation) = memory.allocation_at_mut(address).filter(|_| attribute as i32 == SYNC_MEMOPS && value != 0)
+    else {
         drop(memory);
         return call.forward();
     };
-    // SAFETY: the application's value, which is at least a byte.
-    allocation.sync_memops = unsafe { *(value as *const u8) } != 0;
-    code::SUCCESS
+    // SAFETY: the application's value, which the driver too reads as an int.
+    allocation.sync_memops = unsafe { (value as *const u32).read_unaligned() } != 0;
+    let unfinished = allocation.unfinished.take_if(|_| allocation.sync_memops);
+    drop(memory);
+    code_of(unfinished.map_or(Ok(()), memops::finish))
 }
 
 fn is_padding(memory: &Memory, address: u64) -> bool {
@@ -123,6 +125,10 @@ unsafe fn correct(attribute: i32, place: u64, start: u64, mapping: &Mapping, buf
             // The application's own VMM memory may have been made with more abilities than it asked for.
             (ALLOWED_HANDLE_TYPES, None) => give(place, buffer.asked.handle_types as u8),
             (RDMA_CAPABLE, None) if buffer.asked.rdma == 0 => give(place, 0u8),
+            (DECOMPRESS_CAPABLE, None) if !buffer.imported => give(place, u8::from(buffer.asked.usage != 0)),
+            (RDMA_CAPABLE | DECOMPRESS_CAPABLE, Some(allocation)) if allocation.opened > 0 => give(place, 0u8),
+            // The driver says so of its allocations even on a GPU that has no such engine.
+            (DECOMPRESS_CAPABLE, Some(_)) if buffer.properties.usage == 0 => give(place, 1u8),
             _ => code::SUCCESS,
         };
     }

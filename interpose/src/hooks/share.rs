@@ -1,6 +1,6 @@
 //! Calls that tie a buffer's physical memory to something outside the process. Descriptors within a job are followed
 //! by [`crate::sharing`]. Replacing the memory would cut any other tie unnoticed, so those rule a checkpoint out for
-//! as long as the buffer lives.
+//! as long as they last, or may.
 
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
@@ -8,9 +8,9 @@ use gpunap_driver::{Properties, code};
 use gpunap_protocol::descriptors::Guarded;
 
 use super::vmm::{forward_handle, handle_of, id_of};
-use super::{give, written};
+use super::{give, hide, written};
+use crate::call::Call;
 use crate::memory::{Tie, memory};
-use crate::route::Call;
 use crate::sharing;
 
 /// `cuMemExportToShareableHandle(shared, handle, type, flags)`.
@@ -57,6 +57,9 @@ pub unsafe fn export(call: &Call) -> i32 {
 /// `cuMemImportFromShareableHandle(handle, shared, type)`.
 pub unsafe fn import(call: &Call) -> i32 {
     let [place, shared, kind] = call.args();
+    if hide::hides_any(kind as u32) {
+        return code::NOT_SUPPORTED;
+    }
     let followed = kind as u32 == Properties::DESCRIPTOR && place != 0;
     if let Some(outcome) = followed.then(|| sharing::import(shared as i32)).flatten() {
         sharing::give_back();
@@ -71,50 +74,23 @@ pub unsafe fn import(call: &Call) -> i32 {
     result
 }
 
-/// `cuMemGetHandleForAddressRange(shared, address, size, type, flags)`.
+/// `cuMemGetHandleForAddressRange(descriptor, address, size, type, flags)`, which makes a dma-buf.
 pub unsafe fn export_range(call: &Call) -> i32 {
-    let [_, address, size] = call.args();
-    tie_range(call, address, size, Tie::DmaBuf)
-}
-
-/// `cuMemPoolExportPointer(shared, address)`.
-pub unsafe fn export_pooled(call: &Call) -> i32 {
-    tie_range(call, call.args::<2>()[1], 1, Tie::Pool)
-}
-
-/// `cuMulticastBindAddr(multicast, offset, address, size, flags)`.
-pub unsafe fn bind_address(call: &Call) -> i32 {
-    let [_, _, address, size] = call.args();
-    tie_range(call, address, size, Tie::Multicast)
-}
-
-/// `cuMulticastBindMem(multicast, offset, handle, offset, size, flags)`.
-pub unsafe fn bind_handle(call: &Call) -> i32 {
-    // The call waits until every device has joined, so the ledger is not held across it.
-    let Some(id) = id_of(call.args::<3>()[2]) else { return call.forward() };
-    let Some(handle) = memory().buffers.get(&id).and_then(|buffer| Some(buffer.physical.as_ref()?.raw())) else {
-        return code::INVALID_VALUE;
-    };
-    // SAFETY: one handle for another.
-    let result = unsafe { call.forward_with(2, handle) };
-    tie(result, [id], Tie::Multicast)
-}
-
-fn tie_range(call: &Call, address: u64, size: u64, reason: Tie) -> i32 {
-    let ids: Vec<u64> = memory().overlapping(address, size).map(|(_, mapping)| mapping.buffer).collect();
-    let result = tie(call.forward(), ids, reason);
-    if result == code::SUCCESS {
-        let mut memory = memory();
-        memory.tie_untracked(address, reason);
-        memory.foreign.export_range(address, size);
+    let [place, address, size] = call.args();
+    let parts = memory().parts(address, size);
+    let result = call.forward();
+    if result == code::SUCCESS && !parts.is_empty() {
+        // SAFETY: the driver has just written an open descriptor there, which the application has not seen yet.
+        memory().pin_for_dma_buf(unsafe { BorrowedFd::borrow_raw((place as *const i32).read_unaligned()) }, parts);
     }
     result
 }
 
-fn tie(result: i32, ids: impl IntoIterator<Item = u64>, reason: Tie) -> i32 {
-    let mut memory = memory();
-    for id in ids.into_iter().filter(|_| result == code::SUCCESS) {
-        memory.buffers.entry(id).and_modify(|buffer| buffer.blocker = Some(reason));
+/// `cuMemPoolExportPointer(shared, address)`.
+pub unsafe fn export_pooled(call: &Call) -> i32 {
+    let result = call.forward();
+    if result == code::SUCCESS {
+        memory().tie_untracked(call.args::<2>()[1], Tie::Pool);
     }
     result
 }

@@ -3,9 +3,9 @@
 
 use gpunap_driver::{Access, Device, Location, Physical, Properties, code};
 
-use super::{give, written};
+use super::{give, hide, written};
+use crate::call::Call;
 use crate::memory::{Buffer, Mapping, Memory, memory};
-use crate::route::Call;
 use crate::sharing;
 
 /// Marks our handles. The driver's are addresses or small numbers, which never have these bits.
@@ -39,6 +39,9 @@ pub unsafe fn create(call: &Call) -> i32 {
     let [place, size, asked, flags] = call.args();
     // SAFETY: the application's properties.
     let asked = unsafe { (asked as *const Properties).as_ref() }.filter(|_| place != 0 && flags == 0);
+    if asked.is_some_and(|asked| hide::hides_any(asked.handle_types)) {
+        return code::NOT_SUPPORTED;
+    }
     let Some(buffer) = asked.and_then(|asked| plain_memory(size, asked)) else { return call.forward() };
     // SAFETY: the application's place for the handle.
     unsafe { give(place, handle_of(memory().add_buffer(buffer))) }
@@ -48,13 +51,20 @@ pub unsafe fn create(call: &Call) -> i32 {
 fn plain_memory(size: u64, asked: &Properties) -> Option<Buffer> {
     let device = Device(asked.location.id);
     let ordinary = Properties::ordinary(device);
-    let plain = Properties { handle_types: asked.handle_types, rdma: asked.rdma, ..ordinary } == *asked;
+    let plain = Properties {
+        handle_types: asked.handle_types,
+        rdma: asked.rdma,
+        usage: asked.usage & Properties::DECOMPRESSION,
+        ..ordinary
+    } == *asked;
     if !plain || asked.location != Location::from(device) || !size.is_multiple_of(gpunap_engine::CHUNK) {
         return None;
     }
     let within_ordinary = asked.handle_types & !ordinary.handle_types == 0 && asked.rdma <= ordinary.rdma;
-    let properties = if within_ordinary { ordinary } else { *asked };
-    let mut buffer = Buffer::new(device, size, properties, Physical::create(size, &properties).ok()?);
+    let create = |properties| Some(Buffer::new(device, size, properties, Physical::create(size, &properties).ok()?));
+    let by_descriptor_too = Properties { handle_types: asked.handle_types | ordinary.handle_types, ..*asked };
+    let mut buffer =
+        if within_ordinary { create(ordinary) } else { create(by_descriptor_too).or_else(|| create(*asked)) }?;
     (buffer.asked, buffer.handles) = (*asked, 1);
     Some(buffer)
 }
@@ -65,6 +75,7 @@ pub unsafe fn release(call: &Call) -> i32 {
     let mut memory = memory();
     let Some(id) = id_of(handle) else {
         memory.foreign.release(handle);
+        memory.collect_multicast();
         return call.forward();
     };
     let Some(buffer) = memory.buffers.get_mut(&id).filter(|buffer| buffer.handles > 0) else {
@@ -87,7 +98,10 @@ pub unsafe fn map(call: &Call) -> i32 {
         _ if result != code::SUCCESS => {}
         Some(buffer) => memory
             .add_mapping(address, Mapping { buffer, offset, size, access: Vec::new(), mapped: true, allocation: None }),
-        None => memory.foreign.map(address, size, handle),
+        None => {
+            let id = memory.new_id();
+            memory.foreign.map(address, size, handle, id);
+        }
     }
     result
 }
@@ -97,7 +111,10 @@ pub unsafe fn unmap(call: &Call) -> i32 {
     let [address, size] = call.args();
     let result = on_mappings(call, Memory::remove_mapping);
     if result == code::SUCCESS {
-        memory().foreign.unmap(address, size);
+        let mut memory = memory();
+        memory.foreign.unmap(address, size);
+        memory.collect_multicast();
+        drop(memory);
         sharing::give_back();
     }
     result

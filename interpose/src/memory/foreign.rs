@@ -1,6 +1,6 @@
 //! Memory with the driver's own handles that is shared with who knows whom. It rules a checkpoint out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// See the module. Such memory lasts while there is a handle to it or a mapping of it.
 pub struct Foreign {
@@ -8,24 +8,53 @@ pub struct Foreign {
     handles: BTreeMap<u64, u32>,
     /// By address, every mapping that gpunap does not track.
     mappings: BTreeMap<u64, Mapping>,
+    /// The handles that are known to be multicast objects.
+    multicast: BTreeSet<u64>,
 }
 
 struct Mapping {
+    id: u64,
     handle: u64,
     size: u64,
     shared: bool,
 }
 
 impl Foreign {
-    pub const NONE: Self = Self { handles: BTreeMap::new(), mappings: BTreeMap::new() };
+    pub const NONE: Self = Self { handles: BTreeMap::new(), mappings: BTreeMap::new(), multicast: BTreeSet::new() };
 
-    pub fn is_in_use(&self) -> bool {
-        !self.handles.is_empty() || self.mappings.values().any(|mapping| mapping.shared)
+    /// Whether there is a multicast object.
+    pub fn has_multicast(&self) -> bool {
+        !self.multicast.is_empty()
     }
 
-    /// The size of the shared mappings.
-    pub fn bytes(&self) -> u64 {
-        self.mappings.values().filter(|mapping| mapping.shared).map(|mapping| mapping.size).sum()
+    /// The size of the mappings of other shared memory, if there is any such memory.
+    pub fn untraceable(&self) -> Option<u64> {
+        let is_memory = |handle: &u64| !self.multicast.contains(handle);
+        let mapped = self.mappings.values().filter(|it| it.shared && is_memory(&it.handle)).map(|it| it.size);
+        mapped.reduce(|sum, size| sum + size).or(self.handles.keys().any(is_memory).then_some(0))
+    }
+
+    /// Notes that a shared handle has turned out to be a multicast object's.
+    pub fn note_multicast(&mut self, handle: u64) {
+        self.multicast.insert(handle);
+    }
+
+    /// Forgets and returns the multicast objects that nothing refers to any more.
+    pub fn ended_multicast(&mut self) -> Vec<u64> {
+        let is_used =
+            |handle| self.handles.contains_key(&handle) || self.mappings.values().any(|it| it.handle == handle);
+        self.multicast.extract_if(.., |&handle| !is_used(handle)).collect()
+    }
+
+    /// The starts and ids of the mappings that overlap a range.
+    pub fn overlapping(&self, address: u64, size: u64) -> impl Iterator<Item = (u64, u64)> {
+        let below = self.mappings.range(..address.saturating_add(size)).rev();
+        below.take_while(move |(start, it)| **start + it.size > address).map(|(&start, it)| (start, it.id))
+    }
+
+    /// The size of a mapping, unless it is gone or counts as shared anyway.
+    pub fn private_size(&self, start: u64, id: u64) -> Option<u64> {
+        self.mappings.get(&start).filter(|it| it.id == id && !it.shared).map(|it| it.size)
     }
 
     pub fn import(&mut self, handle: u64) {
@@ -35,11 +64,6 @@ impl Foreign {
     pub fn export(&mut self, handle: u64) {
         self.handles.entry(handle).or_insert(1);
         self.mappings.values_mut().for_each(|mapping| mapping.shared |= mapping.handle == handle);
-    }
-
-    pub fn export_range(&mut self, address: u64, size: u64) {
-        let below = self.mappings.range_mut(..address.saturating_add(size)).rev();
-        below.take_while(|(start, it)| **start + it.size > address).for_each(|(_, mapping)| mapping.shared = true);
     }
 
     /// Notes a handle that was got from an address.
@@ -55,8 +79,8 @@ impl Foreign {
         }
     }
 
-    pub fn map(&mut self, address: u64, size: u64, handle: u64) {
-        self.mappings.insert(address, Mapping { handle, size, shared: self.handles.contains_key(&handle) });
+    pub fn map(&mut self, address: u64, size: u64, handle: u64, id: u64) {
+        self.mappings.insert(address, Mapping { id, handle, size, shared: self.handles.contains_key(&handle) });
     }
 
     pub fn unmap(&mut self, address: u64, size: u64) {

@@ -2,6 +2,8 @@
 
 mod foreign;
 pub mod marks;
+mod pins;
+mod renewal;
 mod ties;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,6 +17,8 @@ use gpunap_driver::{Access, Context, Device, Physical, Properties, Reservation, 
 use gpunap_protocol::Item;
 use gpunap_protocol::descriptors::Guarded;
 use gpunap_protocol::job::State;
+use pins::Pins;
+pub use pins::{Event, Holder, Object, Part};
 pub use ties::Tie;
 
 use crate::dirty;
@@ -35,7 +39,9 @@ pub static MEMORY: Mutex<Memory> = Mutex::new(Memory {
     mappings: BTreeMap::new(),
     untracked: BTreeMap::new(),
     foreign: Foreign::NONE,
+    pins: Pins::NONE,
     unused: Vec::new(),
+    greens: BTreeMap::new(),
     contexts: BTreeMap::new(),
     peers: BTreeMap::new(),
     dead: Vec::new(),
@@ -58,6 +64,10 @@ pub struct Memory {
     pub untracked: BTreeMap<u64, Untracked>,
     /// Shared memory that gpunap cannot account for.
     pub foreign: Foreign,
+    /// See [`Pins`].
+    pub pins: Pins,
+    /// Each green context's primary one, which owns what is allocated in it.
+    pub greens: BTreeMap<Context, Context>,
     /// Borrowed buffers that have gone, and whose lenders have not been told yet.
     pub unused: Vec<Origin>,
     /// Contexts other than the primary ones.
@@ -104,8 +114,10 @@ pub struct Buffer {
     pub exported: bool,
     /// How many of those exports no importer has answered for.
     pub unclaimed: u32,
-    /// Whether it has ever been shared by CUDA IPC, so that another process may write it.
+    /// Whether it has ever been shared by CUDA IPC or pinned, so that another process or device may write it.
     pub lent: bool,
+    /// Whether it has ever been pinned by a call that gpunap sees.
+    was_pinned: bool,
     /// The last interval of dirty tracking in which it was mapped or unmapped.
     pub remapped: u64,
 }
@@ -132,11 +144,15 @@ pub struct Allocation {
     /// Whether its last opening has been closed, so that it goes once the GPU is done with it.
     pub closing: bool,
     pub sync_memops: bool,
+    /// The context of its last synchronous copy or fill, if that may have returned early.
+    pub unfinished: Option<Context>,
     pub _addresses: Reservation,
 }
 
 /// An allocation that the driver's checkpoint saves, or refuses.
 pub struct Untracked {
+    /// From [`Memory::new_id`].
+    pub id: u64,
     pub size: u64,
     /// The context whose end frees it.
     pub context: Option<Context>,
@@ -168,6 +184,7 @@ impl Buffer {
             exported: false,
             unclaimed: 0,
             lent: false,
+            was_pinned: false,
             remapped: u64::MAX,
         }
     }
@@ -189,6 +206,11 @@ impl Buffer {
     /// Whether another process can stand in as its creator.
     pub fn is_shareable(&self) -> bool {
         self.properties.handle_types == Properties::DESCRIPTOR
+    }
+
+    /// Whether it can go to another process by descriptor. See also [`Memory::regain_abilities`].
+    pub fn is_exportable(&self) -> bool {
+        self.properties.handle_types & Properties::DESCRIPTOR != 0
     }
 
     /// Its descriptor, exported now if need be.
@@ -235,9 +257,26 @@ impl Memory {
         if !buffer.imported {
             self.set_aside(buffer.device);
         }
+        let id = self.new_id();
+        self.buffers.insert(id, Buffer { id, ..buffer });
+        id
+    }
+
+    /// A number that nothing else in the ledger has had.
+    pub fn new_id(&mut self) -> u64 {
         self.last_id += 1;
-        self.buffers.insert(self.last_id, Buffer { id: self.last_id, ..buffer });
         self.last_id
+    }
+
+    /// The context that owns what is allocated in `context`.
+    pub fn owner(&self, context: Context) -> Context {
+        self.greens.get(&context).copied().unwrap_or(context)
+    }
+
+    /// The devices whose kernels reach an allocation in `context`, which is on `device`.
+    pub fn users(&self, context: Context, device: Device) -> Vec<Device> {
+        let peers = self.peers.iter().filter(|((owner, _), _)| *owner == context).map(|(_, &peer)| peer);
+        std::iter::once(device).chain(peers).collect()
     }
 
     /// Takes the reserve of `device` if that has not been tried since the last checkpoint.
@@ -322,6 +361,12 @@ impl Memory {
     /// The allocation whose mapping holds `address`, and its start.
     pub fn allocation_at(&self, address: u64) -> Option<(u64, &Allocation)> {
         self.mapping_at(address).and_then(|(start, mapping)| Some((start, mapping.allocation.as_ref()?)))
+    }
+
+    /// The same, to change.
+    pub fn allocation_at_mut(&mut self, address: u64) -> Option<&mut Allocation> {
+        let (start, _) = self.mapping_at(address)?;
+        self.mappings.get_mut(&start)?.allocation.as_mut()
     }
 
     /// The mappings that overlap `size` bytes from `address`, and their starts.

@@ -4,18 +4,21 @@
 //! preload if there is one. The other is what `dlsym` and `cuGetProcAddress` hand out, and goes on to the driver itself.
 //! Both put their number in `r11` and jump to [`frame`].
 
-mod call;
-pub mod lookup;
+mod loader;
+mod lookup;
 pub mod real;
+mod table;
 
 use std::arch::{global_asm, naked_asm};
 use std::ffi::CStr;
 
-use call::Arguments;
-pub use call::Call;
 use gpunap_driver::code;
 
-use crate::table::ENTRIES;
+use table::ENTRIES;
+
+use crate::call::Arguments;
+pub use crate::call::Call;
+use crate::hooks::memops;
 use crate::{dirty, fork, gate};
 
 /// What happens around a call. A hook returns the `CUresult`.
@@ -40,12 +43,18 @@ pub enum Class {
     Hook(unsafe fn(&Call) -> i32),
     /// A hook does it at once.
     Ungated(unsafe fn(&Call) -> i32),
+    /// It hands out entry points, for which the application gets stubs.
+    Lookup,
+    /// It belongs to another library than the driver. A hook does it at once, and returns what that would.
+    Library(unsafe fn(&Call) -> u64),
 }
 
 /// A row of the table.
 pub struct Entry {
     pub name: &'static CStr,
     pub class: Class,
+    /// Whether its name says so.
+    pub is_async: bool,
 }
 
 /// Marks the number of an exported stub.
@@ -64,6 +73,7 @@ macro_rules! entry_points {
         pub static ENTRIES: &[$crate::route::Entry] = &[$($($crate::route::Entry {
             name: $crate::route::c_string(concat!(stringify!($name), "\0")),
             class: $class,
+            is_async: $crate::route::says_async(stringify!($name).as_bytes()),
         },)+)*];
 
         $($(
@@ -81,13 +91,22 @@ macro_rules! entry_points {
         )+)*
     };
 }
-pub(crate) use entry_points;
+use entry_points;
 
 /// For the table, at compile time.
 pub const fn c_string(with_nul: &'static str) -> &'static CStr {
     match CStr::from_bytes_with_nul(with_nul.as_bytes()) {
         Ok(name) => name,
         Err(_) => panic!("not a C string"),
+    }
+}
+
+/// For the table, at compile time.
+pub const fn says_async(name: &[u8]) -> bool {
+    match name {
+        [b'A', b's', b'y', b'n', b'c', ..] => true,
+        [_, rest @ ..] => says_async(rest),
+        [] => false,
     }
 }
 
@@ -154,26 +173,43 @@ pub unsafe extern "C" fn frame() {
 
 /// # Safety
 /// `arguments` must be those of a call of entry point `number`.
-unsafe extern "C" fn dispatch(arguments: &Arguments, number: u32) -> i32 {
+unsafe extern "C" fn dispatch(arguments: &Arguments, number: u32) -> u64 {
     let index = (number & !LINKED) as usize;
-    let Some(target) = (if number & LINKED == 0 { real::in_driver(index) } else { real::next(index) }) else {
-        return if real::is_loaded() { code::NOT_FOUND } else { code::NOT_INITIALIZED };
+    let entry = ENTRIES.get(index).or_else(|| real::row_of_spare(index));
+    let class = entry.map_or(Class::Writes, |entry| entry.class);
+    let target = match class {
+        _ if number & LINKED == 0 => real::in_driver(index),
+        Class::Library(_) => real::in_library(index, arguments.caller()),
+        _ => real::next(index),
     };
-    let entry = ENTRIES.get(index);
+    let Some(target) = target else {
+        return (if real::is_loaded() { code::NOT_FOUND } else { code::NOT_INITIALIZED }) as u64;
+    };
     // SAFETY: the caller vouches for the arguments, and `target` is that entry point.
     let call = unsafe { Call::new(arguments, target, entry.map_or(c"", |entry| entry.name)) };
     // SAFETY: the table pairs each hook with its entry points.
     let run =
         |hook: unsafe fn(&Call) -> i32| std::panic::catch_unwind(|| unsafe { hook(&call) }).unwrap_or(code::UNKNOWN);
-    match entry.map_or(Class::Writes, |entry| entry.class) {
-        _ if fork::is_child() => call.forward(),
+    let result = match class {
+        _ if fork::is_child() => return call.forward_wide(),
+        // SAFETY: as above. These hooks catch their own panics, since no error value suits them all.
+        Class::Library(hook) => return unsafe { hook(&call) },
         Class::Ungated(hook) => run(hook),
+        Class::Lookup => run(lookup::get_proc_address),
         class => match (gate::enter(), class) {
             (Some(_inside), Class::Hook(hook)) => run(hook),
             // SAFETY: the table pairs each class with its entry points.
+            (Some(_inside), Class::Writing(_)) if entry.is_some_and(|entry| !entry.is_async) => {
+                match unsafe { forward_observed(&call, class) } {
+                    code::SUCCESS => run(memops::wait),
+                    failure => failure,
+                }
+            }
+            // SAFETY: as above.
             (_inside, class) => unsafe { forward_observed(&call, class) },
         },
-    }
+    };
+    result as u64
 }
 
 /// Makes a call, and shows it to dirty tracking as its class says. That goes for a call within another one too.

@@ -1,22 +1,22 @@
 //! The functions behind the stubs.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use gpunap_driver::SONAME;
 
-use super::STUBS;
-use crate::table::{ENTRIES, HARMLESS};
+use super::loader::{find, find_from, loaded, object_at};
+use super::table::{ENTRIES, HARMLESS};
+use super::{Entry, STUBS};
 
-/// The signature of `dlsym`.
-pub type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
-
-/// The driver's function behind each handed-out stub.
+/// The function behind each handed-out stub.
 static IN_DRIVER: [AtomicUsize; STUBS] = [const { AtomicUsize::new(0) }; STUBS];
 /// The next definition behind each exported stub.
 static NEXT: [AtomicUsize; STUBS] = [const { AtomicUsize::new(0) }; STUBS];
+/// See [`row_of_spare`].
+static ROWS: [AtomicUsize; STUBS] = [const { AtomicUsize::new(usize::MAX) }; STUBS];
 static DRIVER: OnceLock<Driver> = OnceLock::new();
 
 struct Driver {
@@ -24,37 +24,6 @@ struct Driver {
     base: usize,
     /// The stub for each known address; `None` for a harmless function.
     stubs: HashMap<usize, Option<usize>>,
-}
-
-/// The `dlsym` that ours hides.
-pub fn dlsym() -> Dlsym {
-    static FOUND: AtomicUsize = AtomicUsize::new(0);
-    let mut address = FOUND.load(Ordering::Relaxed);
-    if address == 0 {
-        // SAFETY: both names are C strings.
-        address = unsafe { libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()) } as usize;
-        FOUND.store(address, Ordering::Relaxed);
-    }
-    // SAFETY: every x86-64 glibc has dlsym at that version, and this library links to it.
-    unsafe { std::mem::transmute::<usize, Dlsym>(address) }
-}
-
-/// Looks a name up without leaving an error for the application's next `dlerror`.
-fn find(handle: usize, name: &CStr) -> Option<usize> {
-    // SAFETY: the handle is the driver's or RTLD_NEXT, and the name is a C string.
-    let address = unsafe { dlsym()(handle as *mut c_void, name.as_ptr()) } as usize;
-    // SAFETY: dlerror takes nothing, and its text is not used.
-    unsafe { libc::dlerror() };
-    (address != 0).then_some(address)
-}
-
-/// The loaded file that holds `address`.
-pub fn object_at(address: usize) -> Option<libc::Dl_info> {
-    // SAFETY: all zeros is a valid Dl_info, and dladdr only compares the address.
-    unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(address as *const c_void, &mut info) != 0).then_some(info)
-    }
 }
 
 /// The driver, if the application has loaded it.
@@ -65,14 +34,8 @@ fn driver() -> Option<&'static Driver> {
 }
 
 fn survey() -> Option<Driver> {
-    // SAFETY: the name is a C string, and RTLD_NOLOAD runs no initialiser.
-    let handle = unsafe { libc::dlopen(SONAME.as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_LAZY) } as usize;
-    if handle == 0 {
-        // SAFETY: as in `find`.
-        unsafe { libc::dlerror() };
-        return None;
-    }
-    let harmless = HARMLESS.split_whitespace().filter_map(|name| find(handle, &std::ffi::CString::new(name).ok()?));
+    let handle = loaded(SONAME)?;
+    let harmless = HARMLESS.split_whitespace().filter_map(|name| find(handle, &CString::new(name).ok()?));
     let mut stubs: HashMap<_, _> = harmless.map(|address| (address, None)).collect();
     for (number, entry) in ENTRIES.iter().enumerate() {
         if let Some(address) = find(handle, entry.name) {
@@ -122,19 +85,50 @@ pub fn next(number: usize) -> Option<usize> {
     Some(address)
 }
 
+/// Where exported stub `number` of another library leads for the code at `caller`. That library need not be in the
+/// global scope: Python loads extensions, and what they need, outside it.
+#[cold]
+pub fn in_library(number: usize, caller: usize) -> Option<usize> {
+    let name = ENTRIES.get(number)?.name;
+    // SAFETY: the loader's name for a file whose code is running is a C string.
+    let of_caller = || find_from(unsafe { CStr::from_ptr(object_at(caller)?.dli_fname) }, name);
+    // After a tail call the caller's file is unknown.
+    let anywhere = || {
+        let maps = std::fs::read("/proc/thread-self/maps").ok()?;
+        let code = maps.split(|&byte| byte == b'\n').filter(|line| line.windows(6).any(|part| part == b" r-xp "));
+        let mut files = code.filter_map(|line| CString::new(&line[line.iter().position(|&byte| byte == b'/')?..]).ok());
+        files.find_map(|file| find_from(&file, name))
+    };
+    find(libc::RTLD_NEXT as usize, name).or_else(of_caller).or_else(anywhere)
+}
+
 /// What to hand out in place of `address`: a stub if it is a function of the driver that needs one.
 ///
 /// Going by address and not by name leaves the choice of ABI version and stream variant to the driver.
 pub fn interpose(address: usize) -> usize {
     let number = driver().and_then(|driver| match driver.stubs.get(&address) {
         Some(&known) => known,
-        None if object_at(address)?.dli_fbase as usize == driver.base => (ENTRIES.len()..STUBS).find(|&spare| {
-            IN_DRIVER[spare]
-                .compare_exchange(0, address, Ordering::AcqRel, Ordering::Acquire)
-                .err()
-                .is_none_or(|held| held == address)
-        }),
+        None if object_at(address)?.dli_fbase as usize == driver.base => spare_for(address),
         None => None,
     });
     number.map_or(address, super::stub)
+}
+
+/// What to hand out in place of another library's function at `address`, which has row `number` of the table.
+/// A process may have several copies of such a library, so each function gets a spare stub.
+pub fn interpose_as(address: usize, number: usize) -> usize {
+    let spare = spare_for(address).inspect(|&spare| ROWS[spare].store(number, Ordering::Release));
+    spare.map_or(address, super::stub)
+}
+
+/// The row that [`interpose_as`] has given a spare stub.
+pub fn row_of_spare(spare: usize) -> Option<&'static Entry> {
+    ENTRIES.get(ROWS.get(spare)?.load(Ordering::Acquire))
+}
+
+fn spare_for(address: usize) -> Option<usize> {
+    (ENTRIES.len()..STUBS).find(|&spare| {
+        let taken = IN_DRIVER[spare].compare_exchange(0, address, Ordering::AcqRel, Ordering::Acquire);
+        taken.err().is_none_or(|held| held == address)
+    })
 }

@@ -10,10 +10,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use gpunap_protocol::Result;
 use gpunap_protocol::descriptors::Guarded;
 
-use super::{Origin, give_back, origin_of, recognise};
-use crate::hooks::ipc;
+use super::{Origin, borrow, give_back, origin_of, recognise};
 use crate::lock;
-use crate::memory::{Memory, marks, memory};
+use crate::memory::{Buffer, Memory, marks, memory};
 
 static HAS_STAND_INS: AtomicBool = AtomicBool::new(false);
 /// What the stand-ins have replaced. Until the whole job has paused, an exporter may still free its buffer.
@@ -53,7 +52,7 @@ pub fn set_aside() -> Result<BTreeSet<u32>> {
 
 /// Undoes [`set_aside`] for the buffers that stay, so that the application may pass them on meanwhile.
 pub fn put_back_staying(memory: &Memory) {
-    let origin = |buffer: &crate::memory::Buffer| buffer.lender.unwrap_or((std::process::id(), buffer.id));
+    let origin = |buffer: &Buffer| buffer.lender.unwrap_or((std::process::id(), buffer.id));
     let staying: BTreeSet<Origin> = memory.buffers.values().filter(|it| it.stays.is_some()).map(origin).collect();
     let originals = lock(&ORIGINALS);
     for number in marks::of_application() {
@@ -77,7 +76,7 @@ pub fn put_back() {
     for number in marks::of_application() {
         let Some(origin) = marks::stands_for(number) else { continue };
         let original = || originals.get(&origin).filter(|it| !marks::is_retired(it.as_raw_fd()))?.try_clone().ok();
-        let Some(descriptor) = ipc::borrow(origin).ok().or_else(original) else {
+        let Some(descriptor) = borrow(origin).ok().or_else(original) else {
             HAS_STAND_INS.store(true, Ordering::Relaxed);
             continue;
         };

@@ -5,6 +5,7 @@
 //! to anybody, and rules a checkpoint out.
 
 pub mod held;
+mod loans;
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard};
@@ -13,8 +14,8 @@ use std::time::Duration;
 use gpunap_driver::{Context, Device, Physical, Properties, code};
 use gpunap_protocol::job::Request;
 use gpunap_protocol::{Channel, Kind, Result, socket};
+pub use loans::{borrow, borrow_when_back, lend};
 
-use crate::hooks::ipc;
 use crate::lock;
 pub use crate::memory::Origin;
 use crate::memory::{Buffer, Memory, marks, memory};
@@ -32,7 +33,7 @@ pub fn dealings() -> MutexGuard<'static, ()> {
 /// driver's error. `None` if no process under gpunap answers for the descriptor.
 pub fn import(number: RawFd) -> Option<std::result::Result<u64, i32>> {
     let _dealings = dealings();
-    let fetched = match marks::stands_for(number).map(ipc::borrow_when_back).transpose() {
+    let fetched = match marks::stands_for(number).map(borrow_when_back).transpose() {
         Ok(fetched) => fetched,
         Err(_) => return Some(Err(code::INVALID_VALUE)),
     };

@@ -94,8 +94,9 @@ impl Context {
         self.health()
     }
 
-    /// Finishes its work, and frees all that belongs to it.
+    /// Finishes its work, and frees all that belongs to it. That also waits for the fences of other contexts.
     pub fn destroy(&self) {
+        stream::all_fences().iter().for_each(|fence| _ = fence.wait());
         let _ = self.synchronize();
         if CONTEXTS.remove(self.handle).is_err() {
             return;

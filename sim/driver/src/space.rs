@@ -1,6 +1,6 @@
 //! The unified address space: what lies at each address, and who may touch it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use gpunap_simctl::ledger::MAX_DEVICES;
@@ -9,6 +9,7 @@ use crate::block::{Block, GRANULE, Mapping};
 use crate::context::Context;
 use crate::error::{INVALID_VALUE, OUT_OF_MEMORY, Result};
 use crate::multicast::Multicast;
+use crate::stream::Point;
 use crate::table::{Handle, lock, serial};
 
 /// Device addresses are taken from the kernel in pieces of at least this size, and are never given back.
@@ -47,6 +48,8 @@ pub struct Region {
     /// The context whose end frees it.
     pub owner: Option<Arc<Context>>,
     pub sync_memops: bool,
+    /// The end of the last synchronous copy or fill that has returned early.
+    pub unfinished: Option<Point>,
     pub kind: Kind,
 }
 
@@ -134,6 +137,8 @@ pub struct Space {
     pub reservations: Ranges,
     regions: BTreeMap<u64, Region>,
     pub allocations: BTreeMap<u64, Allocation>,
+    /// Handles that have been used and are free again.
+    spare_handles: BTreeSet<u64>,
 }
 
 /// Locks the address space. Nothing waits for GPU work while it holds this.
@@ -144,6 +149,7 @@ pub fn space() -> MutexGuard<'static, Space> {
         reservations: Ranges::new(),
         regions: BTreeMap::new(),
         allocations: BTreeMap::new(),
+        spare_handles: BTreeSet::new(),
     });
     lock(&SPACE)
 }
@@ -199,7 +205,8 @@ impl Space {
     }
 
     pub fn insert(&mut self, start: u64, len: u64, owner: Option<Arc<Context>>, kind: Kind) {
-        self.regions.insert(start, Region { start, len, born: serial(), owner, sync_memops: false, kind });
+        self.regions
+            .insert(start, Region { start, len, born: serial(), owner, sync_memops: false, unfinished: None, kind });
     }
 
     /// Gives device memory an address of its own.
@@ -264,8 +271,7 @@ impl Space {
     /// Registers an allocation under the lowest unused handle, so that handles are soon reused.
     pub fn add_allocation(&mut self, allocation: Allocation) -> u64 {
         const FIRST: u64 = 0x0200_0000_0000;
-        let slot = self.allocations.keys().zip(0..).take_while(|&(&handle, slot)| handle == FIRST + slot * 16).count();
-        let handle = FIRST + slot as u64 * 16;
+        let handle = self.spare_handles.pop_first().unwrap_or(FIRST + self.allocations.len() as u64 * 16);
         self.allocations.insert(handle, allocation);
         handle
     }
@@ -281,6 +287,7 @@ impl Space {
             change(allocation);
             if allocation.references == 0 && allocation.mappings == 0 {
                 self.allocations.remove(&handle);
+                self.spare_handles.insert(handle);
             }
         }
     }

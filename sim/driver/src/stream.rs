@@ -202,6 +202,11 @@ pub fn add_fence(context: u64, green: Handle, point: Point) {
     lock(&FENCES).push((context, green, point));
 }
 
+/// What new work of any context may have to wait for.
+pub fn all_fences() -> Vec<Point> {
+    lock(&FENCES).iter().map(|(_, _, point)| point.clone()).collect()
+}
+
 /// What new work of a context, or of one of its green contexts, has to wait for.
 pub fn fences(context: u64, green: Handle) -> Vec<Point> {
     let mut fences = lock(&FENCES);

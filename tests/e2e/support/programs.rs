@@ -29,6 +29,11 @@ pub fn puppet() -> PathBuf {
     linked(source!("puppet.c"), &[])
 }
 
+/// `card.c`, with these options for the linker.
+pub fn card(options: &[&str]) -> PathBuf {
+    linked(source!("card.c"), &[&["-shared"], options].concat())
+}
+
 /// A C program that links to `libcuda.so.1`. The simulated driver serves to link it, and it runs on either.
 pub fn linked(source: Source, options: &[&str]) -> PathBuf {
     c(source, &[options, &[World::simulator().to_str().unwrap()]].concat())

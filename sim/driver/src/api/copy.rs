@@ -91,7 +91,20 @@ fn copy(to: Operand, from: Operand, extent: Extent, order: Order) -> Result {
         }
         Some(_) => from.side.pageable,
     };
-    if waits { stream.run(Work::Copy(transfer)) } else { stream.submit(Work::Copy(transfer)) }
+    queue(&stream, Work::Copy(transfer), waits, order, [to.side.address, from.side.address])
+}
+
+/// Queues a copy or a fill of the memory at `addresses`, and perhaps waits for it.
+fn queue(stream: &Arc<Stream>, work: Work, waits: bool, order: Order, addresses: [u64; 2]) -> Result {
+    if waits {
+        return stream.run(work);
+    }
+    stream.submit(work)?;
+    for address in addresses.into_iter().filter(|_| order.is_none()) {
+        let end = stream.end();
+        space().region_mut(address).into_iter().for_each(|region| region.unfinished = Some(end.clone()));
+    }
+    Ok(())
 }
 
 fn linear(to: (u32, u64), from: (u32, u64), len: u64, order: Order) -> Result {
@@ -114,7 +127,7 @@ fn fill<T: Into<u32>>(address: u64, pitch: u64, value: T, count: u64, rows: u64,
     valid(address.is_multiple_of(size) && (rows == 1 || pitch.is_multiple_of(size)))?;
     let to = Operand { row_pitch: pitch, ..Operand::linear(DEVICE, address) }.check(extent, true)?;
     let work = Work::Fill { to: to.side, extent, value: value.into(), size };
-    if order.is_none() && (to.on_host || to.sync_memops) { stream.run(work) } else { stream.submit(work) }
+    queue(&stream, work, order.is_none() && (to.on_host || to.sync_memops), order, [address; 2])
 }
 
 /// The fields that name the memory on one side of a 2-D or 3-D copy.

@@ -120,7 +120,8 @@ entry_points! {
 
     fn cuIpcGetEventHandle @ 4010: (out: Out<IpcHandle>, handle: Handle) {
         let event = EVENTS.get(handle)?;
-        valid(event.flags & INTERPROCESS != 0 && !event.signal.get().is_some_and(Signal::is_imported))?;
+        valid(event.flags & INTERPROCESS != 0)?;
+        ensure(!event.signal.get().is_some_and(Signal::is_imported), INVALID_HANDLE)?;
         if event.signal.get().is_none() {
             let signal = Signal::new(event.context.device)?;
             if let Record::Queued { point, .. } = latest(handle)? {

@@ -187,7 +187,8 @@ entry_points! {
     }
 
     fn cuIpcOpenMemHandle @ 4010 | cuIpcOpenMemHandle_v2 @ 11000: (out: Out<u64>, handle: IpcHandle, flags: u32) {
-        valid(flags <= 1)?;
+        const LAZY_PEER_ACCESS: u32 = 1;
+        valid(flags & LAZY_PEER_ACCESS != 0)?;
         out.set_with(|| open_ipc(&handle))
     }
 

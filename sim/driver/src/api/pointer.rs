@@ -44,6 +44,7 @@ fn attribute(space: &Space, region: &Region, attribute: u32, address: u64) -> u6
         (14, Kind::Mapped { handle, .. }) => {
             space.allocations.get(handle).map_or(0, |allocation| allocation.properties.handle_types.into())
         }
+        (15 | 21, Kind::Ipc { .. }) => 0,
         (15, _) => block.map_or(0, |block| block.abilities().0.into()),
         (21, _) => block.is_some_and(|block| block.abilities().1 & DECOMPRESSION != 0).into(),
         (16, Kind::Mapped { access, .. }) => Context::get(top()).map_or(0, |context| access[context.device].into()),
@@ -96,6 +97,8 @@ entry_points! {
         let region = space.region_mut(address).ok_or(INVALID_VALUE)?;
         ensure(!region.is_mapped(), NOT_SUPPORTED)?;
         region.sync_memops = value.get()? != 0;
-        Ok(())
+        let unfinished = region.unfinished.take_if(|_| region.sync_memops);
+        drop(space);
+        unfinished.map_or(Ok(()), |point| point.wait())
     }
 }

@@ -6,13 +6,21 @@ const REGISTERS: usize = 6;
 /// More stack words than any entry point takes. The longest has 16 arguments.
 const STACK_WORDS: usize = 14;
 
-/// Where the System V ABI has put a call's arguments. [`super::frame`] writes this layout.
+/// Where the System V ABI has put a call's arguments. The stubs' common frame has this layout.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Arguments {
     registers: [u64; REGISTERS],
     floats: [f64; 2],
     stack: *const [u64; STACK_WORDS],
+}
+
+impl Arguments {
+    /// The address that the call returns to.
+    pub fn caller(&self) -> usize {
+        // SAFETY: it lies just below the stack arguments for as long as the call is in progress.
+        unsafe { self.stack.cast::<usize>().sub(1).read() }
+    }
 }
 
 /// A call on its way to the driver.
@@ -26,7 +34,7 @@ pub struct Call<'a> {
 impl<'a> Call<'a> {
     /// # Safety
     /// `arguments` must be those of a call, still in progress, that is valid for the function at `target`.
-    pub(super) unsafe fn new(arguments: &'a Arguments, target: usize, name: &'static CStr) -> Self {
+    pub unsafe fn new(arguments: &'a Arguments, target: usize, name: &'static CStr) -> Self {
         Self { arguments, target, name }
     }
 
@@ -58,6 +66,12 @@ impl<'a> Call<'a> {
     /// Makes the call as the application made it.
     #[inline]
     pub fn forward(&self) -> i32 {
+        self.forward_wide() as i32
+    }
+
+    /// The same for a function that returns a pointer, or a structure as small.
+    #[inline]
+    pub fn forward_wide(&self) -> u64 {
         // SAFETY: `new` was promised that these arguments are valid.
         unsafe { self.invoke(self.arguments.registers) }
     }
@@ -70,15 +84,15 @@ impl<'a> Call<'a> {
         let mut registers = self.arguments.registers;
         registers[index] = value;
         // SAFETY: the caller vouches for the change.
-        unsafe { self.invoke(registers) }
+        unsafe { self.invoke(registers) as i32 }
     }
 
     #[inline]
-    unsafe fn invoke(&self, [a, b, c, d, e, f]: [u64; REGISTERS]) -> i32 {
+    unsafe fn invoke(&self, [a, b, c, d, e, f]: [u64; REGISTERS]) -> u64 {
         /// Passed by value, so that it is copied to where stack arguments lie.
         #[repr(C)]
         struct Stack([u64; STACK_WORDS]);
-        type Any = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, f64, f64, Stack) -> i32;
+        type Any = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, f64, f64, Stack) -> u64;
         let [x, y] = self.arguments.floats;
         // SAFETY: under the System V ABI the caller cleans up, so a function finds its arguments where it expects them
         // and ignores the rest.
