@@ -10,6 +10,7 @@ const TABLE: &str = include_str!("../../interpose/src/route/table.rs");
 cases! {
     a_linked_program_is_caught: sim, gpu;
     a_program_that_loads_the_driver_is_caught: sim, gpu;
+    a_cudarc_program_is_caught: sim, gpu;
     the_static_runtime_is_caught: gpu;
     the_shared_runtime_is_caught: gpu;
     the_table_covers_cuda_13: sim;
@@ -30,6 +31,40 @@ fn catch(world: &World, program: &Path, ways: u64) {
     assert!(lines.iter().all(|line| line.ends_with(": libgpunap.so libgpunap.so libgpunap.so")), "{lines:#?}");
     assert_eq!(number(&job.cycle(), "tracked_bytes"), ways * 4 * MIB);
     assert_eq!(job.ask("check"), "ok");
+}
+
+/// cudarc shares no declaration with gpunap or its test programs. The program is this case, run again under gpunap.
+fn a_cudarc_program_is_caught(world: World) {
+    if std::env::var_os("GPUNAP_TEST_CUDARC").is_some() {
+        return use_cudarc().unwrap();
+    }
+    let mut command = world.under(std::env::current_exe().unwrap());
+    command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture", "--include-ignored"]);
+    if !world.is_gpu {
+        // It tries this name first, under which it might find a real driver.
+        std::os::unix::fs::symlink(World::simulator(), world.path("libcuda.so")).unwrap();
+        command.env("LD_LIBRARY_PATH", world.path(""));
+    }
+    let job = world.start(command.env("GPUNAP_TEST_CUDARC", "1"));
+    job.lines_until_ready();
+    assert_eq!(number(&job.cycle(), "tracked_bytes"), 4 * MIB);
+    assert_eq!(job.ask("check"), "ok");
+    assert!(job.finish().success());
+}
+
+fn use_cudarc() -> Result<(), Box<dyn std::error::Error>> {
+    let stream = cudarc::driver::CudaContext::new(0)?.new_stream()?;
+    let words: Vec<u32> = (0..MIB as u32).collect();
+    // SAFETY: the allocation has room for the words, and is written before it is read.
+    let mut tracked = unsafe { stream.upgrade_device_ptr(cudarc::driver::result::malloc_sync(4 << 20)?, words.len()) };
+    stream.memcpy_htod(&words, &mut tracked)?;
+    let pooled = stream.clone_htod(&words)?;
+    println!("\nready");
+    std::io::stdin().read_line(&mut String::new())?;
+    let copies = [stream.clone_dtoh(&tracked)?, stream.clone_dtoh(&pooled)?];
+    stream.synchronize()?;
+    println!("{}", if copies.iter().all(|copy| *copy == words) { "ok" } else { "damaged" });
+    Ok(())
 }
 
 fn the_static_runtime_is_caught(world: World) {
@@ -69,6 +104,7 @@ fn the_table_covers_the_header() {
     let world = World::sim();
     let modes = ["-DPLAIN", "-DCUDA_API_PER_THREAD_DEFAULT_STREAM", "-D__CUDA_API_VERSION_INTERNAL"];
     let text = modes.map(|mode| world.run(world.bare("cc").args(["-E", "-P", "-xc", mode]).arg(&header)).ok()).concat();
+    let text = text.replace("inline CUresult ", "");
     let declared = text.split("CUresult ").filter_map(|rest| rest.split(';').next()?.split_once('('));
     let calls: Vec<_> = declared.map(|(name, rest)| (name.trim(), rest)).filter(|it| it.0.starts_with("cu")).collect();
     expect_in_table(&world, calls.iter().map(|(name, _)| name.to_string()).collect());

@@ -1,6 +1,7 @@
 //! The same program must get the same answers with and without the preload.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use crate::support::{Outcome, World, programs};
 
@@ -78,31 +79,40 @@ fn expect_same(plain: &Outcome, under: &Outcome) {
 }
 
 /// The outcomes with the other preload alone, and with ours at `place` in the list.
-fn beside_neighbour(world: &World, place: usize) -> [Outcome; 2] {
-    let (program, neighbour) = (programs::linked(source!("answers.c"), &[]), neighbour());
-    let mut both = vec![&*neighbour];
+fn beside_neighbour(world: &World, neighbour: &Path, place: usize) -> [Outcome; 2] {
+    let program = programs::linked(source!("answers.c"), &[]);
+    let mut both = vec![neighbour];
     both.insert(place, World::preload());
-    let outcomes = [vec![&*neighbour], both].map(|preloads| {
+    let outcomes = [vec![neighbour], both].map(|preloads| {
         world.run(world.plain(&program).arg("processes").env("LD_PRELOAD", std::env::join_paths(preloads).unwrap()))
     });
     expect_same(&outcomes[0], &outcomes[1]);
     outcomes
 }
 
-fn neighbour() -> std::path::PathBuf {
+fn neighbour() -> PathBuf {
     programs::c(source!("neighbour.c"), &["-shared"])
 }
 
+/// That one, and `sim/neighbour`, which is made with redhook and which Cargo has put beside this binary.
+fn neighbours() -> [PathBuf; 2] {
+    [neighbour(), std::env::current_exe().unwrap().with_file_name("libgpunap_neighbour.so")]
+}
+
 fn another_preload_before_ours(world: World) {
-    let [alone, both] = beside_neighbour(&world, 1);
-    assert!(alone.stderr.contains("neighbour: cuMemAlloc"), "{alone}");
-    assert_eq!(both.stderr, alone.stderr);
+    for neighbour in neighbours() {
+        let [alone, both] = beside_neighbour(&world, &neighbour, 1);
+        assert!(alone.stderr.contains("neighbour: cuMemAlloc"), "{alone}");
+        assert_eq!(both.stderr, alone.stderr);
+    }
 }
 
 /// It sees every call but the allocations that gpunap makes itself.
 fn another_preload_after_ours(world: World) {
-    let [_, both] = beside_neighbour(&world, 0);
-    assert_eq!(both.stderr.matches("neighbour: cuMemcpyHtoD 4\n").count(), 1, "{both}");
+    for neighbour in neighbours() {
+        let [_, both] = beside_neighbour(&world, &neighbour, 0);
+        assert_eq!(both.stderr.matches("neighbour: cuMemcpyHtoD 4\n").count(), 1, "{both}");
+    }
 }
 
 fn a_cycle_beside_another_preload(world: World) {

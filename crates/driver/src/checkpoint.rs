@@ -25,6 +25,14 @@ pub enum ProcessState {
     Restoring,
 }
 
+impl ProcessState {
+    /// The state with this `CUprocessState`, unless it is newer than this program.
+    pub fn from_raw(raw: i32) -> Option<Self> {
+        let all = [Self::Running, Self::Locked, Self::Checkpointed, Self::Failed, Self::Checkpointing, Self::Restoring];
+        all.get(usize::try_from(raw).ok()?).copied()
+    }
+}
+
 /// A CUDA process, this one included, by pid.
 #[derive(Clone, Copy, Debug)]
 pub struct Process(pub i32);
@@ -38,15 +46,8 @@ impl Process {
     /// Its state.
     pub fn state(self) -> Result<ProcessState> {
         // SAFETY: `out` gives a valid place.
-        Ok(match out(|state| unsafe { sys::cuCheckpointProcessGetState(self.0, state) })? {
-            0 => ProcessState::Running,
-            1 => ProcessState::Locked,
-            2 => ProcessState::Checkpointed,
-            3 => ProcessState::Failed,
-            4 => ProcessState::Checkpointing,
-            5 => ProcessState::Restoring,
-            _ => return Err(Error { call: "cuCheckpointProcessGetState", code: code::NOT_SUPPORTED }),
-        })
+        let raw = out(|state| unsafe { sys::cuCheckpointProcessGetState(self.0, state) })?;
+        ProcessState::from_raw(raw).ok_or(Error { call: "cuCheckpointProcessGetState", code: code::NOT_SUPPORTED })
     }
 
     /// The thread that does the driver's work, which has to stay awake for it.
