@@ -3,6 +3,7 @@
 pub mod completions;
 pub mod doctor;
 pub mod explain;
+mod folder;
 pub mod inspect;
 pub mod keeper;
 pub mod lib_path;
