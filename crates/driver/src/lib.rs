@@ -10,7 +10,9 @@ mod memory;
 #[cfg(feature = "nvml")]
 pub mod nvml;
 mod stream;
+mod structures;
 pub mod sys;
+mod text;
 mod vmm;
 
 pub use checkpoint::{MIN_DRIVER, Process, ProcessState};
@@ -21,4 +23,5 @@ pub use error::{Error, Result, code};
 pub use library::{SONAME, is_simulated, load, set_resolver};
 pub use memory::{DeviceBuffer, Flag, Pinned};
 pub use stream::{Event, Function, Module, Stream};
-pub use vmm::{Access, Location, Physical, Properties, Reservation, set_access, unmap};
+pub use structures::{Access, Location, Properties};
+pub use vmm::{Physical, Reservation, set_access, unmap};

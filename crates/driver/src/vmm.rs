@@ -2,38 +2,15 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use crate::sys::{self, out};
-use crate::{Device, Result, attribute};
+use rustix::io::{FdFlags, fcntl_setfd};
 
-/// `CUmemLocation`.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Location {
-    /// 1 for a device.
-    pub kind: i32,
-    /// The device's ordinal.
-    pub id: i32,
-}
+use crate::sys::{self, out};
+use crate::{Access, Device, Location, Properties, Result, attribute};
 
 impl From<Device> for Location {
     fn from(device: Device) -> Self {
         Self { kind: 1, id: device.0 }
     }
-}
-
-/// `CUmemAllocationProp`.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub struct Properties {
-    pub kind: i32,
-    pub handle_types: u32,
-    pub location: Location,
-    pub win32: usize,
-    pub compression: u8,
-    pub rdma: u8,
-    pub usage: u16,
-    pub reserved: [u8; 4],
 }
 
 impl Properties {
@@ -63,16 +40,6 @@ impl Properties {
         // SAFETY: `out` gives a valid place, and `self` has the driver's layout.
         out(|granularity| unsafe { sys::cuMemGetAllocationGranularity(granularity, self, 0) })
     }
-}
-
-/// `CUmemAccessDesc`.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Access {
-    /// Who may access.
-    pub location: Location,
-    /// 0 for not at all, 1 to read, 3 to read and write.
-    pub flags: u32,
 }
 
 impl Access {
@@ -106,10 +73,10 @@ impl Physical {
         // SAFETY: for this handle type the driver writes one int.
         unsafe { sys::cuMemExportToShareableHandle((&raw mut raw).cast(), self.0, Properties::DESCRIPTOR, 0) }?;
         // SAFETY: the driver opened this descriptor for the caller to close.
-        unsafe {
-            libc::fcntl(raw, libc::F_SETFD, libc::FD_CLOEXEC);
-            Ok(OwnedFd::from_raw_fd(raw))
-        }
+        let descriptor = unsafe { OwnedFd::from_raw_fd(raw) };
+        // It cannot fail on an open descriptor.
+        let _ = fcntl_setfd(&descriptor, FdFlags::CLOEXEC);
+        Ok(descriptor)
     }
 
     /// Maps `size` bytes from `offset` at a reserved address, without access.

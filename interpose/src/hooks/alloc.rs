@@ -147,7 +147,7 @@ fn free_after(call: &Call, wait: impl FnOnce(u64, Context) -> Result<bool>) -> i
             if let Some(refusal) = refusal_to_free(call, address, owner) {
                 return refusal;
             }
-            code_of(wait(address, owner).and_then(|done| if done { discard(&mut memory(), address) } else { Ok(()) }))
+            code_of(wait(address, owner).and_then(|done| if done { memory().discard(address) } else { Ok(()) }))
         }
         Some(_) => code::INVALID_VALUE,
         None => {
@@ -183,12 +183,4 @@ fn refusal_to_free(call: &Call, address: u64, owner: Context) -> Option<i32> {
         let _ = in_owner(&mut || sys::cuMemFree_v2(stand_in));
         Some(refusal)
     }
-}
-
-/// Unmaps and frees the allocation at `address`, which no GPU work may still use.
-pub(super) fn discard(memory: &mut Memory, address: u64) -> Result<()> {
-    let mapping = memory.mappings.get(&address).filter(|mapping| mapping.allocation.is_some());
-    unmap(address, mapping.ok_or(gpunap_driver::Error { call: "cuMemFree", code: code::INVALID_VALUE })?.size)?;
-    memory.remove_mapping(address);
-    Ok(())
 }

@@ -7,7 +7,6 @@ use std::sync::{Mutex, PoisonError, RwLock};
 use gpunap_driver::sys::{self, Handle};
 use gpunap_driver::{Context, Result, code};
 
-use super::alloc;
 use crate::call::Call;
 use crate::lock;
 use crate::memory::memory;
@@ -149,7 +148,7 @@ fn free_postponed() {
     for address in addresses {
         let Some(owner) = memory().allocation_at(address).map(|(_, allocation)| allocation.context) else { continue };
         if outside(address, || owner.enter()?.synchronize()) == Ok(true) {
-            let _ = alloc::discard(&mut memory(), address);
+            let _ = memory().discard(address);
             crate::sharing::give_back();
         }
     }

@@ -2,7 +2,7 @@
 
 use gpunap_driver::{Access, Context, Device, Primary, code, set_access, sys};
 
-use super::{alloc, capture, code_of, written};
+use super::{capture, code_of, written};
 use crate::call::Call;
 use crate::memory::{Memory, memory};
 use crate::server;
@@ -104,7 +104,7 @@ fn end(call: &Call, context: Context, is_gone: impl FnOnce(Context) -> bool) -> 
         let still_there =
             |(address, id): &(u64, u64)| memory.mappings.get(address).is_some_and(|mapping| mapping.buffer == *id);
         let freed: Vec<u64> = owned.into_iter().filter(still_there).map(|(address, _)| address).collect();
-        freed.iter().for_each(|&address| _ = alloc::discard(&mut memory, address));
+        freed.iter().for_each(|&address| _ = memory.discard(address));
         let small = memory.untracked.extract_if(.., |_, entry| entry.context == Some(context)).collect::<Vec<_>>();
         small.into_iter().for_each(|(address, entry)| memory.revive(address..address + entry.size));
         memory.peers.retain(|&(owner, user), _| owner != context && user != context);

@@ -44,11 +44,10 @@ pub unsafe fn attribute(call: &Call) -> i32 {
         which if fabric && ([FABRIC, MULTICAST_ENDPOINTS].contains(&which) || ENDPOINTS.contains(&which)) => u32::MAX,
         _ => return result,
     };
-    // SAFETY: the driver has just written an int there.
-    if result == code::SUCCESS {
-        unsafe { give(place, (place as *const u32).read_unaligned() & !denied) }
-    } else {
-        result
+    match result {
+        // SAFETY: the driver has just written an int there.
+        code::SUCCESS => unsafe { give(place, (place as *const u32).read_unaligned() & !denied) },
+        failure => failure,
     }
 }
 

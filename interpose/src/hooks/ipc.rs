@@ -112,7 +112,7 @@ pub unsafe fn close(call: &Call) -> i32 {
     let context = allocation.context;
     drop(ledger);
     let idle = capture::outside(address, || context.enter()?.synchronize());
-    let result = code_of(idle.and_then(|idle| if idle { alloc::discard(&mut memory(), address) } else { Ok(()) }));
+    let result = code_of(idle.and_then(|idle| if idle { memory().discard(address) } else { Ok(()) }));
     if result != code::SUCCESS
         && let Some(allocation) = memory().mappings.get_mut(&address).and_then(|it| it.allocation.as_mut())
     {

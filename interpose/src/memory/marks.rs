@@ -3,11 +3,11 @@
 //! Its copies share one open file description. The exporter signs that with the owner and the signal for `O_ASYNC`,
 //! which mean nothing while that flag is off.
 
-use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use gpunap_protocol::descriptors::{self, Guarded};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::Origin;
 
@@ -80,14 +80,7 @@ pub fn is_same(number: RawFd, copy: RawFd) -> bool {
 
 /// A descriptor that holds no GPU memory, and that names a buffer to any process under gpunap.
 pub fn stand_in((pid, id): Origin) -> io::Result<OwnedFd> {
-    let name = CString::new(format!("{STAND_IN}{pid}-{id}"))?;
-    // SAFETY: the name is a C string, and the descriptor is new and ours.
-    unsafe {
-        match libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC) {
-            ..0 => Err(io::Error::last_os_error()),
-            number => Ok(OwnedFd::from_raw_fd(number)),
-        }
-    }
+    Ok(memfd_create(format!("{STAND_IN}{pid}-{id}"), MemfdFlags::CLOEXEC)?)
 }
 
 /// The buffer that a [`stand_in`] names.

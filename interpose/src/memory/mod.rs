@@ -306,6 +306,13 @@ impl Memory {
         }
     }
 
+    /// Unmaps and frees the allocation at `address`, which no GPU work may still use.
+    pub fn discard(&mut self, address: u64) -> gpunap_driver::Result<()> {
+        let mapping = self.mappings.get(&address).filter(|mapping| mapping.allocation.is_some());
+        let mapping = mapping.ok_or(gpunap_driver::Error { call: "cuMemFree", code: code::INVALID_VALUE })?;
+        gpunap_driver::unmap(address, mapping.size).map(|()| self.remove_mapping(address))
+    }
+
     /// Frees a buffer if nothing refers to it any more.
     pub fn collect(&mut self, id: u64) {
         if let Some(&Buffer { handles: 0, mappings: 0, device, lender, ref awaited, .. }) = self.buffers.get(&id)

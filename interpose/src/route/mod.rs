@@ -198,8 +198,8 @@ unsafe extern "C" fn dispatch(arguments: &Arguments, number: u32) -> u64 {
         Class::Lookup => run(lookup::get_proc_address),
         class => match (gate::enter(), class) {
             (Some(_inside), Class::Hook(hook)) => run(hook),
-            // SAFETY: the table pairs each class with its entry points.
             (Some(_inside), Class::Writing(_)) if entry.is_some_and(|entry| !entry.is_async) => {
+                // SAFETY: the table pairs each class with its entry points.
                 match unsafe { forward_observed(&call, class) } {
                     code::SUCCESS => run(memops::wait),
                     failure => failure,

@@ -2,91 +2,11 @@
 
 use std::io::{self, ErrorKind};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use crate::page::{Remote, base_name, futex_wait, futex_wake};
-
-const SLOTS: usize = 8;
-const NAME_BYTES: usize = 64;
-/// In place of an error code: the call waits until the rule is disarmed.
-const HANG: i32 = 0;
-
-#[repr(C)]
-struct Name([AtomicU8; NAME_BYTES]);
-
-impl Name {
-    fn set(&self, name: &str) {
-        for (cell, byte) in self.0.iter().zip(name.bytes().chain(std::iter::repeat(0))) {
-            cell.store(byte, SeqCst);
-        }
-    }
-
-    fn bytes(&self) -> impl Iterator<Item = u8> {
-        self.0.iter().map(|cell| cell.load(SeqCst)).take_while(|&byte| byte != 0)
-    }
-
-    fn is(&self, name: &str) -> bool {
-        self.bytes().eq(name.bytes())
-    }
-}
-
-#[repr(C)]
-struct Rule {
-    /// Odd while armed. It never repeats, so a hung call cannot miss its release when the slot is reused.
-    generation: AtomicU32,
-    code: AtomicI32,
-    first: AtomicU64,
-    last: AtomicU64,
-    seen: AtomicU64,
-    fired: AtomicU32,
-    name: Name,
-    hit: Name,
-}
-
-/// The rules of one process.
-#[repr(C)]
-pub struct Rules {
-    /// One bit for each slot in use.
-    taken: AtomicU32,
-    slots: [Rule; SLOTS],
-}
-
-impl Rules {
-    /// Applies the rules to a call of `symbol`: waits if it is to hang, and returns the code if it is to fail.
-    #[inline]
-    pub fn check(&self, symbol: &str) -> Option<i32> {
-        if self.taken.load(SeqCst) == 0 {
-            return None;
-        }
-        self.slots.iter().find_map(|rule| rule.apply(symbol))
-    }
-}
-
-impl Rule {
-    fn apply(&self, symbol: &str) -> Option<i32> {
-        let generation = self.generation.load(SeqCst);
-        // Describing an injected error must not count as another call.
-        let any = || self.name.is("") && !symbol.starts_with("cuGetError");
-        if generation.is_multiple_of(2) || !(any() || self.name.is(symbol) || self.name.is(base_name(symbol))) {
-            return None;
-        }
-        let (number, first) = (self.seen.fetch_add(1, SeqCst) + 1, self.first.load(SeqCst));
-        if !(first..=self.last.load(SeqCst)).contains(&number) {
-            return None;
-        }
-        let code = self.code.load(SeqCst);
-        if number == first {
-            self.hit.set(symbol);
-            self.fired.store(1, SeqCst);
-            futex_wake(&self.fired);
-        }
-        while code == HANG && self.generation.load(SeqCst) == generation {
-            futex_wait(&self.generation, generation, Duration::from_secs(1));
-        }
-        (code != HANG).then_some(code)
-    }
-}
+use crate::futex::{futex_wait, futex_wake};
+use crate::page::Remote;
+use crate::rules::{HANG, NAME_BYTES, Rule, SLOTS};
 
 /// A fault to inject. The affected call does nothing but fail or wait.
 ///

@@ -200,8 +200,7 @@ pub fn parse_memory_name(name: &str) -> Option<(usize, u64)> {
 
 /// The folder used without `GPUNAP_SIM_DIR`, created if missing. Fails if it belongs to another user.
 pub fn default_dir() -> io::Result<PathBuf> {
-    // SAFETY: `geteuid` has no preconditions.
-    let uid = unsafe { libc::geteuid() };
+    let uid = rustix::process::geteuid().as_raw();
     let dir = PathBuf::from(format!("/tmp/gpunap-sim-{uid}"));
     DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
     let metadata = fs::symlink_metadata(&dir)?;

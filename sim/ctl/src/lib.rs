@@ -4,8 +4,10 @@
 //! that those share with the simulated driver. [`Machine`] reads its settings.
 
 mod fault;
+mod futex;
 pub mod ledger;
 pub mod page;
+mod rules;
 mod settings;
 
 pub use fault::{Armed, Fault};

@@ -6,14 +6,17 @@
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::ops::Deref;
-use std::os::fd::{AsRawFd, FromRawFd};
 use std::path::PathBuf;
-use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::time::Duration;
 
-use crate::fault::Rules;
+use memmap2::MmapRaw;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+pub use crate::futex::{futex_wait, futex_wake};
+use crate::rules::Rules;
+pub use crate::rules::base_name;
 
 /// The owner's descriptor rests at this offset, which tells it from a visitor's descriptor for another page.
 const OWNER_OFFSET: u64 = 7_777;
@@ -52,15 +55,9 @@ pub struct Page {
 impl Page {
     /// Makes the calling process's page. The file must stay open for others to find it.
     pub fn create() -> io::Result<(&'static Self, File)> {
-        // SAFETY: the name is a C string.
-        let fd = unsafe { libc::memfd_create(c"gpunap-sim-control".as_ptr(), libc::MFD_CLOEXEC) };
-        if fd < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new and has no other owner.
-        let mut file = unsafe { File::from_raw_fd(fd) };
+        let mut file = File::from(memfd_create("gpunap-sim-control", MemfdFlags::CLOEXEC)?);
         file.set_len(size_of::<Self>().next_multiple_of(4096) as u64)?;
-        let page = map(&file)?;
+        let page = std::mem::ManuallyDrop::new(map(&file)?).as_ptr().cast();
         file.seek(SeekFrom::Start(OWNER_OFFSET))?;
         // SAFETY: the mapping is never removed, and holds a `Page`.
         Ok((unsafe { &*page }, file))
@@ -97,26 +94,18 @@ impl Page {
     }
 }
 
-fn map(file: &File) -> io::Result<*const Page> {
+fn map(file: &File) -> io::Result<MmapRaw> {
     if file.metadata()?.len() < size_of::<Page>() as u64 {
         return Err(io::Error::new(ErrorKind::InvalidData, "the control page is of another build"));
     }
-    let access = libc::PROT_READ | libc::PROT_WRITE;
-    // SAFETY: a new mapping at an address that the kernel picks.
-    let page = unsafe { libc::mmap(ptr::null_mut(), size_of::<Page>(), access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
-    if page == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(page.cast()) }
+    MmapRaw::map_raw(file)
 }
 
 /// A view of some process's page.
 pub struct Remote {
-    page: *const Page,
+    page: MmapRaw,
     link: PathBuf,
 }
-
-// SAFETY: the page holds only atomics.
-unsafe impl Send for Remote {}
-// SAFETY: as above.
-unsafe impl Sync for Remote {}
 
 impl Remote {
     /// Opens the page of a process, given its pid or the id of one of its threads. Fails with `NotFound` if it is
@@ -180,14 +169,7 @@ impl Deref for Remote {
 
     fn deref(&self) -> &Page {
         // SAFETY: mapped until `self` drops, and holds a `Page`.
-        unsafe { &*self.page }
-    }
-}
-
-impl Drop for Remote {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping made in `open`, and no borrow of it is left.
-        unsafe { libc::munmap(self.page.cast_mut().cast(), size_of::<Page>()) };
+        unsafe { &*self.page.as_ptr().cast() }
     }
 }
 
@@ -199,22 +181,4 @@ pub fn state(pid: u32) -> io::Result<State> {
 /// How often the simulated driver has restored a process, the times before a snapshot of it included.
 pub fn restores(pid: u32) -> io::Result<u32> {
     Ok(Remote::open(pid)?.restores.load(SeqCst))
-}
-
-/// Sleeps while `word` is `expected`, for at most `limit`. May return early.
-pub fn futex_wait(word: &AtomicU32, expected: u32, limit: Duration) {
-    let limit = libc::timespec { tv_sec: limit.as_secs() as i64, tv_nsec: limit.subsec_nanos().into() };
-    // SAFETY: both pointers are valid for the call.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, expected, &raw const limit) };
-}
-
-/// Wakes every [`futex_wait`] on `word`.
-pub fn futex_wake(word: &AtomicU32) {
-    // SAFETY: the pointer is valid for the call.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
-}
-
-/// A symbol without its per-thread-stream and version suffixes: `cuMemcpyHtoD_v2_ptds` gives `cuMemcpyHtoD`.
-pub fn base_name(symbol: &str) -> &str {
-    symbol.split_once('_').map_or(symbol, |(base, _)| base)
 }

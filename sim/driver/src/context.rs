@@ -8,9 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::account::{self, CONTEXT_BYTES};
 use crate::error::{CONTEXT_IS_DESTROYED, Error, INVALID_CONTEXT, OUT_OF_MEMORY, Result, ensure, from_code};
-use crate::space::space;
 use crate::table::{Handle, Table, lock, serial};
-use crate::{module, stream};
 
 pub struct Context {
     /// A primary context has the same handle each time that it is activated.
@@ -82,34 +80,18 @@ impl Context {
         self.id == other.id || lock(&self.peers).contains(&other.id)
     }
 
-    /// Waits for all its work.
-    pub fn synchronize(&self) -> Result {
-        self.synchronize_part(0)
-    }
-
-    /// The same for one of its green contexts, unless that is null.
-    pub fn synchronize_part(&self, green: Handle) -> Result {
-        stream::fences(self.id, green).iter().try_for_each(stream::Point::wait)?;
-        stream::drain(|stream| stream.is_within(self.id, green), None)?;
-        self.health()
-    }
-
-    /// Finishes its work, and frees all that belongs to it. That also waits for the fences of other contexts.
-    pub fn destroy(&self) {
-        stream::all_fences().iter().for_each(|fence| _ = fence.wait());
-        let _ = self.synchronize();
+    /// Ends it, and returns whether this call has done so. What belongs to it is the caller's to free.
+    pub fn end(&self) -> bool {
         if CONTEXTS.remove(self.handle).is_err() {
-            return;
+            return false;
         }
         self.fault(CONTEXT_IS_DESTROYED);
         GREEN.retain(|primary| primary.id != self.id);
-        stream::forget_context(self.id);
-        module::forget_context(self.id);
-        space().remove_owned_by(self.handle);
         account::adjust(self.device, |usage| {
             usage.private -= CONTEXT_BYTES;
             usage.contexts -= 1;
         });
+        true
     }
 }
 

@@ -7,7 +7,6 @@ mod abi;
 mod account;
 mod api;
 mod block;
-mod capture;
 mod checkpoint;
 mod context;
 mod devices;
@@ -16,11 +15,13 @@ mod image;
 mod module;
 mod multicast;
 mod process;
+mod properties;
 mod settings;
 mod signal;
 mod space;
 mod stream;
 mod table;
+mod view;
 mod work;
 
 /// Exists only in the simulated driver, so that a program can tell it from a real one. Returns 1.

@@ -10,8 +10,9 @@ use crate::block::Block;
 use crate::context::Context;
 use crate::error::{ILLEGAL_ADDRESS, INVALID_VALUE, LAUNCH_FAILED, NOT_FOUND, NOT_SUPPORTED, Result};
 use crate::space::{Kind, footprint, space};
+use crate::stream;
 use crate::table::{Handle, Table, lock};
-use crate::work::Memory;
+use crate::view::Memory;
 
 /// A program loaded into one context.
 pub struct Module {
@@ -61,7 +62,7 @@ impl Module {
     }
 
     pub fn unload(handle: Handle) -> Result {
-        let _ = MODULES.get(handle)?.context.synchronize();
+        let _ = stream::synchronize(&MODULES.get(handle)?.context, 0);
         MODULES.remove(handle)?.free_variables();
         FUNCTIONS.retain(|function| function.parent != handle);
         Ok(())

@@ -9,7 +9,7 @@ use crate::block::{Block, GRANULE, Mapping};
 use crate::context::Context;
 use crate::error::{INVALID_VALUE, OUT_OF_MEMORY, Result};
 use crate::multicast::Multicast;
-use crate::stream::Point;
+use crate::properties::Properties;
 use crate::table::{Handle, lock, serial};
 
 /// Device addresses are taken from the kernel in pieces of at least this size, and are never given back.
@@ -48,8 +48,8 @@ pub struct Region {
     /// The context whose end frees it.
     pub owner: Option<Arc<Context>>,
     pub sync_memops: bool,
-    /// The end of the last synchronous copy or fill that has returned early.
-    pub unfinished: Option<Point>,
+    /// Waits for the last synchronous copy or fill that has returned early.
+    pub unfinished: Option<Arc<dyn Fn() -> Result + Send + Sync>>,
     pub kind: Kind,
 }
 
@@ -115,7 +115,7 @@ impl Region {
 /// What a `CUmemGenericAllocationHandle` stands for. It lives while it has references or mappings.
 pub struct Allocation {
     pub block: Arc<Block>,
-    pub properties: crate::api::Properties,
+    pub properties: Properties,
     pub references: u32,
     pub mappings: u32,
 }

@@ -1,8 +1,9 @@
 //! One statement to one instruction. Every modifier must be understood, or the instruction is unsupported.
 
-use crate::ir::{Barrier, Collective, Compute, Inst, Kind, Modes, Op, Operand, Relation, Round, Space, Type};
+use crate::ir::{Barrier, Collective, Compute, Inst, Kind, Modes, Op, Operand, Round, Space, Type};
 use crate::lex::Cursor;
-use crate::parse::Names;
+use crate::names::Names;
+use crate::operand::relation;
 use crate::{Error, float, int, operand};
 
 /// Modifiers about ordering, caching and convergence, which do not matter when threads take turns.
@@ -54,22 +55,6 @@ impl Modifiers<'_> {
             keep_nan: self.has("NaN"),
         }
     }
-}
-
-pub fn relation(name: &str) -> Option<Relation> {
-    let (name, unordered) = name.strip_suffix('u').map_or((name, 0), |name| (name, Relation::UNORDERED));
-    let outcomes = match name {
-        "eq" => Relation::EQUAL,
-        "ne" => Relation::LESS | Relation::GREATER,
-        "lt" | "lo" => Relation::LESS,
-        "le" | "ls" => Relation::LESS | Relation::EQUAL,
-        "gt" | "hi" => Relation::GREATER,
-        "ge" | "hs" => Relation::GREATER | Relation::EQUAL,
-        "num" => Relation::LESS | Relation::EQUAL | Relation::GREATER,
-        "nan" => Relation::UNORDERED,
-        _ => return None,
-    };
-    Some(Relation(outcomes | unordered))
 }
 
 pub fn instruction(mut at: Cursor, names: Names) -> Result<Inst, Error> {

@@ -35,6 +35,7 @@ mod ir;
 mod lex;
 mod matrix;
 mod memory;
+mod names;
 mod operand;
 mod parse;
 mod thread;

@@ -1,9 +1,9 @@
 //! The operands of an instruction.
 
-use crate::ir::{Operand, Round, Special, Type};
+use crate::float;
+use crate::ir::{Operand, Relation, Round, Special, Type};
 use crate::lex::{self, Cursor};
-use crate::parse::Names;
-use crate::{decode, float};
+use crate::names::Names;
 
 /// Reads comma-separated operands to the end of the statement. Each is a list: one term, the terms of a vector, of an
 /// argument list or of `p|q`, or the base and offset of an address. `ty` is the type of float literals.
@@ -84,6 +84,22 @@ fn special(name: &str) -> Option<Special> {
         "%warpid" => Some(Special::Warp),
         "%dynamic_smem_size" => Some(Special::DynamicSharedSize),
         "%clock" | "%clock64" | "%globaltimer" => Some(Special::Clock),
-        _ => name.strip_prefix("%lanemask_").and_then(decode::relation).map(Special::LaneMask),
+        _ => name.strip_prefix("%lanemask_").and_then(relation).map(Special::LaneMask),
     }
+}
+
+pub fn relation(name: &str) -> Option<Relation> {
+    let (name, unordered) = name.strip_suffix('u').map_or((name, 0), |name| (name, Relation::UNORDERED));
+    let outcomes = match name {
+        "eq" => Relation::EQUAL,
+        "ne" => Relation::LESS | Relation::GREATER,
+        "lt" | "lo" => Relation::LESS,
+        "le" | "ls" => Relation::LESS | Relation::EQUAL,
+        "gt" | "hi" => Relation::GREATER,
+        "ge" | "hs" => Relation::GREATER | Relation::EQUAL,
+        "num" => Relation::LESS | Relation::EQUAL | Relation::GREATER,
+        "nan" => Relation::UNORDERED,
+        _ => return None,
+    };
+    Some(Relation(outcomes | unordered))
 }

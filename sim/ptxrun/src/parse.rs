@@ -1,57 +1,14 @@
 //! Declarations and scopes. Instructions are set aside, and decoded once every name is known.
 
-use std::collections::HashMap;
-
 use crate::ir::{Function, Operand, Program, Type};
 use crate::lex::{self, Cursor};
 use crate::memory::{CODE_WINDOW, PARAM_WINDOW};
+use crate::names::{Names, Scope};
 use crate::{Error, Param, Variable, decode, operand};
 
 const MAX_REGISTERS: usize = 1 << 20;
 /// For the static shared memory of a module, and for one frame or parameter block.
 const MAX_SPACE: usize = 1 << 24;
-
-#[derive(Default)]
-struct Scope<'a> {
-    parent: Option<usize>,
-    symbols: HashMap<&'a str, Operand>,
-    /// `%r<8>` as prefix, first register and count.
-    families: HashMap<&'a str, (usize, usize)>,
-    labels: HashMap<&'a str, usize>,
-    tables: HashMap<&'a str, Cursor<'a>>,
-}
-
-/// The names that one instruction can see.
-#[derive(Clone, Copy)]
-pub struct Names<'a> {
-    scopes: &'a [Scope<'a>],
-    innermost: usize,
-}
-
-impl<'a> Names<'a> {
-    fn outward(self) -> impl Iterator<Item = &'a Scope<'a>> {
-        std::iter::successors(self.scopes.get(self.innermost), move |scope| self.scopes.get(scope.parent?))
-    }
-
-    pub fn symbol(self, name: &str) -> Option<Operand> {
-        let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
-        let member = |scope: &Scope| {
-            let &(first, count) = scope.families.get(prefix)?;
-            let index = name[prefix.len()..].parse::<usize>().ok().filter(|&index| index < count)?;
-            Some(Operand::Register((first + index) as u32))
-        };
-        self.outward().find_map(|scope| scope.symbols.get(name).copied().or_else(|| member(scope)))
-    }
-
-    pub fn label(self, name: &str) -> Option<usize> {
-        self.outward().find_map(|scope| scope.labels.get(name).copied())
-    }
-
-    /// The labels of a `.branchtargets` list.
-    pub fn table(self, name: &str) -> Option<Cursor<'a>> {
-        self.outward().find_map(|scope| scope.tables.get(name).copied())
-    }
-}
 
 /// What precedes the names in a declaration.
 struct Attributes {

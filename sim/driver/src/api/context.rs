@@ -6,11 +6,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use gpunap_simctl::ledger::MAX_DEVICES;
 
 use crate::abi::{In, Out, entry_points};
-use crate::capture;
 use crate::context::{Context, green, pop, push, top};
 use crate::devices::device;
 use crate::error::{INVALID_CONTEXT, INVALID_VALUE, NOT_SUPPORTED, Result, UNSUPPORTED_LIMIT, ensure, valid};
 use crate::error::{PEER_ACCESS_ALREADY_ENABLED, PEER_ACCESS_NOT_ENABLED, PEER_ACCESS_UNSUPPORTED};
+use crate::module;
+use crate::space::space;
+use crate::stream::{self, capture};
 use crate::table::{Handle, lock, new_handle};
 
 const FLAGS: u32 = 0xff;
@@ -30,9 +32,20 @@ fn is_primary(handle: Handle) -> bool {
     (0..MAX_DEVICES).any(|device| primary_handle(device) == handle)
 }
 
+/// Finishes a context's work, and frees all that belongs to it. That also waits for the fences of other contexts.
+fn destroy(context: &Context) {
+    stream::all_fences().iter().for_each(|fence| _ = fence.wait());
+    let _ = stream::synchronize(context, 0);
+    if context.end() {
+        stream::forget_context(context.id);
+        module::forget_context(context.id);
+        space().remove_owned_by(context.handle);
+    }
+}
+
 fn destroy_primary(device: usize) {
     if let Ok(context) = Context::get(primary_handle(device)) {
-        context.destroy();
+        destroy(&context);
     }
 }
 
@@ -71,7 +84,7 @@ fn check_bindable(handle: Handle) -> Result {
 fn synchronize(handle: Handle) -> Result {
     let context = Context::given_or_current(handle)?;
     capture::check_context(context.id)?;
-    context.synchronize_part(green(if handle == 0 { top() } else { handle }))
+    stream::synchronize(&context, green(if handle == 0 { top() } else { handle }))
 }
 
 /// `CUctxCreateParams`.
@@ -135,7 +148,7 @@ entry_points! {
     fn cuCtxDestroy @ 2000 | cuCtxDestroy_v2 @ 4000: (handle: Handle) {
         valid(handle != 0)?;
         ensure(!is_primary(handle) && green(handle) == 0, INVALID_CONTEXT)?;
-        Context::get(handle).map_err(|_| INVALID_CONTEXT)?.destroy();
+        destroy(&*Context::get(handle).map_err(|_| INVALID_CONTEXT)?);
         if top() == handle {
             pop();
         }

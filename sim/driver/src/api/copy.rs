@@ -102,7 +102,9 @@ fn queue(stream: &Arc<Stream>, work: Work, waits: bool, order: Order, addresses:
     stream.submit(work)?;
     for address in addresses.into_iter().filter(|_| order.is_none()) {
         let end = stream.end();
-        space().region_mut(address).into_iter().for_each(|region| region.unfinished = Some(end.clone()));
+        if let Some(region) = space().region_mut(address) {
+            region.unfinished = Some(Arc::new(move || end.wait()));
+        }
     }
     Ok(())
 }

@@ -4,13 +4,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::abi::{Out, entry_points};
 use crate::block::Name;
-use crate::capture;
 use crate::context::{Context, green};
 use crate::error::{CAPTURED_EVENT, INVALID_HANDLE, INVALID_VALUE, NOT_READY, Result, ensure, valid};
 use crate::error::{
     STREAM_CAPTURE_IMPLICIT, STREAM_CAPTURE_ISOLATION, STREAM_CAPTURE_MERGE, STREAM_CAPTURE_UNSUPPORTED,
 };
 use crate::signal::Signal;
+use crate::stream::capture;
 use crate::stream::{self, EVENTS, Event, Point, Record, Role, Stream};
 use crate::table::{Handle, lock};
 use crate::work::Work;
@@ -53,7 +53,7 @@ fn record_context(owner: Handle, event: Handle) -> Result {
     capture::check_context(id)?;
     let ends: Vec<_> = Stream::all(|stream| stream.is_within(id, green(owner))).iter().map(Stream::end).collect();
     in_new_stream(owner, |stream| {
-        Stream::get(stream)?.enqueue(ends.into_iter().map(Work::After))?;
+        Stream::get(stream)?.enqueue(ends.into_iter().map(Work::from))?;
         record(event, stream)
     })
 }
@@ -89,7 +89,7 @@ fn ask(event: Handle, question: fn(&Point) -> Result) -> Result {
 fn wait_for_event(stream: &Arc<Stream>, event: Handle) -> Result {
     match (latest(event)?, stream.capturing()) {
         (Record::Never, _) => Ok(()),
-        (Record::Queued { point, .. }, None) => stream.submit(Work::After(point)),
+        (Record::Queued { point, .. }, None) => stream.submit(point.into()),
         (Record::Queued { .. }, Some(capture)) => capture.spoil(STREAM_CAPTURE_ISOLATION),
         (Record::Captured(theirs), _) if theirs.is_closed() => Err(INVALID_VALUE),
         (Record::Captured(theirs), None) if stream.role == Role::Legacy => theirs.spoil(STREAM_CAPTURE_IMPLICIT),
@@ -125,7 +125,7 @@ entry_points! {
         if event.signal.get().is_none() {
             let signal = Signal::new(event.context.device)?;
             if let Record::Queued { point, .. } = latest(handle)? {
-                let pending = [Work::After(point), Work::Signal(signal.clone(), signal.record())];
+                let pending = [point.into(), Work::Signal(signal.clone(), signal.record())];
                 in_new_stream(event.context.handle, |stream| Stream::get(stream)?.enqueue(pending))?;
             }
             let _ = event.signal.set(signal);

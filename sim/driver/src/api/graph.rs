@@ -1,11 +1,11 @@
 //! Stream capture, and the graphs that it makes.
 
-use super::node::{NODES, Node};
 use crate::abi::{Out, entry_points};
-use crate::capture::{self, Capture};
 use crate::context::Context;
 use crate::error::{INVALID_VALUE, Result};
+use crate::module::Launch;
 use crate::stream::Stream;
+use crate::stream::capture::{self, Capture};
 use crate::table::{Handle, Table};
 use crate::work::Work;
 
@@ -13,6 +13,26 @@ use crate::work::Work;
 pub(super) static GRAPHS: Table<Vec<Handle>> = Table::new();
 /// Each executable's work, with the node that it was instantiated from.
 pub(super) static EXECUTABLES: Table<Vec<(Handle, Work)>> = Table::new();
+
+pub(super) static NODES: Table<Node> = Table::new();
+
+pub(super) struct Node {
+    pub work: Work,
+    /// The addresses of a kernel's parameters inside `work`.
+    pub pointers: Vec<usize>,
+}
+
+impl Node {
+    pub fn new(work: Work) -> Self {
+        let pointers = match &work {
+            Work::Kernel(Launch { function, parameters, .. }) => {
+                function.kernel.params().iter().map(|it| parameters.as_ptr() as usize + it.offset).collect()
+            }
+            _ => Vec::new(),
+        };
+        Self { work, pointers }
+    }
+}
 
 pub(super) fn work_of(graph: Handle) -> Result<Vec<(Handle, Work)>> {
     let nodes = GRAPHS.get(graph).map_err(|_| INVALID_VALUE)?;

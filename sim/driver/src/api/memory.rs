@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use crate::abi::{Out, entry_points};
+use crate::account;
 use crate::block::{Block, Mapping, Name};
 use crate::context::Context;
 use crate::error::{HOST_MEMORY_ALREADY_REGISTERED, HOST_MEMORY_NOT_REGISTERED, INVALID_CONTEXT, INVALID_VALUE};
 use crate::error::{OUT_OF_MEMORY, Result, ensure, valid};
 use crate::settings::settings;
 use crate::space::{Kind, Region, footprint, space};
-use crate::{account, capture};
+use crate::stream::{self, capture};
 
 const PAGE: u64 = 4096;
 
@@ -48,8 +49,8 @@ fn free(address: u64, wanted: impl Fn(&Kind) -> bool) -> Result {
     let Region { kind, owner, born, .. } = space().starting_at(address)?.clone();
     valid(wanted(&kind))?;
     if !matches!(kind, Kind::Pool { .. }) {
-        owner.filter(|owner| owner.id != context.id).map(|owner| owner.synchronize());
-        context.synchronize()?;
+        owner.filter(|owner| owner.id != context.id).map(|owner| stream::synchronize(&owner, 0));
+        stream::synchronize(&context, 0)?;
     }
     let mut space = space();
     valid(space.starting_at(address)?.born == born)?;

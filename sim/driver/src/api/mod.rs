@@ -18,8 +18,6 @@ mod rdma;
 mod stream;
 mod vmm;
 
-pub use vmm::Properties;
-
 const EXPORTS: &[&[crate::abi::Export]] = &[
     checkpoint::EXPORTS,
     context::EXPORTS,

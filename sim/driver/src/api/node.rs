@@ -3,36 +3,16 @@
 use std::mem::discriminant;
 use std::sync::Arc;
 
-use super::graph::{EXECUTABLES, GRAPHS, work_of};
+use super::graph::{EXECUTABLES, GRAPHS, NODES, Node, work_of};
 use super::module::pack;
 use crate::abi::{In, Out, entry_points};
 use crate::error::{Error, INVALID_VALUE, Result, ensure};
 use crate::module::{FUNCTIONS, Launch};
-use crate::table::{Handle, Table};
+use crate::table::Handle;
 use crate::work::{Side, Transfer, Work};
 
 /// `CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE`.
 const UPDATE_FAILURE: Error = Error(910);
-
-pub(super) static NODES: Table<Node> = Table::new();
-
-pub(super) struct Node {
-    pub work: Work,
-    /// The addresses of a kernel's parameters inside `work`.
-    pointers: Vec<usize>,
-}
-
-impl Node {
-    pub fn new(work: Work) -> Self {
-        let pointers = match &work {
-            Work::Kernel(Launch { function, parameters, .. }) => {
-                function.kernel.params().iter().map(|it| parameters.as_ptr() as usize + it.offset).collect()
-            }
-            _ => Vec::new(),
-        };
-        Self { work, pointers }
-    }
-}
 
 /// `CUDA_KERNEL_NODE_PARAMS_v2`.
 #[repr(C)]

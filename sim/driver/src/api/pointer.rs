@@ -99,6 +99,6 @@ entry_points! {
         region.sync_memops = value.get()? != 0;
         let unfinished = region.unfinished.take_if(|_| region.sync_memops);
         drop(space);
-        unfinished.map_or(Ok(()), |point| point.wait())
+        unfinished.map_or(Ok(()), |wait| wait())
     }
 }

@@ -17,8 +17,11 @@ use crate::process::Held;
 use crate::space::space;
 use crate::table::lock;
 
-/// The memory and the dma-buf that each pin holds, by the host address at which it shows the memory.
-static PINS: Mutex<BTreeMap<usize, (Arc<Block>, Option<Held>)>> = Mutex::new(BTreeMap::new());
+/// The memory that a pin holds, and the dma-buf if it goes by one.
+type Pinned = (Arc<Block>, Option<Held>);
+
+/// Each pin, by the host address at which it shows the memory.
+static PINS: Mutex<BTreeMap<usize, Pinned>> = Mutex::new(BTreeMap::new());
 
 /// `NAME OFFSET LEN` for a range within one allocation or mapping.
 fn describe(address: u64, len: u64) -> Result<String> {

@@ -2,54 +2,11 @@
 
 use crate::abi::{In, Out, entry_points};
 use crate::block::{Block, Name};
-use crate::devices::device;
 use crate::error::{INVALID_VALUE, NOT_SUPPORTED, Result, ensure, valid};
 use crate::multicast::{Multicast, OBJECTS};
+use crate::properties::{FABRIC, Location, ON_DEVICE, PINNED, POSIX_DESCRIPTOR, Properties};
 use crate::settings::settings;
 use crate::space::{Allocation, Kind, READ_WRITE, Space, space};
-
-const PINNED: u32 = 1;
-const ON_DEVICE: u32 = 1;
-const POSIX_DESCRIPTOR: u32 = 1;
-const FABRIC: u32 = 8;
-
-/// `CUmemLocation`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-struct Location {
-    kind: u32,
-    id: i32,
-}
-
-impl Location {
-    fn device(self) -> Result<usize> {
-        valid((1..=4).contains(&self.kind))?;
-        ensure(self.kind == ON_DEVICE, NOT_SUPPORTED)?;
-        device(self.id)
-    }
-}
-
-/// `CUmemAllocationProp`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct Properties {
-    kind: u32,
-    pub handle_types: u32,
-    location: Location,
-    windows_metadata: usize,
-    compression: u8,
-    rdma: u8,
-    usage: u16,
-    reserved: [u8; 4],
-}
-
-impl Properties {
-    fn device(self) -> Result<usize> {
-        valid(self.kind == PINNED && self.windows_metadata == 0)?;
-        ensure(self.handle_types & !(POSIX_DESCRIPTOR | FABRIC) == 0, NOT_SUPPORTED)?;
-        self.location.device()
-    }
-}
 
 /// `CUmemAccessDesc`.
 #[repr(C)]

@@ -1,18 +1,21 @@
 //! Streams and events. Queued work runs as late as it may: on the thread that waits for it or asks about it.
 
+pub mod capture;
+
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use crate::capture::{self, Capture};
+use capture::Capture;
+
 use crate::context::{self, Context};
 use crate::error::{INVALID_HANDLE, NOT_READY, Result, STREAM_CAPTURE_UNSUPPORTED, ensure};
 use crate::process;
 use crate::signal::Signal;
 use crate::table::{Handle, Table, lock, serial};
-use crate::work::Work;
+use crate::work::{Stall, Work};
 
 /// A call that finds this much work queued waits for half of it.
 const QUEUE_DEPTH: u64 = 1024;
@@ -58,15 +61,6 @@ struct Queue {
 pub struct Point {
     stream: Arc<Stream>,
     count: u64,
-}
-
-/// Why work cannot finish yet.
-#[derive(PartialEq)]
-pub enum Stall {
-    /// Another thread is running work that comes first.
-    Busy,
-    /// It waits for a value in memory.
-    Waiting,
 }
 
 static STREAMS: Table<Stream> = Table::new();
@@ -167,7 +161,7 @@ impl Stream {
         let fences = fences(self.context.id, self.green);
         // Work behind a fence finds the memory that is mapped when the fence opens.
         let stamp = if fences.is_empty() { serial() } else { u64::MAX };
-        let earlier: Vec<_> = earlier.iter().map(Self::end).chain(fences).map(Work::After).collect();
+        let earlier: Vec<_> = earlier.iter().map(Self::end).chain(fences).map(Work::from).collect();
         let mut queue = lock(&self.queue);
         for work in earlier.into_iter().chain(work) {
             queue.waiting.push_back((work, stamp));
@@ -213,6 +207,12 @@ pub fn fences(context: u64, green: Handle) -> Vec<Point> {
     fences.retain(|(_, _, point)| lock(&point.stream.queue).done < point.count);
     let applying = fences.iter().filter(|fence| fence.0 == context && [0, green].contains(&fence.1));
     applying.map(|(_, _, point)| point.clone()).collect()
+}
+
+impl From<Point> for Work {
+    fn from(point: Point) -> Self {
+        Self::After(Arc::new(move || point.advance()))
+    }
 }
 
 impl Point {
@@ -280,6 +280,13 @@ pub fn drain(wanted: impl Fn(&Stream) -> bool, deadline: Option<Instant>) -> Res
     let ends: Vec<_> = Stream::all(wanted).iter().map(Stream::end).collect();
     // Newest stream first: a program that counts on an order that it did not ask for should not get it.
     ends.iter().rev().try_for_each(|end| end.wait_until(deadline))
+}
+
+/// Waits for all work of a context or, unless that is null, of one of its green contexts.
+pub fn synchronize(context: &Context, green: Handle) -> Result {
+    fences(context.id, green).iter().try_for_each(Point::wait)?;
+    drain(|stream| stream.is_within(context.id, green), None)?;
+    context.health()
 }
 
 pub struct Event {

@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
+use super::{Role, Stream};
 use crate::error::{Error, ILLEGAL_STATE, Result, ensure, valid};
 use crate::error::{STREAM_CAPTURE_IMPLICIT, STREAM_CAPTURE_INVALIDATED, STREAM_CAPTURE_UNMATCHED};
 use crate::error::{STREAM_CAPTURE_UNSUPPORTED, STREAM_CAPTURE_WRONG_THREAD};
 use crate::process;
-use crate::stream::{Role, Stream};
 use crate::table::{lock, serial};
 use crate::work::Work;
 
