@@ -16,7 +16,7 @@ use crate::group::Group;
 use crate::guard::{self, Contexts, Decision};
 use crate::host::Host;
 use crate::member::Member;
-use crate::room;
+use crate::{recognise, room};
 
 /// Descriptors that a checkpoint needs besides one for each buffer.
 const SPARE_FILES: u64 = 128;
@@ -294,6 +294,12 @@ fn process(member @ Member { pid, status, .. }: &Member, sticky_error: Option<Fa
     }
 }
 
+/// A process without gpunap that NVML lists on a GPU of a member's.
+fn stranger_on(gpu: &str, member: &Member) -> Option<u32> {
+    let uuid = gpu.parse().ok().filter(|_| !member.status.driver.simulated)?;
+    gpunap_driver::nvml::users(uuid).into_iter().find(|&pid| recognise::uses_cuda_without_preload(pid))
+}
+
 /// Warns of each GPU that a restored process of the job shares.
 fn preemption(group: &Group) -> Vec<Finding> {
     let restored = || group.members.iter().filter(|member| member.status.driver_restored);
@@ -305,7 +311,7 @@ fn preemption(group: &Group) -> Vec<Finding> {
     });
     let neighbour = |member: &Member, gpu: &String| {
         let known = others.iter().find(|other| other.pid != member.pid && other.status.gpus.contains(gpu));
-        known.map(|other| other.pid)
+        known.map(|other| other.pid).or_else(|| stranger_on(gpu, member))
     };
     let mut shared = std::collections::BTreeMap::new();
     for (member, gpu) in restored().flat_map(|member| member.status.gpus.iter().map(move |gpu| (member, gpu))) {

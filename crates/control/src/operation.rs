@@ -118,6 +118,7 @@ impl Operation {
     /// Takes the paused job off the GPU. The data goes into `folder` if there is one.
     pub fn unload(&self, options: &SuspendOptions, folder: Option<BorrowedFd>) -> Result<Parts> {
         let inside: BTreeSet<u32> = self.paused.iter().map(|paused| paused.sharing.own_pid).collect();
+        let free_context = self.purpose.contexts() == Contexts::Free;
         self.group.all(|member| {
             let (own_pid, peers) = (member.status.sharing.own_pid, &member.status.sharing.peers);
             let held = self.paused.iter().filter(|it| it.sharing.own_pid == own_pid).flat_map(|it| &it.sharing.peers);
@@ -125,7 +126,7 @@ impl Operation {
                 outsiders: peers.iter().chain(held).copied().filter(|peer| !inside.contains(peer)).collect(),
                 tied: self.paused.iter().flat_map(|it| &it.tied).filter(|it| it.pid == own_pid).cloned().collect(),
             });
-            member.ask_with(&Request::Suspend(SuspendOptions { keep_context, ..options.clone() }), folder)
+            member.ask_with(&Request::Suspend(SuspendOptions { keep_context, free_context, ..options.clone() }), folder)
         })
     }
 

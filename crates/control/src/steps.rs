@@ -129,7 +129,9 @@ impl Target {
             Gpus { host: self.host.clone(), driver }.secure(&needs, DEFAULT_TIMEOUT)
         };
         let _claim = is_ours.then(|| self.status()).flatten().map(secure).transpose()?;
-        self.driver()?.restore(device_map)?;
+        let driver = self.driver()?;
+        let gpus = if device_map.is_empty() { Vec::new() } else { gpunap_driver::host_gpus(self.simulated) };
+        driver.restore(&gpunap_driver::complete_device_map(device_map, &gpus, &gpus))?;
         then()
     }
 

@@ -119,6 +119,8 @@ pub struct SuspendOptions {
     pub hand_off: bool,
     /// Skip the driver's checkpoint, and leave on the GPU what cannot move safely.
     pub keep_context: Option<KeepContext>,
+    /// Fail where the driver refuses a profiled process, which otherwise keeps its context.
+    pub free_context: bool,
     /// This undoes a resume: go back to the host copy that it loaded, in the way that the process was suspended.
     pub undo: bool,
 }

@@ -12,7 +12,7 @@ use super::event::Page;
 use super::kernel::{Kernel, Stored, Verdict};
 use super::tracker::{Tracker, tracker};
 use super::trust;
-use crate::{lock, poll, server};
+use crate::{lock, poll};
 
 /// The most pages that wait.
 pub const PAGES: usize = 32;
@@ -36,7 +36,7 @@ static WORK: Condvar = Condvar::new();
 fn wake(queue: MutexGuard<Queue>) {
     static STARTED: Once = Once::new();
     drop(queue);
-    STARTED.call_once(|| _ = server::without_signals(|| host::worker().stack_size(STACK).spawn(run)));
+    STARTED.call_once(|| _ = gpunap_os::threads::without_signals(|| host::worker().stack_size(STACK).spawn(run)));
     WORK.notify_one();
 }
 

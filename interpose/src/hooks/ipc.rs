@@ -11,7 +11,6 @@ use super::{alloc, capture, code_of, give, written};
 use crate::call::Call;
 use crate::memory::{Buffer, Event, Tie, memory};
 use crate::sharing;
-pub use crate::sharing::{borrow, lend};
 
 /// The flag that an opening has to have. The driver ignores all others.
 const LAZY_PEER_ACCESS: u64 = 1;

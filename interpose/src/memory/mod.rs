@@ -22,13 +22,10 @@ pub use pins::{Event, Holder, Object, Part};
 pub use ties::Tie;
 
 use crate::dirty;
-use crate::job::status;
+use crate::status;
 
 /// GPU memory that is set aside on each device, so that a checkpoint has room to work when the GPU is full.
 const RESERVE: u64 = 8 << 20;
-
-/// See [`Tie::Orphaned`].
-pub const ORPHANED: Tie = Tie::Orphaned;
 
 /// The process that has exported a buffer, and its id there.
 pub type Origin = (u32, u64);

@@ -196,9 +196,10 @@ unsafe extern "C" fn dispatch(arguments: &Arguments, number: u32) -> u64 {
         Class::Library(hook) => return unsafe { hook(&call) },
         Class::Ungated(hook) => run(hook),
         Class::Lookup => run(lookup::get_proc_address),
-        class => match (gate::enter(), class) {
-            (Some(_inside), Class::Hook(hook)) => run(hook),
-            (Some(_inside), Class::Writing(_)) if entry.is_some_and(|entry| !entry.is_async) => {
+        class => match (gate::enter_or_refuse(), class) {
+            (Err(error), _) => error,
+            (Ok(Some(_inside)), Class::Hook(hook)) => run(hook),
+            (Ok(Some(_inside)), Class::Writing(_)) if entry.is_some_and(|entry| !entry.is_async) => {
                 // SAFETY: the table pairs each class with its entry points.
                 match unsafe { forward_observed(&call, class) } {
                     code::SUCCESS => run(memops::wait),
@@ -206,7 +207,7 @@ unsafe extern "C" fn dispatch(arguments: &Arguments, number: u32) -> u64 {
                 }
             }
             // SAFETY: as above.
-            (_inside, class) => unsafe { forward_observed(&call, class) },
+            (Ok(_inside), class) => unsafe { forward_observed(&call, class) },
         },
     };
     result as u64

@@ -6,24 +6,26 @@ use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixListener;
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use gpunap_driver::Device;
-use gpunap_engine::host;
-use gpunap_protocol::descriptors::Guarded;
-use gpunap_protocol::job::State;
-use gpunap_protocol::{Channel, Result, keeper, socket};
+use gpunap_os::descriptors::{Guarded, RaisedLimit};
+use gpunap_os::threads::{self, without_signals};
+use gpunap_protocol::job::{Driver, State};
+use gpunap_protocol::{Channel, Hello, Result, keeper, socket};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
 
-use crate::job::status;
 use crate::memory::MEMORY;
-use crate::{fork, lock, lock_within};
+use crate::process::{ending, spares, staging};
+use crate::route::real;
+use crate::{fork, lock, lock_within, status};
 
 const MAX_SESSIONS: usize = 128;
-/// How often a process with a keeper looks whether its memory has grown.
+/// How often a process with a keeper looks whether its memory has grown, and a suspended one whether it has to end.
 const TICK: Duration = Duration::from_millis(100);
 
 /// Starts listening, once. If that fails, the application runs on without a control socket.
@@ -37,44 +39,44 @@ pub fn start() {
         // A library's constructor may come to wait at the gate while it holds the dynamic loader's lock. So whatever a
         // checkpoint needs from the loader is fetched now.
         gpunap_driver::sys::resolve_all();
-        crate::job::staging::prepare();
-        drop(status::board());
-        let _ = Server::new().and_then(|server| without_signals(|| host::worker().spawn(move || server.run())));
+        staging::prepare();
+        introduce();
+        let _ = Server::new().and_then(|server| without_signals(|| threads::worker().spawn(move || server.run())));
     });
 }
 
-/// Runs `spawn` with all signals blocked. Its thread and theirs inherit that, so the application's never land there.
-pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
-    // SAFETY: all zeros is a valid sigset_t, and the old mask is put back.
-    unsafe {
-        let (mut all, mut old): (libc::sigset_t, libc::sigset_t) = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
-        let outcome = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &old, std::ptr::null_mut());
-        outcome
-    }
+/// Publishes what never changes.
+fn introduce() {
+    let driver = Driver {
+        version: gpunap_driver::version().unwrap_or(0),
+        simulated: gpunap_driver::is_simulated(),
+        path: real::library().map(|(path, _)| path).unwrap_or_default(),
+        environment: Driver::own_environment(),
+    };
+    let keeper = std::env::var(keeper::VARIABLE).ok().filter(|name| !name.is_empty());
+    let mut published = status::published();
+    (published.hello, published.driver, published.keeper) = (Hello::own(), driver, keeper);
 }
 
 /// What sessions share with the listening thread.
 struct Shared {
     /// Wakes the listening thread. Other processes write to it through `/proc`.
-    doorbell: Guarded<PipeWriter>,
-    /// The connection that has parked the process.
-    parker: Mutex<Option<Arc<Channel>>>,
+    wake_pipe: Guarded<PipeWriter>,
+    /// The connection that has detached the process.
+    detacher: Mutex<Option<Arc<Channel>>>,
 }
 
 impl Shared {
     /// Has the listening thread close every socket, `channel` last.
-    fn park(&self, channel: Arc<Channel>) {
-        *lock(&self.parker) = Some(channel);
-        let _ = (&*self.doorbell).write(&[0]);
+    fn detach(&self, channel: Arc<Channel>) {
+        *lock(&self.detacher) = Some(channel);
+        let _ = (&*self.wake_pipe).write(&[0]);
     }
 }
 
 struct Server {
     listener: Option<Guarded<UnixListener>>,
-    bell: Guarded<PipeReader>,
+    wakes: Guarded<PipeReader>,
     shared: Arc<Shared>,
     sessions: Vec<(JoinHandle<()>, Weak<Channel>)>,
     /// The tracked bytes that the keeper knows of.
@@ -84,11 +86,11 @@ struct Server {
 
 impl Server {
     fn new() -> io::Result<Self> {
-        let (bell, doorbell) = io::pipe()?;
-        let shared = Arc::new(Shared { doorbell: Guarded::new(doorbell), parker: Mutex::new(None) });
+        let (wakes, wake_pipe) = io::pipe()?;
+        let shared = Arc::new(Shared { wake_pipe: Guarded::new(wake_pipe), detacher: Mutex::new(None) });
         Ok(Self {
             listener: Some(listen()?),
-            bell: Guarded::new(bell),
+            wakes: Guarded::new(wakes),
             shared,
             sessions: Vec::new(),
             announced: BTreeMap::new(),
@@ -98,7 +100,7 @@ impl Server {
 
     fn run(mut self) {
         loop {
-            if host::catch(|| self.step()).is_err() {
+            if threads::catch(|| self.step()).is_err() {
                 std::thread::sleep(TICK);
             }
         }
@@ -109,57 +111,67 @@ impl Server {
             Some(listener) => listener,
             None => self.listener.insert(listen()?),
         };
-        let keeper = status::board().keeper.clone();
-        let mut watched = [listener.as_raw_fd(), self.bell.as_raw_fd()].map(|fd| libc::pollfd {
-            fd,
-            events: libc::POLLIN,
-            revents: 0,
-        });
-        let timeout = if keeper.is_some() { TICK.as_millis() as i32 } else { -1 };
-        // SAFETY: the list is writable for its length.
-        unsafe { libc::poll(watched.as_mut_ptr(), 2, timeout) };
-        if watched[1].revents != 0 {
-            self.hear_bell()?;
-            let parker = lock(&self.shared.parker).take();
-            return parker.map_or(Ok(()), |parker| self.stay_parked(parker));
+        let keeper = status::published().keeper.clone();
+        self.sessions.retain(|(thread, _)| !thread.is_finished());
+        let is_suspended = status::state() == State::Suspended;
+        if is_suspended {
+            ending::tend();
+        }
+        if is_suspended && self.sessions.is_empty() {
+            spares::top_up();
+        }
+        let must_tick = keeper.is_some() || is_suspended || !self.sessions.is_empty();
+        let mut watched = [PollFd::new(&**listener, PollFlags::IN), PollFd::new(&*self.wakes, PollFlags::IN)];
+        let _ = rustix::event::poll(&mut watched, Timespec::try_from(TICK).ok().filter(|_| must_tick).as_ref());
+        let [is_called, is_woken] = watched.map(|it| !it.revents().is_empty());
+        if is_woken {
+            self.read_wakes()?;
+            let detacher = lock(&self.shared.detacher).take();
+            return detacher.map_or(Ok(()), |detacher| self.stay_detached(detacher));
         }
         if let Some(keeper) = keeper.filter(|_| self.announced_at.elapsed() >= TICK || self.announced.is_empty()) {
             self.announced_at = Instant::now();
             let _ = self.announce(&keeper);
         }
-        if watched[0].revents != 0 { self.accept() } else { Ok(()) }
+        if is_called { self.accept() } else { Ok(()) }
     }
 
-    fn hear_bell(&self) -> io::Result<usize> {
-        (&*self.bell).read(&mut [0; 512])
+    fn read_wakes(&self) -> io::Result<usize> {
+        (&*self.wakes).read(&mut [0; 512])
     }
 
     fn accept(&mut self) -> Result<()> {
         let Some(listener) = &self.listener else { return Ok(()) };
-        let channel = Arc::new(Channel::from(listener.accept()?.0));
-        self.sessions.retain(|(thread, _)| !thread.is_finished());
+        let first = listener.accept();
+        let is_crowded = first.as_ref().is_err_and(|error| Errno::from_io_error(error) == Some(Errno::MFILE));
+        let again = |error| {
+            let _limit = is_crowded.then(RaisedLimit::raise).ok_or(error)?;
+            spares::release_some();
+            listener.accept()
+        };
+        let channel = Arc::new(Channel::from(first.or_else(again)?.0));
         if socket::is_trusted(channel.stream()) && self.sessions.len() < MAX_SESSIONS {
             let (watch, shared) = (Arc::downgrade(&channel), self.shared.clone());
-            self.sessions.push((host::worker().spawn(move || session::serve(channel, &shared))?, watch));
+            self.sessions.push((threads::worker().spawn(move || session::serve(channel, &shared, is_crowded))?, watch));
         }
         Ok(())
     }
 
     /// CRIU cannot dump a connection to the outside, and a restored copy must not claim the original's name.
-    fn stay_parked(&mut self, parker: Arc<Channel>) -> Result<()> {
+    fn stay_detached(&mut self, detacher: Arc<Channel>) -> Result<()> {
         self.listener = None;
         for (thread, channel) in self.sessions.drain(..) {
-            if let Some(channel) = channel.upgrade().filter(|channel| !Arc::ptr_eq(channel, &parker)) {
+            if let Some(channel) = channel.upgrade().filter(|channel| !Arc::ptr_eq(channel, &detacher)) {
                 let _ = channel.stream().shutdown(Shutdown::Both);
             }
             let _ = thread.join();
         }
         name_thread(socket::PARKED_THREAD);
-        drop(parker);
-        while self.hear_bell().is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {}
+        drop(detacher);
+        while self.read_wakes().is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {}
         self.announced.clear();
         let listening = listen().map(|listener| self.listener = Some(listener));
-        name_thread(host::THREAD_NAME);
+        name_thread(threads::THREAD_NAME);
         Ok(listening?)
     }
 
@@ -184,6 +196,5 @@ fn listen() -> io::Result<Guarded<UnixListener>> {
 }
 
 fn name_thread(name: &str) {
-    // SAFETY: the name is a C string.
-    unsafe { libc::prctl(libc::PR_SET_NAME, CString::new(name).unwrap_or_default().as_ptr()) };
+    let _ = rustix::thread::set_name(&CString::new(name).unwrap_or_default());
 }

@@ -1,19 +1,21 @@
 //! One connection to the control socket.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
-use gpunap_engine::host;
-use gpunap_protocol::job::Request;
+use gpunap_os::descriptors::{RaisedLimit, is_readable};
+use gpunap_os::threads::catch;
+use gpunap_protocol::job::{Request, State};
 use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
+use serde::Serialize;
 
 use super::Shared;
 use crate::dirty::{self, forecast};
-use crate::hooks::ipc;
-use crate::job::{MACHINE, Machine, status};
 use crate::memory::memory;
-use crate::{lock_within, sharing};
+use crate::process::drain::{self, Patience};
+use crate::process::{PROCESS, Process, deadline, survey};
+use crate::{lock_within, log, sharing, status};
 
 /// How long a connection that holds nothing may stay silent.
 const IDLE: Duration = Duration::from_secs(60);
@@ -23,76 +25,97 @@ const HANDOVER: Duration = Duration::from_millis(500);
 /// What became of the connection.
 enum Next {
     Listen,
-    Park,
+    End,
+    Detach,
 }
 
 struct Session<'a> {
     channel: &'a Channel,
     shared: &'a Shared,
-    machine: Option<MutexGuard<'static, Machine>>,
+    /// Whether the application was at its limit on open files when the connection came.
+    is_crowded: bool,
+    process: Option<MutexGuard<'static, Process>>,
 }
 
 /// Answers requests until the connection ends.
-pub(super) fn serve(channel: Arc<Channel>, shared: &Shared) {
-    let mut session = Session { channel: &channel, shared, machine: None };
-    let parked = loop {
-        match host::catch(|| session.answer()) {
+pub(super) fn serve(channel: Arc<Channel>, shared: &Shared, is_crowded: bool) {
+    let mut session = Session { channel: &channel, shared, is_crowded, process: None };
+    let is_detached = loop {
+        match catch(|| session.next()) {
             Ok(Next::Listen) => {}
-            Ok(Next::Park) => break true,
+            Ok(Next::End) => break false,
+            Ok(Next::Detach) => break true,
             Err(failure) => {
                 let _ = channel.send(&Err::<(), _>(failure));
                 break false;
             }
         }
     };
-    if let Some(mut machine) = session.machine.take() {
+    if let Some(mut process) = session.process.take() {
         dirty::mute(false);
-        machine.abandon();
+        if matches!(status::state(), State::Paused | State::Suspended) {
+            let _ = process.act("hang up", Process::abandon);
+        }
     }
-    if parked {
-        shared.park(channel.clone());
+    if is_detached {
+        shared.detach(channel.clone());
     }
 }
 
 impl Session<'_> {
-    fn answer(&mut self) -> Result<Next> {
-        let channel = self.channel;
-        channel.set_timeout(self.machine.is_none().then_some(IDLE))?;
-        let (request, descriptors) = channel.receive_with()?;
-        let caller = || Ok::<u32, Failure>(socket::peer(channel.stream())?.pid as u32);
-        let doorbell = self.shared.doorbell.as_raw_fd();
-        if self.machine.is_some() {
+    fn next(&mut self) -> Result<Next> {
+        while !is_readable(self.channel.stream(), IDLE) {
+            if self.process.is_none() {
+                return Ok(Next::End);
+            }
+        }
+        // Not for a mere look at a running process, whose children would inherit it.
+        let limit = (self.is_crowded || status::state() != State::Running).then(RaisedLimit::raise);
+        self.channel.set_timeout(self.process.is_none().then_some(IDLE))?;
+        let (request, descriptors) = self.channel.receive_with()?;
+        if self.process.is_some() {
             dirty::mute(false);
         }
+        if let Request::Hold { gpus, machine, timeout_ms } = request {
+            drop(limit);
+            return self.hold(&gpus, &machine, Duration::from_millis(timeout_ms)).map(|()| Next::End);
+        }
+        self.answer(request, descriptors)
+    }
+
+    fn answer(&mut self, request: Request, descriptors: Vec<OwnedFd>) -> Result<Next> {
+        let (channel, wake_pipe) = (self.channel, self.shared.wake_pipe.as_raw_fd());
+        let caller = || Ok::<u32, Failure>(socket::peer(channel.stream())?.pid as u32);
+        let (descriptor, limit) = (descriptors.first().map(AsFd::as_fd), Duration::from_millis);
         match request {
-            Request::Status => channel.send(&Ok::<_, Failure>(status::current())),
-            Request::Explain => channel.send(&Ok::<_, Failure>(forecast::explain(|| status::current().dirty))),
-            Request::Mute(muted) => channel.send(&self.machine().map(|_| dirty::mute(muted))),
-            Request::Diagnose { .. } | Request::Log | Request::Hold { .. } => {
-                Err(Kind::Failed.because("malformed message"))
+            Request::Status => channel.send(&Ok::<_, Failure>(survey::current())),
+            Request::Explain => channel.send(&Ok::<_, Failure>(forecast::explain(|| survey::current().dirty))),
+            Request::Log => channel.send(&Ok::<_, Failure>(log::lines())),
+            Request::Diagnose { try_lock } => channel.send(&take().and_then(|_process| survey::diagnose(try_lock))),
+            Request::Mute(muted) => channel.send(&self.process().map(|_| dirty::mute(muted))),
+            Request::Pause { timeout_ms, may_keep_context } => {
+                self.act("pause", |it| it.pause(limit(timeout_ms), may_keep_context, channel))
             }
-            Request::Pause { timeout_ms, .. } => {
-                channel.send(&self.machine()?.pause(Duration::from_millis(timeout_ms), channel))
-            }
-            Request::Suspend(options) => {
-                channel.send(&self.machine()?.suspend(options, descriptors.first().map(AsFd::as_fd)))
-            }
-            Request::Resume(options) => {
-                channel.send(&self.machine()?.resume(options, descriptors.first().map(AsFd::as_fd)))
-            }
+            Request::Suspend(options) => self.act("suspend", |it| it.suspend(&options, descriptor)),
+            Request::Resume(options) => self.act("resume", |it| it.resume(options, descriptor)),
             Request::RestoreContext { reserve } => {
-                channel.send(&self.machine()?.enter(reserve, descriptors.first().map(AsFd::as_fd)))
+                self.act("restore context", |it| it.restore_context(reserve, descriptor))
             }
-            Request::RollBackContext => channel.send(&self.machine().map(Machine::withdraw)),
-            Request::Reshare => channel.send(&self.machine()?.reshare()),
-            Request::Unpause => channel.send(&self.machine()?.proceed()),
-            Request::Export => self.machine()?.export(channel, doorbell),
-            Request::Detach => return Ok(if self.machine()?.park(channel)? { Next::Park } else { Next::Listen }),
-            Request::Attach(request) => channel.send(&self.machine()?.unpark(request, channel)),
-            Request::Lock { timeout_ms } => {
-                channel.send(&self.machine()?.lock(Duration::from_millis(timeout_ms), channel))
-            }
-            Request::Borrow { id } => match ipc::lend(id, caller()?) {
+            Request::RollBackContext => self.act("roll back", |it| {
+                it.roll_back_context();
+                Ok(())
+            }),
+            Request::Reshare => self.act("reshare", Process::reshare),
+            Request::Unpause => self.act("unpause", Process::unpause),
+            Request::Export => self.process()?.act("export", |it| it.export(channel, wake_pipe)),
+            Request::Detach => match self.process()?.act("detach", |it| it.detach(channel)) {
+                Ok(()) => return Ok(Next::Detach),
+                refused => channel.send(&refused),
+            },
+            Request::Attach(request) => self.act("attach", |it| it.attach(request, channel)),
+            Request::Lock { timeout_ms } => self.act("lock", |it| it.lock(limit(timeout_ms), channel)),
+            Request::Hold { .. } => return Ok(Next::End),
+            Request::Borrow { id } => match sharing::lend(id, caller()?) {
                 Ok(descriptor) => channel.send_with(&Ok::<(), Failure>(()), &[descriptor.as_fd()]),
                 Err(failure) => channel.send(&Err::<(), _>(failure)),
             },
@@ -109,13 +132,37 @@ impl Session<'_> {
         .map(|()| Next::Listen)
     }
 
-    /// The state machine, which stays this connection's from now on.
-    fn machine(&mut self) -> Result<&mut Machine> {
-        if self.machine.is_none() {
-            self.machine = lock_within(&MACHINE, HANDOVER);
+    /// See [`Request::Hold`].
+    fn hold(&self, gpus: &[String], machine: &str, timeout: Duration) -> Result<()> {
+        let published = status::published();
+        let is_near = published.driver.machine() == machine && published.gpus.iter().any(|gpu| gpus.contains(gpu));
+        let is_concerned = is_near && published.driver_restored;
+        drop(published);
+        self.channel.send(&Ok::<_, Failure>(is_concerned))?;
+        if is_concerned {
+            let closed = drain::hold(Patience { deadline: deadline(timeout), caller: self.channel })?;
+            let told = self.channel.send(&Ok::<(), Failure>(()));
+            log::note("held for a neighbour");
+            while told.is_ok() && !is_readable(self.channel.stream(), IDLE) {}
+            closed.open();
         }
-        self.machine
-            .as_deref_mut()
-            .ok_or_else(|| Kind::Busy.because("another gpunap command is at work on it; try again when that is done"))
+        Ok(())
     }
+
+    /// Works on the process, and sends the outcome.
+    fn act<T: Serialize>(&mut self, name: &str, work: impl FnOnce(&mut Process) -> Result<T>) -> Result<()> {
+        let outcome = self.process().and_then(|process| process.act(name, work));
+        self.channel.send(&outcome)
+    }
+
+    /// The process, which stays this connection's from now on.
+    fn process(&mut self) -> Result<&mut Process> {
+        let process = self.process.take().map_or_else(take, Ok)?;
+        Ok(self.process.insert(process))
+    }
+}
+
+fn take() -> Result<MutexGuard<'static, Process>> {
+    lock_within(&PROCESS, HANDOVER)
+        .ok_or_else(|| Kind::Busy.because("another gpunap command is at work on it; try again when that is done"))
 }

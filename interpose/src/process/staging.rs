@@ -6,7 +6,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use gpunap_engine::host;
+use gpunap_os::{memory, threads};
 
 use crate::route::real;
 
@@ -21,12 +21,12 @@ pub fn prepare() {
 
 /// Runs the driver's checkpoint step, and also returns how much host memory it took.
 pub fn with_huge_pages<T>(step: impl FnOnce() -> T) -> (T, u64) {
-    let resident = host::resident();
+    let resident = memory::resident();
     ACTIVE.store(true, Ordering::Release);
     let outcome = step();
     ACTIVE.store(false, Ordering::Release);
     match MAPPED.swap(0, Ordering::AcqRel) {
-        0 => (outcome, host::resident().saturating_sub(resident)),
+        0 => (outcome, memory::resident().saturating_sub(resident)),
         mapped => (outcome, mapped),
     }
 }
@@ -51,9 +51,9 @@ unsafe extern "C" fn mmap(
         // SAFETY: the range is the new mapping.
         unsafe { libc::madvise(start, len, libc::MADV_HUGEPAGE) };
         let (first, end) = (start as usize, start as usize + len);
-        host::in_parallel((first..end).step_by(SLICE).collect(), host::workers(), |at| {
+        threads::in_parallel((first..end).step_by(SLICE).collect(), threads::workers(), |at| {
             // SAFETY: a part of the new mapping, which the driver has not seen yet.
-            Ok(unsafe { host::populate(at as *mut u8, SLICE.min(end - at)) }?)
+            unsafe { memory::populate(at as *mut u8, SLICE.min(end - at)) }
         });
     }
     start
@@ -106,7 +106,7 @@ unsafe fn redirect(handle: *mut c_void) -> Option<()> {
 /// # Safety
 /// `slot` must be an entry of a global offset table, and `function` must do what the one there does.
 unsafe fn overwrite(slot: usize, function: usize) -> Option<()> {
-    let maps = std::fs::read("/proc/self/maps").ok()?;
+    let maps = std::fs::read("/proc/thread-self/maps").ok()?;
     let writable = String::from_utf8_lossy(&maps).lines().find_map(|line| {
         let (start, rest) = line.split_once('-')?;
         let (end, rights) = rest.split_once(' ')?;

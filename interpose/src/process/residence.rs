@@ -2,19 +2,21 @@
 //!
 //! Both directions skip what is done already, so either can follow a half-finished other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::AsFd;
 
-use gpunap_driver::{Access, Context, Device, Physical, Reservation, Stream, set_access, unmap};
-use gpunap_protocol::descriptors::Guarded;
+use gpunap_driver::{Access, Context, Device, Physical, Reservation, Stream, set_access};
+use gpunap_os::descriptors::Guarded;
 use gpunap_protocol::{Kind, Result};
 
-use crate::hooks::ipc;
-use crate::memory::{Buffer, Mapping, Memory, ORPHANED, is_alive, memory};
+use crate::memory::{Buffer, Mapping, Memory, Tie, is_alive, memory};
+use crate::sharing;
 
-/// Unmaps and releases the buffers whose contents are safe elsewhere: in a host copy, in a descriptor or with a lender.
-pub fn vacate(memory: &mut Memory, is_shelved: impl Fn(u64) -> bool) -> Result<()> {
-    let is_safe = |id, buffer: &Buffer| is_shelved(id) || buffer.descriptor.is_some() || buffer.lender.is_some();
+/// Unmaps and releases the buffers whose contents are safe elsewhere: in a host copy, in a descriptor or with an exporter.
+pub fn unmap(memory: &mut Memory, saved: &BTreeSet<u64>) -> Result<()> {
+    let is_safe = |id, buffer: &Buffer| {
+        buffer.stays.is_none() && (saved.contains(&id) || buffer.descriptor.is_some() || buffer.lender.is_some())
+    };
     memory.reserves.clear();
     unmap_all(&mut memory.mappings, |id| memory.buffers.get(&id).is_some_and(|buffer| is_safe(id, buffer)))?;
     for (_, buffer) in memory.buffers.iter_mut().filter(|(id, buffer)| is_safe(**id, buffer)) {
@@ -28,37 +30,48 @@ pub fn vacate(memory: &mut Memory, is_shelved: impl Fn(u64) -> bool) -> Result<(
 
 fn unmap_all(mappings: &mut BTreeMap<u64, Mapping>, of_buffer: impl Fn(u64) -> bool) -> Result<()> {
     for (&address, mapping) in mappings.iter_mut().filter(|(_, it)| it.mapped && of_buffer(it.buffer)) {
-        unmap(address, mapping.size)?;
+        gpunap_driver::unmap(address, mapping.size)?;
         mapping.mapped = false;
     }
     Ok(())
 }
 
-/// Closes the descriptors that are all that keeps memory on the GPU whose contents are safe elsewhere.
-pub fn let_go(memory: &mut Memory, is_shelved: impl Fn(u64) -> bool) {
-    for (&id, buffer) in &mut memory.buffers {
-        if buffer.physical.is_none() && (is_shelved(id) || buffer.lender.is_some()) {
-            buffer.retire_descriptor();
-        }
+/// Closes the descriptors that are all that keeps these buffers on the GPU. Their contents have to be safe elsewhere.
+pub fn release(memory: &mut Memory, ids: impl IntoIterator<Item = u64>) {
+    for id in ids {
+        memory
+            .buffers
+            .get_mut(&id)
+            .filter(|buffer| buffer.physical.is_none())
+            .into_iter()
+            .for_each(Buffer::retire_descriptor);
     }
+}
+
+/// The same for the `saved` buffers and all imported ones.
+pub fn release_all(memory: &mut Memory, saved: &BTreeSet<u64>) {
+    let imported: Vec<u64> = memory.buffers.iter().filter(|(_, it)| it.lender.is_some()).map(|(&id, _)| id).collect();
+    release(memory, saved.iter().copied().chain(imported));
 }
 
 /// Gives every buffer of this process's own its memory and mappings back. One without a descriptor gets new memory,
 /// which has to be loaded.
-pub fn occupy(memory: &mut Memory, is_shelved: impl Fn(u64) -> bool) -> Result<()> {
+pub fn map(memory: &mut Memory, saved: &BTreeSet<u64>) -> Result<()> {
     for (&id, buffer) in memory.buffers.iter_mut().filter(|(_, it)| it.physical.is_none() && it.lender.is_none()) {
         buffer.physical = Some(match &buffer.descriptor {
             Some(descriptor) => Physical::import(descriptor.as_fd())?,
-            None if is_shelved(id) => Physical::create(buffer.size, &buffer.properties)?,
+            None if saved.contains(&id) => Physical::create(buffer.size, &buffer.properties)?,
             None => return Err(Kind::Failed.because("a buffer's contents have not been handed back")),
         });
     }
-    map(memory, |buffer| buffer.lender.is_none())
+    establish(memory, |buffer| buffer.lender.is_none())
 }
 
-fn map(memory: &mut Memory, wanted: impl Fn(&Buffer) -> bool) -> Result<()> {
+fn establish(memory: &mut Memory, wanted: impl Fn(&Buffer) -> bool) -> Result<()> {
     for (&address, mapping) in &mut memory.mappings {
-        if let Some(buffer) = memory.buffers.get(&mapping.buffer).filter(|buffer| wanted(buffer)) {
+        if let Some(buffer) =
+            memory.buffers.get(&mapping.buffer).filter(|buffer| buffer.stays.is_none() && wanted(buffer))
+        {
             mapping.establish(address, buffer.physical()?)?;
         }
     }
@@ -77,10 +90,19 @@ fn borrowed(wanted: impl Fn(&Buffer) -> bool) -> Vec<(u64, (u32, u64))> {
 /// Maps borrowed buffers again. Their lenders must be back on the GPU.
 ///
 /// That goes for buffers that never left, too: a lender may have been through a cycle that this process has missed.
-pub fn borrow_again() -> Result<()> {
-    for (id, lender) in borrowed(|_| true) {
+pub fn import_again() -> Result<()> {
+    let mut wanted = borrowed(|buffer| buffer.stays.is_none());
+    if !wanted.is_empty() {
+        // What this process has tied has not moved, in any process.
+        let memory = memory();
+        let tied: BTreeSet<_> = memory.tied_borrowings().into_iter().map(|(origin, _)| origin).collect();
+        wanted.retain(|(id, origin)| {
+            !tied.contains(origin) || memory.buffers.get(id).is_some_and(|it| it.physical.is_none())
+        });
+    }
+    for (id, lender) in wanted {
         let is_resident = || memory().buffers.get(&id).is_some_and(|buffer| buffer.physical.is_some());
-        let descriptor = match ipc::borrow(lender) {
+        let descriptor = match sharing::borrow(lender) {
             Err(failure) if failure.kind == Kind::NoJob && is_resident() => continue,
             Err(_) if !is_alive(&lender.0) => {
                 return Err(Kind::Damaged.because(format_args!(
@@ -93,18 +115,28 @@ pub fn borrow_again() -> Result<()> {
         };
         let physical = Physical::import(descriptor.as_fd())?;
         let memory = &mut *memory();
-        unmap_all(&mut memory.mappings, |buffer| buffer == id)?;
+        if memory.buffers.get(&id).is_some_and(|buffer| buffer.physical.is_some()) {
+            unmap_all(&mut memory.mappings, |buffer| buffer == id)?;
+        }
         if let Some(buffer) = memory.buffers.get_mut(&id) {
             (buffer.physical, buffer.descriptor) =
                 (Some(physical), (!buffer.imported).then(|| Guarded::high(descriptor)));
         }
     }
-    map(&mut memory(), |buffer| buffer.lender.is_some())
+    establish(&mut memory(), |buffer| buffer.lender.is_some())
+}
+
+fn is_lost(buffer: &Buffer) -> bool {
+    buffer.physical.is_none() && buffer.lender.is_some_and(|(pid, _)| !is_alive(&pid))
+}
+
+/// Whether [`replace_lost`] has anything to do.
+pub fn has_lost(memory: &Memory) -> bool {
+    memory.buffers.values().any(is_lost)
 }
 
 /// Gives this process zeros of its own for the buffers that it has given up and whose lenders have ended since.
 pub fn replace_lost(memory: &mut Memory, context: Context) -> Result<()> {
-    let is_lost = |it: &Buffer| it.physical.is_none() && it.lender.is_some_and(|(pid, _)| !is_alive(&pid));
     for (&id, buffer) in memory.buffers.iter_mut().filter(|(_, buffer)| is_lost(buffer)) {
         let ends = memory.mappings.values().filter(|it| it.buffer == id).map(|it| it.offset + it.size);
         let size = ends.fold(buffer.size.max(buffer.properties.granularity()?), u64::max);
@@ -115,19 +147,19 @@ pub fn replace_lost(memory: &mut Memory, context: Context) -> Result<()> {
             let stream = Stream::new()?;
             stream.zero(addresses.address(), size).and_then(|()| stream.synchronize())
         });
-        unmap(addresses.address(), size).and(zeroed)?;
+        gpunap_driver::unmap(addresses.address(), size).and(zeroed)?;
         (buffer.physical, buffer.size, buffer.lender, buffer.imported) = (Some(physical), size, None, false);
     }
-    map(memory, |buffer| buffer.lender.is_none())
+    establish(memory, |buffer| buffer.lender.is_none())
 }
 
 /// Takes over the borrowed buffers that their lenders have freed or left behind, since nobody else would save them.
 /// Imported ones rule the checkpoint out instead.
 pub fn adopt_orphans() {
     for (id, lender) in borrowed(|buffer| buffer.physical.is_some()) {
-        if ipc::borrow(lender).is_err_and(|failure| failure.kind == Kind::NoJob) {
+        if sharing::borrow(lender).is_err_and(|failure| failure.kind == Kind::NoJob) {
             memory().buffers.entry(id).and_modify(|buffer| match buffer.imported {
-                true => buffer.blocker = Some(ORPHANED),
+                true => buffer.blocker = Some(Tie::Orphaned),
                 false => buffer.lender = None,
             });
         }
@@ -135,7 +167,7 @@ pub fn adopt_orphans() {
 }
 
 /// Zeroes what the application has declared dead, which makes whole chunks of it free to save.
-pub fn bury_dead(memory: &mut Memory, contexts: &[(Context, Device)]) -> Result<()> {
+pub fn zero_discarded(memory: &mut Memory, contexts: &[(Context, Device)]) -> Result<()> {
     let dead = std::mem::take(&mut memory.dead);
     let mut pieces = Vec::new();
     for range in dead {

@@ -1,0 +1,279 @@
+//! The host copies of a process's buffers, and who moves the data: the keeper, or the process itself.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use gpunap_driver::{Context, Device};
+use gpunap_engine::{Backing, Lane, Pool, Shelf, Window};
+use gpunap_os::descriptors::Guarded;
+use gpunap_os::threads::{self, in_parallel};
+use gpunap_protocol::job::Report;
+use gpunap_protocol::keeper::{self, Event, Order, Request};
+use gpunap_protocol::{Channel, Item, Kind, MAX_DESCRIPTORS, Result, Transfer};
+use rustix::fs::{AtFlags, Mode, OFlags};
+
+use super::timing::timed;
+use crate::memory::Memory;
+use crate::status;
+
+/// A keeper that is silent for this long counts as dead. It reports every GiB.
+const KEEPER_SILENCE: Duration = Duration::from_secs(60);
+
+/// The host copies that the process holds itself. They outlast a resume, so that the next save moves only changes.
+#[derive(Default)]
+pub struct Cache(BTreeMap<Device, Shelf>);
+
+/// What has been saved since the process began to leave.
+#[derive(Default)]
+pub struct HostCopies {
+    cache: Cache,
+    saved: BTreeMap<Device, Saved>,
+}
+
+/// A save that holds buffers' contents.
+struct Saved {
+    /// While a streaming save goes on, only the buffers that it has finished.
+    order: Order,
+    /// If a keeper made it: its host copy's descriptors, so that the keeper's death loses nothing.
+    kept: Option<Vec<Guarded<OwnedFd>>>,
+}
+
+/// A keeper's word that it has saved the first `count` buffers of a GPU.
+pub struct Progress {
+    device: Device,
+    count: usize,
+    descriptors: Vec<OwnedFd>,
+}
+
+/// The end of a keeper's save or load, with the descriptors that came along.
+pub type Finished = Result<(Transfer, Vec<OwnedFd>)>;
+
+impl HostCopies {
+    pub fn new(cache: Cache) -> Self {
+        Self { cache, saved: BTreeMap::new() }
+    }
+
+    /// What is worth keeping for the next save. A file is not.
+    pub fn into_cache(mut self) -> Cache {
+        self.cache.0.retain(|_, shelf| matches!(shelf.pool.backing(), Backing::Private));
+        self.cache
+    }
+
+    /// The ids of the buffers whose contents are in a host copy.
+    pub fn ids(&self) -> BTreeSet<u64> {
+        self.saved.values().flat_map(|saved| &saved.order.items).map(|item| item.id).collect()
+    }
+
+    /// The GPUs that have buffers in a host copy.
+    pub fn devices(&self) -> impl Iterator<Item = Device> {
+        self.saved.keys().copied()
+    }
+
+    /// Whether a keeper has saved any buffer.
+    pub fn any_is_kept(&self) -> bool {
+        self.saved.values().any(|saved| saved.kept.is_some())
+    }
+
+    /// Whether a keeper has saved all buffers of a GPU.
+    pub fn is_kept(&self, device: Device, memory: &Memory) -> bool {
+        let count = memory.own().filter(|(_, buffer)| buffer.device == device).count();
+        self.saved.get(&device).is_some_and(|saved| saved.kept.is_some() && saved.order.items.len() == count)
+    }
+
+    /// The save that a keeper could load into new memory.
+    pub fn loadable(&self, device: Device, memory: &mut Memory) -> Option<Order> {
+        let is_vacant = memory.own_on(device).all(|buffer| buffer.physical.is_none());
+        self.saved.get(&device).filter(|_| is_vacant && self.is_kept(device, memory)).map(|saved| saved.order.clone())
+    }
+
+    /// Notes how far a keeper's save of `orders` has got, and returns the ids of the buffers that are new in it.
+    pub fn note_progress(&mut self, progress: Progress, orders: &BTreeMap<Device, Order>) -> Vec<u64> {
+        let Progress { device, count, descriptors } = progress;
+        let Some(whole) = orders.get(&device).filter(|_| descriptors.len() == 2) else { return Vec::new() };
+        let begun = || Saved { order: Order { items: Vec::new(), ..whole.clone() }, kept: None };
+        let saved = self.saved.entry(device).or_insert_with(begun);
+        saved.kept = Some(descriptors.into_iter().map(Guarded::high).collect());
+        let new = whole.items.get(saved.order.items.len()..count).unwrap_or_default();
+        saved.order.items.extend_from_slice(new);
+        new.iter().map(|item| item.id).collect()
+    }
+
+    /// Notes that a keeper has finished a save.
+    pub fn note_kept(&mut self, device: Device, order: Order, descriptors: Vec<OwnedFd>) {
+        self.saved.insert(device, Saved { order, kept: Some(descriptors.into_iter().map(Guarded::high).collect()) });
+    }
+
+    /// Saves in this process, all GPUs at once, into memory or an unnamed file in `folder`. Other copies go.
+    pub fn save_here(
+        &mut self,
+        memory: &Memory,
+        orders: Vec<(Device, Context, Order)>,
+        folder: Option<BorrowedFd>,
+    ) -> Result<Transfer> {
+        let mut old = std::mem::take(&mut self.cache.0);
+        let mut saves = Vec::new();
+        for (device, context, order) in orders {
+            let new = || {
+                let backing = folder.map_or(Ok(Backing::Private), |folder| unnamed_file(folder).map(Backing::Disk));
+                backing.map(|backing| Shelf::new(Pool::new(backing, device.numa_node())))
+            };
+            saves.push((
+                device,
+                context,
+                order,
+                old.remove(&device).filter(|_| folder.is_none()).map_or_else(new, Ok)?,
+            ));
+        }
+        drop(old);
+        let outcomes = in_parallel(saves.iter_mut().collect(), usize::MAX, |(device, context, order, shelf)| {
+            let lane = Lane::open(*device, *context)?;
+            let mut window = window(*device, memory, &order.items)?;
+            let transfer = gpunap_engine::save(&lane, shelf, order, &mut window, &status::advance)?;
+            shelf.pool.trim(0, usize::MAX);
+            Ok(Transfer { host_bytes: shelf.pool.bytes(), ..transfer })
+        });
+        let all = sum(outcomes)?;
+        for (device, _, order, shelf) in saves {
+            self.cache.0.insert(device, shelf);
+            self.saved.insert(device, Saved { order, kept: None });
+        }
+        Ok(all)
+    }
+
+    /// Loads in this process, all of these GPUs at once. The copy of a keeper that cannot load it is read directly.
+    pub fn load_here(&mut self, memory: &Memory, gpus: &[(Device, Context)], check: bool) -> Result<Transfer> {
+        let mut own: BTreeMap<_, _> = self.cache.0.iter_mut().collect();
+        let with_copy = |&(device, context): &(Device, Context)| {
+            Some((device, context, self.saved.get(&device)?, own.remove(&device)))
+        };
+        let loads = gpus.iter().filter_map(with_copy).collect();
+        sum(in_parallel(loads, usize::MAX, |(device, context, Saved { order, kept }, own)| {
+            let load = |shelf: &mut Shelf| {
+                let lane = Lane::open(device, context)?;
+                gpunap_engine::load(&lane, shelf, &mut window(device, memory, &order.items)?, check, &status::advance)
+            };
+            match (kept, own) {
+                (Some(kept), _) => {
+                    let descriptors: Vec<BorrowedFd> = kept.iter().map(|descriptor| descriptor.as_fd()).collect();
+                    Ok(Transfer { host_bytes: 0, ..load(&mut Shelf::adopt(&descriptors, order.seed)?)? })
+                }
+                (None, Some(shelf)) => load(shelf),
+                (None, None) => Err(Kind::Damaged.because("the host copy is missing")),
+            }
+        }))
+    }
+}
+
+fn sum(outcomes: Vec<Result<Transfer>>) -> Result<Transfer> {
+    outcomes.into_iter().try_fold(Transfer::default(), |all, outcome| Ok(all.beside(outcome?)))
+}
+
+fn window<'a>(device: Device, memory: &'a Memory, items: &'a [Item]) -> Result<Window<'a>> {
+    Window::new(device, items, |index, address| {
+        let buffer = &memory.buffers[&items[index].id];
+        Ok(buffer.physical()?.map(address, buffer.size, 0)?)
+    })
+}
+
+/// A file that nobody can delete or replace, and that goes away with the process. Direct I/O keeps it out of memory.
+fn unnamed_file(folder: BorrowedFd) -> Result<File> {
+    let name = format!(".gpunap-{}", std::process::id());
+    let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let file = rustix::fs::openat(folder, &name, flags, Mode::RUSR | Mode::WUSR)
+        .map_err(|error| Kind::Failed.because(format_args!("cannot create a file there: {error}")))?;
+    let _ = rustix::fs::unlinkat(folder, &name, AtFlags::empty());
+    // Refused where the file system has none.
+    let _ = rustix::fs::fcntl_setfl(&file, OFlags::DIRECT);
+    Ok(file.into())
+}
+
+fn connect(device: Device, memory: &mut Memory) -> Result<Channel> {
+    let name = status::published().keeper.clone().ok_or_else(|| Kind::Failed.because("it has no keeper"))?;
+    if !memory.own_on(device).all(|buffer| buffer.is_shareable()) {
+        return Err(Kind::Unsupported.because("some memory cannot be shared by descriptor"));
+    }
+    let channel = keeper::connect(&name)?;
+    channel.set_timeout(Some(KEEPER_SILENCE)).map(|()| channel)
+}
+
+/// Has the keeper start a save. Its events come over the result.
+pub fn start_save(device: Device, memory: &mut Memory, order: &Order, streaming: bool) -> Result<Channel> {
+    let channel = connect(device, memory)?;
+    channel.ask::<()>(&Request::Save { pid: None, order: order.clone(), piecemeal: streaming })?;
+    send_buffers(device, &channel, memory).map(|()| channel)
+}
+
+/// Sends the buffers' descriptors, in batches so that the receiver can start while the rest are exported.
+pub fn send_buffers(device: Device, channel: &Channel, memory: &mut Memory) -> Result<()> {
+    let mut buffers = memory.own_on(device).peekable();
+    while buffers.peek().is_some() {
+        let batch = buffers.by_ref().take(MAX_DESCRIPTORS).map(|buffer| buffer.share());
+        channel.send_descriptors(&batch.collect::<gpunap_driver::Result<Vec<_>>>()?)?;
+    }
+    Ok(())
+}
+
+/// Has the keeper allocate the buffers and start a load. Its events come over the result.
+pub fn start_load(
+    device: Device,
+    memory: &mut Memory,
+    request: &Request,
+    vacating: Option<BorrowedFd>,
+) -> Result<Channel> {
+    let channel = connect(device, memory)?;
+    channel.send_with(request, vacating.as_slice()).map(|()| channel)
+}
+
+/// Waits until the keeper has secured the buffers of a load, and gives each its descriptor.
+pub fn receive_buffers(device: Device, channel: &Channel, memory: &mut Memory) -> Result<()> {
+    let count = memory.own_on(device).count();
+    let mut descriptors = Vec::new();
+    while descriptors.len() < count {
+        match keeper::next_event(channel, &status::advance)? {
+            (Event::Buffers, batch) => descriptors.extend(batch.into_iter().map(Guarded::high)),
+            _ => return Err(Kind::Failed.because("the keeper sent too few buffers")),
+        }
+    }
+    memory.own_on(device).zip(descriptors).for_each(|(buffer, descriptor)| buffer.descriptor = Some(descriptor));
+    Ok(())
+}
+
+/// Has the keeper, if there is one, drop what it holds for this process.
+pub fn forget_in_keeper() {
+    let name = status::published().keeper.clone();
+    let _ = name.map(|name| {
+        let channel = keeper::connect(&name)?;
+        channel.set_timeout(Some(Duration::from_secs(10)))?;
+        channel.ask::<()>(&Request::Forget)
+    });
+}
+
+/// Runs `work` while the keeper copies for some GPUs, and then waits for it. `work` can listen to streaming saves until
+/// they end.
+pub fn beside_keeper<'a, T>(
+    channels: &'a [(Device, Channel)],
+    report: &mut Report,
+    work: impl FnOnce(&mut Report, mpsc::Receiver<Progress>) -> T,
+) -> (T, Vec<(Device, Finished)>) {
+    std::thread::scope(|scope| {
+        let (news, saved) = mpsc::channel();
+        let follow = |&(device, ref channel): &'a (Device, Channel)| {
+            let news = news.clone();
+            let tell = move |count, descriptors| _ = news.send(Progress { device, count, descriptors });
+            threads::worker().spawn_scoped(scope, move || keeper::finish_piecemeal(channel, &status::advance, &tell))
+        };
+        let followers: Vec<_> = channels.iter().map(follow).collect();
+        drop(news);
+        let outcome = work(report, saved);
+        let finished = channels.iter().zip(followers).map(|((device, channel), follower)| {
+            let joined = follower.ok().and_then(|follower| follower.join().ok());
+            (*device, joined.unwrap_or_else(|| keeper::finish(channel, &status::advance)))
+        });
+        let finished =
+            if channels.is_empty() { Vec::new() } else { timed(report, "wait for keeper", || finished.collect()) };
+        (outcome, finished)
+    })
+}

@@ -1,0 +1,104 @@
+//! A process's part in a snapshot: it lends its buffers to the taker, leaves the GPU for CRIU, and gets them back.
+
+use std::os::fd::OwnedFd;
+
+use gpunap_driver::Uuid;
+use gpunap_os::descriptors::Guarded;
+use gpunap_os::threads::catch;
+use gpunap_protocol::job::{Attach, Detached, Exported, MemoryRequirement, Report, ResumeOptions};
+use gpunap_protocol::{Channel, Failure, Kind, Method, Result};
+
+use super::contexts::Route;
+use super::host_copy::{self, Cache};
+use super::state::State;
+use super::suspend::unmap_and_leave;
+use super::timing::timed;
+use super::{Process, residence};
+use crate::dirty::forecast;
+use crate::memory::memory;
+use crate::status;
+
+impl Process {
+    /// Sends the buffers to the caller, which is about to take a snapshot.
+    pub fn export(&mut self, channel: &Channel, wake_pipe: i32) -> Result<()> {
+        let mut export = || {
+            self.prepare(None)?;
+            let memory = &mut *memory();
+            if !memory.own().all(|(_, buffer)| buffer.is_exportable()) {
+                return Err(Kind::Unsupported.because("some of its GPU memory cannot be shared by descriptor"));
+            }
+            let orders = self.orders(memory, Method::Scan)?;
+            for &device in orders.keys() {
+                memory.own_on(device).try_for_each(|buffer| buffer.share().map(drop))?;
+            }
+            Ok(orders)
+        };
+        let orders = match export() {
+            Ok(orders) => orders,
+            Err(failure) => return channel.send(&Err::<(), _>(failure)),
+        };
+        let exported = Exported { orders: orders.values().cloned().collect(), generation: self.generation, wake_pipe };
+        channel.send(&Ok::<_, Failure>(exported))?;
+        orders.into_keys().try_for_each(|device| host_copy::send_buffers(device, channel, &mut memory()))
+    }
+
+    /// Leaves the GPU without saving, and tells the caller, who holds the buffers. After a failure it has not left.
+    pub fn detach(&mut self, channel: &Channel) -> Result<()> {
+        let memory = &mut *memory();
+        if !matches!(self.state, State::Paused(_)) || memory.own().any(|(_, buffer)| buffer.descriptor.is_none()) {
+            return Err(Kind::WrongState.because("it has not exported its buffers"));
+        }
+        // Bulk bytes must not pass through CRIU.
+        self.cache = Cache::default();
+        self.begin_to_leave(State::Snapshotting, Route::Free);
+        let (drained, away) = self.away()?;
+        let left = catch(|| {
+            let mut report = Report::default();
+            timed(&mut report, "shrink stacks", || away.contexts.shrink_stacks(&drained.contexts, false));
+            unmap_and_leave(drained, away, memory, &mut report)?;
+            // A restored copy starts with no buffer on the GPU.
+            let tracked = memory.tracked();
+            let bytes = drained.gpus.iter().map(|gpu| tracked.get(&gpu.device).copied().unwrap_or(0));
+            let needs = away.needs(drained, memory).into_iter().zip(bytes);
+            let needs = needs.map(|(need, tracked_bytes)| MemoryRequirement { tracked_bytes, ..need }).collect();
+            // If the caller is gone, it may never have had the descriptors.
+            channel.send(&Ok::<_, Failure>(Detached { report, needs }))
+        });
+        left.map_err(|failure| self.roll_back(memory, failure))?;
+        residence::release_all(memory, &memory.buffers.keys().copied().collect());
+        status::published().checkpoints += 1;
+        Ok(())
+    }
+
+    /// Brings a detached process back, with the buffers that `channel` delivers.
+    pub fn attach(&mut self, request: Attach, channel: &Channel) -> Result<Report> {
+        let descriptors: Vec<OwnedFd> = channel.receive_descriptors(request.descriptors)?;
+        let State::Snapshotting(drained, away) = &mut self.state else { return Err(self.wrong_state()) };
+        if request.generation != self.generation {
+            return Err(Kind::WrongState.because("those buffers belong to an earlier snapshot"));
+        }
+        let parse = |text: &String| text.parse::<Uuid>().map_err(|reason| Kind::Failed.because(reason));
+        let device_map =
+            request.device_map.iter().map(|(old, new)| Ok((parse(old)?, parse(new)?))).collect::<Result<Vec<_>>>()?;
+        let mut ledger = memory();
+        if descriptors.len() != ledger.own().count() {
+            return Err(Kind::Failed.because("it was given the wrong number of buffers"));
+        }
+        let mut descriptors = descriptors.into_iter().map(Guarded::high);
+        for gpu in &mut drained.gpus {
+            ledger.own_on(gpu.device).for_each(|buffer| buffer.descriptor = descriptors.next());
+            gpu.uuid = device_map.iter().find(|(old, _)| *old == gpu.uuid).map_or(gpu.uuid, |&(_, new)| new);
+        }
+        away.contexts.device_map = device_map;
+        if request.restored {
+            forecast::restored();
+        }
+        let mut published = status::published();
+        published.restores += u64::from(request.restored);
+        published.keeper = request.keeper.or(published.keeper.take());
+        published.gpus = drained.gpus.iter().map(|gpu| gpu.uuid.to_string()).collect();
+        drop((published, ledger));
+        self.state.suspend();
+        self.resume(ResumeOptions { room_checked: request.room_checked, ..ResumeOptions::default() }, None)
+    }
+}
