@@ -89,7 +89,7 @@ fn an_old_driver(world: World) {
 
 fn managed_memory(world: World) {
     let job = world.puppet("alloc 0 4M; managed 1 2M");
-    job.gpunap("suspend").refused(exit::UNSUPPORTED, "managed memory");
+    job.gpunap("suspend --free-context").refused(exit::UNSUPPORTED, "managed memory");
     assert!(job.gpunap("status").ok().contains("managed memory"));
     job.obey("verify; free 1");
     // Whether the real driver takes a process that has once had managed memory is its own affair.

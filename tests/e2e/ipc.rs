@@ -64,7 +64,7 @@ fn shared_memory_outlives_its_lender(world: World) {
 fn shared_memory_that_the_driver_owns_is_refused(world: World) {
     let (launcher, ranks) = world.launcher::<2>();
     share(&ranks[0], &ranks[1], 0, 4096);
-    launcher.gpunap("suspend").refused(exit::UNSUPPORTED, "CUDA IPC");
+    launcher.gpunap("suspend --free-context").refused(exit::UNSUPPORTED, "CUDA IPC");
     // They must still share it.
     ranks[0].obey("verify; fill 0 0 4096 2");
     ranks[1].obey("assume 0 0 4096 2; verify");
@@ -141,7 +141,7 @@ fn a_dma_buf_is_refused(world: World) {
     let job = world.puppet("");
     for size in [4096, 4 * MIB] {
         job.obey(format!("alloc 0 {size}; dma-buf 0"));
-        job.gpunap("suspend").refused(exit::UNSUPPORTED, "dma-buf");
+        job.gpunap("suspend --free-context").refused(exit::UNSUPPORTED, "dma-buf");
         job.obey("verify; free 0");
         job.cycle();
     }
@@ -149,7 +149,7 @@ fn a_dma_buf_is_refused(world: World) {
 
 fn an_export_from_a_pool_is_refused(world: World) {
     let job = world.puppet("shareable-pool; pool 0 4M; pool 1 4M; export 0");
-    job.gpunap("suspend").refused(exit::UNSUPPORTED, "stream-ordered pool");
+    job.gpunap("suspend --free-context").refused(exit::UNSUPPORTED, "stream-ordered pool");
     job.obey("verify; free 0");
     job.gpunap("doctor").ok();
 }
