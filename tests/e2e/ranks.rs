@@ -93,6 +93,6 @@ fn the_drivers_restore_alone_kills_ranks_that_share_a_device(world: World) {
     let job = world.start(world.plain(program()).arg("2")).ready("");
     survive_a_wait(&job);
     job.obey("restore");
-    let failure = poll(PATIENCE, || Some(job.ask("rounds")).filter(|answer| !answer.starts_with("ok")));
+    let failure = poll(PATIENCE, || Some(job.ask("late")).filter(|answer| answer != "ok"));
     assert_eq!(failure.as_deref(), Some("a kernel has failed with 719"));
 }

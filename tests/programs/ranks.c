@@ -9,8 +9,7 @@
  *   rounds      how many have been made       uses       "multicast" and "rdma" as they are used
  *   pids        the ranks'                    gpus       the last character of each rank's UUID
  *   late        in the next round, the ranks but the first start their kernels half a second late
- *   restore     before the next round, each rank has the driver checkpoint and restore it; the others then wait for the
- *               first to fail
+ *   restore     before the next round, each rank has the driver checkpoint and restore it
  */
 #include "driver.h"
 
@@ -113,13 +112,12 @@ static Handle load_exchange(void) {
 }
 
 static void obey(int order) {
-    if (order == RESTORE) {
+    if (order & RESTORE) {
         MUST(cuCheckpointProcessLock(getpid(), NULL) || cuCheckpointProcessCheckpoint(getpid(), NULL));
         MUST(cuCheckpointProcessRestore(getpid(), NULL) || cuCheckpointProcessUnlock(getpid(), NULL));
         meet();
-        for (int waited = 0; rank > 0 && !board->kernel_error && waited < 2000; waited++) usleep(10000);
     }
-    if (order == LATE && rank > 0) usleep(500000);
+    if (order & LATE && rank > 0) usleep(500000);
 }
 
 static void work(void) {
@@ -196,7 +194,7 @@ int main(int argc, char **argv) {
         else if (IS("uses")) printf("ok %s %s\n", board->has_multicast ? "multicast" : "", board->has_rdma ? "rdma" : "");
         else if (IS("gpus")) printf("ok %s\n", board->gpus);
         else if (IS("pids")) for (int i = 0; i < count; i++) printf("%s %d%s", i ? "" : "ok", ranks[i], i + 1 < count ? "" : "\n");
-        else board->wish = IS("late") ? LATE : RESTORE, puts("ok");
+        else __atomic_fetch_or(&board->wish, IS("late") ? LATE : RESTORE, __ATOMIC_SEQ_CST), puts("ok");
     }
     for (int i = 0; i < count; i++) if (!waitpid(ranks[i], NULL, WNOHANG)) kill(ranks[i], SIGKILL), waitpid(ranks[i], NULL, 0);
 }

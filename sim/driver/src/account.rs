@@ -125,14 +125,6 @@ pub fn free_bytes(device: usize) -> Result<u64> {
     with_books(|_, ledger| Ok(settings()?.memory.saturating_sub(ledger.census()?.used[on_host(device)])))
 }
 
-/// Whether another process has a context on a device.
-pub fn has_neighbour(device: usize) -> Result<bool> {
-    with_books(|_, ledger| {
-        let users = ledger.census()?.users;
-        Ok(users.iter().filter(|user| user.device == on_host(device) && user.contexts > 0).count() > 1)
-    })
-}
-
 /// Leaves the books, but remembers what this process had. Returns how much that is.
 pub fn leave() -> u64 {
     let mut account = lock(&ACCOUNT);

@@ -14,6 +14,7 @@ mod error;
 mod image;
 mod module;
 mod multicast;
+mod preemption;
 mod process;
 mod properties;
 mod settings;

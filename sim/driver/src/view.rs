@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
-use crate::account;
 use crate::block::{Block, Mapping, Pin};
 use crate::error::{ILLEGAL_ADDRESS, LAUNCH_FAILED, Result, ensure};
+use crate::preemption::Hold;
 use crate::space::{Agent, Kind, Region, space};
 
 /// A kernel that has read one word this often in a row is waiting for it to change.
@@ -38,6 +38,7 @@ pub struct Memory<'a> {
     windows: RefCell<BTreeMap<u64, Window>>,
     /// The address that a kernel has read last, and how often in a row.
     reads: Cell<(u64, u32)>,
+    hold: RefCell<Option<Hold>>,
 }
 
 struct Window {
@@ -50,7 +51,7 @@ struct Window {
 
 impl<'a> Memory<'a> {
     pub fn new(agent: Agent<'a>, stamp: u64) -> Self {
-        Self { agent, stamp, windows: RefCell::default(), reads: Cell::default() }
+        Self { agent, stamp, windows: RefCell::default(), reads: Cell::default(), hold: RefCell::default() }
     }
 
     /// Itself, or if `address` is a multicast object's, one view for each device in which it shows that one's memory.
@@ -70,8 +71,7 @@ impl<'a> Memory<'a> {
         Ok(views)
     }
 
-    /// Notes a kernel's read. One that waits for a word which another process can write keeps the device from that
-    /// process, unless it can be preempted. The real driver then faults its context.
+    /// Notes a kernel's read, which may show that it waits for a word that another process can write.
     pub fn note_read(&self, address: u64) -> Result {
         let (last, count) = self.reads.get();
         let count = if last == address { count.saturating_add(1) } else { 1 };
@@ -82,7 +82,11 @@ impl<'a> Memory<'a> {
         if !space().region(address).is_some_and(is_shared) {
             return Ok(());
         }
-        if !context.is_preemptible.load(Ordering::SeqCst) && account::has_neighbour(context.device)? {
+        let mut hold = self.hold.borrow_mut();
+        if hold.is_none() && !context.is_preemptible.load(Ordering::SeqCst) {
+            *hold = Some(Hold::take(context.device)?);
+        }
+        if hold.as_ref().map(Hold::is_in_the_way).transpose()? == Some(true) {
             context.fault(LAUNCH_FAILED);
             return Err(LAUNCH_FAILED);
         }

@@ -8,12 +8,12 @@ use std::time::Instant;
 use crate::context::Context;
 use crate::error::{Result, UNKNOWN, to_code};
 use crate::module::Launch;
-use crate::process;
 use crate::signal::Signal;
 use crate::space::{Agent, space};
 use crate::table::Handle;
 use crate::view::Memory;
 pub use crate::view::{Side, Word};
+use crate::{preemption, process};
 
 pub type HostFunction = unsafe extern "C" fn(*mut c_void);
 pub type StreamCallback = unsafe extern "C" fn(Handle, i32, *mut c_void);
@@ -106,6 +106,7 @@ impl Work {
                 Ok(seen) if !satisfies(seen, value, word.size, comparison) => return Err(Stall::Waiting),
                 other => other.map(drop),
             },
+            Self::Kernel(_) => preemption::await_turn(context.device).and_then(|()| perform(&memory)),
             Self::Copy(Transfer { to, .. }) | Self::Fill { to, .. } => {
                 memory.for_each_device(to.address).and_then(|views| views.iter().try_for_each(perform))
             }
