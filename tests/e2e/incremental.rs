@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use serde_json::Value;
 
-use crate::support::{CHUNK, Job, MIB, World, eventually, exit, number, programs};
+use crate::support::{CHUNK, Job, MIB, World, eventually, exit, number, programs, signal};
 
 cases! {
     zeros_and_unchanged_chunks_stay: sim_both, gpu_both;
@@ -16,6 +16,7 @@ cases! {
     dead_ranges_can_be_withdrawn: sim;
     the_header_works_without_gpunap: sim;
     new_buffers_inherit_nothing: sim_both, gpu;
+    a_schedulers_warning_leaves_the_keeper_its_copy: sim;
 }
 
 /// The bytes that were moved, unchanged and zeros.
@@ -123,4 +124,14 @@ fn new_buffers_inherit_nothing(world: World) {
     job.obey("free 0; alloc 0 4M; fill 0 0 4M 7; free 1; alloc 1 4M; fill 1 0 4M 0; remap 2; fill 2 0 1M 8");
     assert_eq!(number(&job.cycle(), "unchanged_bytes"), 2 * MIB);
     job.obey("verify; handle 2");
+}
+
+fn a_schedulers_warning_leaves_the_keeper_its_copy(world: World) {
+    let job = world.puppet("alloc 0 2M");
+    job.cycle();
+    let keeper = job.keeper();
+    for warning in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGUSR1, libc::SIGXCPU] {
+        signal(keeper, warning);
+    }
+    assert_eq!((split(&job.cycle()), job.keeper()), ([0, 2 * MIB, 0], keeper));
 }

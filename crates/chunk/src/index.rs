@@ -76,12 +76,15 @@ pub struct ChunkIndex {
 }
 
 impl ChunkIndex {
-    /// The chunks of a buffer, which must be there in its size.
+    /// The chunks of a buffer, if it is there in its size.
+    pub fn get(&self, buffer: &BufferSpec) -> Option<&[ChunkRef]> {
+        self.buffers.get(&buffer.id).map(Vec::as_slice).filter(|chunks| (chunks.len() * CHUNK) as u64 == buffer.size)
+    }
+
+    /// The same for a buffer that has to be there.
     pub fn chunks(&self, buffer: &BufferSpec) -> Result<&[ChunkRef]> {
-        match self.buffers.get(&buffer.id) {
-            Some(chunks) if (chunks.len() * CHUNK) as u64 == buffer.size => Ok(chunks),
-            _ => Err(Error::Damaged(format!("the saved data lacks buffer {} of {} bytes", buffer.id, buffer.size))),
-        }
+        let missing = || Error::Damaged(format!("the saved data lacks buffer {} of {} bytes", buffer.id, buffer.size));
+        self.get(buffer).ok_or_else(missing)
     }
 
     /// The extents of all chunks that are not zeros.

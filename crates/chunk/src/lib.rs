@@ -6,7 +6,7 @@
 //!
 //! | From | To | By |
 //! |---|---|---|
-//! | The GPU | A sink | `gpunap_engine::save` |
+//! | The GPU | A sink | `gpunap_engine::HostCopy::save` |
 //! | A source | The GPU | `gpunap_engine::load` |
 //! | A source | A sink | [`copy`] |
 

@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use crate::{Error, Extent, Result};
 
-/// The address of a segment's bytes in pinned host memory, which the GPU can read and write by itself.
+/// The address of an extent in pinned host memory, which the GPU can read and write by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HostAddress(u64);
 
 impl HostAddress {
     /// # Safety
-    /// From `start` to its end, the segment must stay mapped and pinned for as long as its source is borrowed.
+    /// The extent at `start` must stay mapped and pinned for as long as its source is borrowed.
     pub unsafe fn new(start: *mut u8) -> Self {
         Self(start as u64)
     }
@@ -47,11 +47,20 @@ pub trait ChunkSink<E = Error>: Sync {
     /// Sets aside an extent for each of these lengths, as neighbours where it can.
     fn reserve(&self, lens: &[u32]) -> Result<Vec<Extent>, E>;
 
-    /// Stores each of `data` in its extent.
+    /// Stores the chunks of `at`, which lie back to back in `data`.
     ///
     /// # Safety
     /// Nobody else may read or write those extents until this returns.
-    unsafe fn write(&self, at: &[Extent], data: &[&[u8]]) -> Result<(), E>;
+    unsafe fn write(&self, at: &[Extent], data: &[u8]) -> Result<(), E>;
+
+    /// The same for chunks that lie apart.
+    ///
+    /// # Safety
+    /// As for [`Self::write`].
+    unsafe fn write_gathered(&self, at: &[Extent], data: &[&[u8]]) -> Result<(), E> {
+        // SAFETY: the caller vouches for the extents.
+        at.chunks(1).zip(data).try_for_each(|(at, data)| unsafe { self.write(at, data) })
+    }
 }
 
 /// Cuts extents into runs of neighbours. Each comes with the range of its bytes when all lie back to back.
@@ -72,17 +81,14 @@ pub unsafe fn copy<E: From<Error>>(
     (sink, to): (&dyn ChunkSink<E>, &[Extent]),
     scratch: &mut Vec<u8>,
 ) -> Result<(), E> {
-    let data: Vec<&[u8]> = match from.iter().map(|at| source.mapped(*at)).collect() {
-        Some(mapped) => mapped,
-        None => {
-            scratch.resize(from.iter().map(|at| at.len as usize).sum(), 0);
-            source.read(from, scratch)?;
-            let mut rest = &scratch[..];
-            from.iter().map_while(|at| rest.split_off(..at.len as usize)).collect()
-        }
-    };
-    // SAFETY: the caller vouches for the extents.
-    unsafe { sink.write(to, &data) }
+    if let Some(mapped) = from.iter().map(|at| source.mapped(*at)).collect::<Option<Vec<_>>>() {
+        // SAFETY: the caller vouches for the extents.
+        return unsafe { sink.write_gathered(to, &mapped) };
+    }
+    scratch.resize(from.iter().map(|at| at.len as usize).sum(), 0);
+    source.read(from, scratch)?;
+    // SAFETY: as above.
+    unsafe { sink.write(to, scratch) }
 }
 
 #[cfg(test)]
@@ -124,8 +130,8 @@ mod tests {
             Ok((0..).zip(lens).map(|(number, &len)| extent(10 * number, len)).collect())
         }
 
-        unsafe fn write(&self, at: &[Extent], data: &[&[u8]]) -> Result<()> {
-            self.0.lock().unwrap().extend(at.iter().zip(data).map(|(at, data)| (at.offset, data.to_vec())));
+        unsafe fn write(&self, at: &[Extent], data: &[u8]) -> Result<()> {
+            self.0.lock().unwrap().extend(runs(at).map(|(run, bytes)| (run[0].offset, data[bytes].to_vec())));
             Ok(())
         }
     }

@@ -15,14 +15,14 @@ pub struct BufferSpec {
     /// Its size: a multiple of the device's granularity, and so of the chunk size.
     pub size: u64,
     /// The chunks that are predicted to have changed since the previous save, in order. `None`: no prediction.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub forecast: Option<Vec<Range<u32>>>,
+    #[serde(rename = "forecast", default, skip_serializing_if = "Option::is_none")]
+    pub prediction: Option<Vec<Range<u32>>>,
 }
 
 impl BufferSpec {
     /// A buffer without a prediction.
     pub fn new(id: u64, size: u64) -> Self {
-        Self { id, size, forecast: None }
+        Self { id, size, prediction: None }
     }
 }
 
@@ -38,24 +38,34 @@ pub struct SaveSpec {
     /// How to decide what to copy.
     pub method: Method,
     /// The buffers.
-    pub items: Vec<BufferSpec>,
+    #[serde(rename = "items")]
+    pub buffers: Vec<BufferSpec>,
 }
 
 /// How a save decides what to copy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Method {
-    /// Fingerprint everything. Forecasts are only scored.
+    /// Fingerprint everything. Predictions are only scored.
     #[default]
     Scan,
-    /// Fingerprint the forecast chunks; the others are proved clean.
-    ScanForecast,
-    /// Copy the forecast chunks without fingerprinting them.
-    CopyForecast,
+    /// Fingerprint the predicted chunks; the others are proved clean.
+    #[serde(rename = "scan_forecast")]
+    ScanPredicted,
+    /// Copy the predicted chunks without fingerprinting them.
+    #[serde(rename = "copy_forecast")]
+    CopyPredicted,
     /// Copy everything, without fingerprints.
     CopyAll,
     /// Copy everything, and fingerprint it too.
     ScanAndCopyAll,
+}
+
+impl Method {
+    /// Whether it may copy chunks without fingerprinting them.
+    pub fn skips_scans(self) -> bool {
+        matches!(self, Self::CopyPredicted | Self::CopyAll)
+    }
 }
 
 /// The report of one save or load.
@@ -120,5 +130,22 @@ impl fmt::Display for Bytes {
             Some((bits, name)) => format!("{:.1} {name}", self.0 as f64 / (1u64 << bits) as f64),
             None => format!("{} B", self.0),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_spec_has_the_names_of_version_1() {
+        let items =
+            json!([{ "id": 1, "size": 65536, "forecast": [{ "start": 0, "end": 1 }] }, { "id": 2, "size": 65536 }]);
+        for method in ["scan", "scan_forecast", "copy_forecast", "copy_all", "scan_and_copy_all"] {
+            let text = json!({ "gpu": "GPU-1", "seed": [0, 1, 2, 3, 4, 5, 6, 7], "generation": 3, "method": method, "items": items });
+            assert_eq!(json!(serde_json::from_value::<SaveSpec>(text.clone()).unwrap()), text);
+        }
     }
 }

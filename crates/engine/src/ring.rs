@@ -3,14 +3,16 @@
 //! Pinning a whole pool inside the application would add 23 ms per GiB to each of the driver's steps, and pinning it
 //! piece by piece stays under a third of the link. Slots of 2 MiB stay in the cache; larger ones are slower.
 
-use std::sync::{Mutex, OnceLock, mpsc};
+use std::sync::OnceLock;
 
+use crossbeam_channel::Receiver;
+use gpunap_chunk::Extent;
 use gpunap_driver::Stream;
-use gpunap_protocol::{Failure, Result};
+use gpunap_os::threads::{catch, worker, workers};
 
-use crate::lane::Staging;
-use crate::moves::{Direction, Endpoint, Move, Progress, Submit, enqueue};
-use crate::{CHUNK, Lane, host};
+use crate::copier::Staging;
+use crate::moves::{Flow, Move, Progress, Submit, enqueue};
+use crate::{CHUNK, Error, GpuCopier, Result};
 
 const BATCH: usize = 32;
 const DATA: usize = BATCH * CHUNK as usize;
@@ -21,37 +23,37 @@ const LIST: usize = 4096;
 struct Slot {
     stream: Stream,
     memory: Staging,
-    in_flight: Vec<Move>,
+    in_flight: Vec<Extent>,
 }
 
 struct Ring<'a> {
-    lane: &'a Lane,
-    direction: Direction,
-    endpoint: &'a dyn Endpoint,
+    copier: &'a GpuCopier,
+    flow: Flow<'a>,
     progress: Progress<'a>,
-    batches: Mutex<mpsc::Receiver<Vec<Move>>>,
-    failure: OnceLock<Failure>,
+    batches: Receiver<Vec<Move>>,
+    failure: OnceLock<Error>,
 }
 
-pub(crate) fn carry(
-    lane: &Lane,
-    direction: Direction,
-    endpoint: &dyn Endpoint,
+/// # Safety
+/// See [`crate::route::carry`].
+pub(crate) unsafe fn carry(
+    copier: &GpuCopier,
+    flow: Flow,
     progress: Progress,
     plan: impl FnOnce(Submit) -> Result<()>,
 ) -> Result<()> {
-    let (sender, receiver) = mpsc::channel();
-    let ring = Ring { lane, direction, endpoint, progress, batches: Mutex::new(receiver), failure: OnceLock::new() };
+    let (sender, batches) = crossbeam_channel::unbounded();
+    let ring = Ring { copier, flow, progress, batches, failure: OnceLock::new() };
     let note = |outcome: Result<()>| drop(outcome.map_err(|failure| ring.failure.set(failure)));
-    let work = || note(host::catch(|| ring.work()));
+    let work = || note(catch(|| ring.work()));
     std::thread::scope(|scope| {
         let sender = sender;
-        let (mut started, most) = (0, host::workers());
+        let (mut started, most) = (0, workers());
         note(plan(&mut |moves| {
             for batch in moves.chunks(BATCH) {
                 if started < most {
                     // Fewer threads will do, but not none.
-                    match host::worker().spawn_scoped(scope, work) {
+                    match worker().spawn_scoped(scope, work) {
                         Err(error) if started == 0 => return Err(error.into()),
                         _ => started += 1,
                     }
@@ -67,11 +69,11 @@ pub(crate) fn carry(
 impl Ring<'_> {
     /// One thread's part: the GPU works on one of its two slots while the thread works on the other.
     fn work(&self) -> Result<()> {
-        let _current = self.lane.enter()?;
+        let _current = self.copier.enter()?;
         let slot = || {
-            Ok::<_, Failure>(Slot {
+            Ok::<_, Error>(Slot {
                 stream: Stream::new()?,
-                memory: self.lane.staging(DATA + LIST)?,
+                memory: self.copier.staging(DATA + LIST)?,
                 in_flight: Vec::new(),
             })
         };
@@ -85,34 +87,36 @@ impl Ring<'_> {
     }
 
     fn next(&self) -> Option<Vec<Move>> {
-        self.batches.lock().ok()?.recv().ok().filter(|_| self.failure.get().is_none())
+        self.batches.recv().ok().filter(|_| self.failure.get().is_none())
     }
 
-    fn start(&self, slot: &mut Slot, batch: Vec<Move>) -> Result<()> {
+    fn start(&self, slot: &mut Slot, mut batch: Vec<Move>) -> Result<()> {
         let data = slot.memory.start();
-        if self.direction == Direction::ToDevice {
+        // From here on the moves are those between the GPU and the slot.
+        slot.in_flight.extend(
+            (0..).zip(&mut batch).map(|(index, chunk)| std::mem::replace(&mut chunk.at, Extent::raw(0, index))),
+        );
+        if let Flow::ToDevice(source) = self.flow {
             // SAFETY: the slot is idle and holds a batch.
-            self.endpoint.get(&batch, unsafe { std::slice::from_raw_parts_mut(data, batch.len() * CHUNK as usize) })?;
+            source
+                .read(&slot.in_flight, unsafe { std::slice::from_raw_parts_mut(data, batch.len() * CHUNK as usize) })?;
         }
-        let in_slot =
-            |(index, chunk): (usize, &Move)| Move { device: chunk.device, place: data as u64 + index as u64 * CHUNK };
-        let moves: Vec<Move> = batch.iter().enumerate().map(in_slot).collect();
-        slot.in_flight = batch;
-        // SAFETY: the places and the list lie in the slot, which is left alone until `finish` or its drop has waited.
-        unsafe { enqueue(self.lane, [&slot.stream; 2], self.direction, &moves, data.add(DATA).cast()) }
+        let locate = |at: Extent| Ok(data as u64 + at.offset);
+        // SAFETY: the chunks and the list lie in the slot, which is left alone until `finish` or its drop has waited.
+        unsafe { enqueue(self.copier, [&slot.stream; 2], self.flow, &batch, locate, data.add(DATA).cast()) }
     }
 
     fn finish(&self, slot: &mut Slot) -> Result<()> {
-        let batch = std::mem::take(&mut slot.in_flight);
-        let len = batch.len() * CHUNK as usize;
+        let len = slot.in_flight.len() * CHUNK as usize;
         if len == 0 {
             return Ok(());
         }
         slot.stream.synchronize()?;
-        if self.direction == Direction::ToHost {
-            // SAFETY: the copies into the slot have ended.
-            self.endpoint.put(&batch, unsafe { std::slice::from_raw_parts(slot.memory.start(), len) })?;
+        if let Flow::ToHost(tier) = self.flow {
+            // SAFETY: the copies into the slot have ended, and the caller of `carry` vouches for the extents.
+            unsafe { tier.write(&slot.in_flight, std::slice::from_raw_parts(slot.memory.start(), len)) }?;
         }
+        slot.in_flight.clear();
         (self.progress)(len as u64);
         Ok(())
     }

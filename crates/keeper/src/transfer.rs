@@ -1,114 +1,101 @@
 //! The keeper's saves and loads.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Mutex, mpsc};
-use std::time::Duration;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::mpsc;
 
 use gpunap_driver::Physical;
-use gpunap_engine::{Lane, Shelf, Window, host};
-use gpunap_protocol::keeper::{Event, Order};
-use gpunap_protocol::{Channel, Failure, Kind, Result, Transfer};
+use gpunap_engine::{Error, GpuCopier, HostCopy, Pool, Window};
+use gpunap_os::threads::worker;
+use gpunap_protocol::keeper::Event;
+use gpunap_protocol::{Channel, Failure, Kind, Result, SaveSpec, Transfer};
 
-use super::allocate::{self, Room};
-use super::lock;
-
-/// Sends events from several threads.
-pub struct Events<'a>(Mutex<&'a Channel>);
-
-impl Events<'_> {
-    pub fn send(&self, event: Event, descriptors: &[BorrowedFd]) -> Result<()> {
-        lock(&self.0).send_with(&Ok::<_, Failure>(event), descriptors)
-    }
-
-    /// Whether the job has hung up.
-    pub fn are_unheard(&self) -> bool {
-        lock(&self.0).has_hung_up()
-    }
-
-    /// Whether the job has sent `()`, now or within `patience`.
-    pub fn hear(&self, patience: Duration) -> Result<bool> {
-        let channel = *lock(&self.0);
-        if gpunap_os::descriptors::is_readable(channel.stream().as_fd(), patience) {
-            channel.receive().map(|()| true)
-        } else {
-            Ok(false)
-        }
-    }
-
-    fn progress(&self, bytes: u64) {
-        if bytes > 0 {
-            let _ = self.send(Event::Progress(bytes), &[]);
-        }
-    }
-}
+use crate::allocate::{self, Margins};
+use crate::events::Events;
 
 /// Saves the buffers whose descriptors arrive on `channel`. See `Request::Save`.
 pub fn save(
-    lane: &Lane,
-    shelf: &mut Shelf,
-    order: &Order,
+    copier: &GpuCopier,
+    copy: &mut HostCopy<Pool>,
+    spec: &SaveSpec,
     needs_confirming: bool,
-    piecemeal: bool,
+    streaming: bool,
     channel: &Channel,
 ) -> Result<()> {
+    let files = copy.tier.descriptors().ok_or_else(|| Kind::Failed.because("internal error: the pool is not shared"))?;
+    let files = [files[0].try_clone_to_owned()?, files[1].try_clone_to_owned()?];
+    let (events, files) = (Events::new(channel), files.each_ref().map(AsFd::as_fd));
     channel.send(&Ok::<(), Failure>(()))?;
-    let events = Events(Mutex::new(channel));
-    let mut arrived = VecDeque::new();
-    let mut window = Window::new(lane.device(), &order.items, |index, address| {
-        let descriptor: OwnedFd = loop {
-            match arrived.pop_front() {
-                Some(descriptor) => break descriptor,
-                None => arrived.extend(channel.receive_with::<()>()?.1),
-            }
-        };
-        let _current = lane.context().enter()?;
-        Ok(Physical::import(descriptor.as_fd())?.map(address, order.items[index].size, 0)?)
-    })?;
-    if piecemeal {
-        let (events, copy) = (&events, shelf.next_descriptors()?);
-        window.on_retire(move |count| _ = events.send(Event::Saved(count), &copy.each_ref().map(AsFd::as_fd)));
-    }
-    let transfer = gpunap_engine::save(lane, shelf, order, &mut window, &|bytes| events.progress(bytes))?;
-    // Descriptors that were not needed must not stay in the socket, where they would hold their memory.
-    window.reach_all()?;
-    drop(window);
-    let descriptors = shelf.descriptors().ok_or_else(|| Kind::Failed.because("the shelf has no index"))?;
-    let told = events.send(Event::Done(transfer), &descriptors);
+    let transfer = receive_and_save(copier, copy, spec, channel, &events, &|count| {
+        if streaming {
+            let _ = events.send(Event::Saved(count), &files);
+        }
+    });
+    let transfer = transfer.map_err(Error::cast::<Failure>)?;
+    tracing::info!(spec.generation, transfer.tracked_bytes, transfer.moved_bytes, transfer.seconds, "saved");
+    let told = events.send(Event::Done(transfer), &files);
     if needs_confirming {
         // A process that ran on during the save has left chunks that their fingerprints do not describe.
-        told.and_then(|()| channel.receive::<()>()).inspect_err(|_| shelf.clear())?;
-    } else if piecemeal {
+        told.and_then(|()| channel.receive::<()>()).inspect_err(|_| copy.clear())?;
+    } else if streaming {
         // So has one that gave up waiting.
         told?;
     }
-    // The caller may be reading the shelf until it hangs up.
+    // The caller may be reading the copy until it hangs up.
     let _ = channel.receive::<()>();
     Ok(())
 }
 
+fn receive_and_save(
+    copier: &GpuCopier,
+    copy: &mut HostCopy,
+    spec: &SaveSpec,
+    channel: &Channel,
+    events: &Events,
+    saved: &dyn Fn(usize),
+) -> gpunap_engine::Result<Transfer> {
+    let mut arrived = VecDeque::new();
+    let mut window = Window::new(copier.device(), &spec.buffers, |index, address| {
+        let descriptor: OwnedFd = loop {
+            match arrived.pop_front() {
+                Some(descriptor) => break descriptor,
+                None => arrived.extend(channel.receive_with::<()>().map_err(Error::failed)?.1),
+            }
+        };
+        let _current = copier.context().enter()?;
+        Ok(Physical::import(descriptor.as_fd())?.map(address, spec.buffers[index].size, 0)?)
+    })?;
+    window.on_retire(saved);
+    let transfer = copy.save(copier, spec, &mut window, &|bytes| events.progress(bytes))?;
+    // Descriptors that were not needed must not stay in the socket, where they would hold their memory.
+    window.reach_all().map(|()| transfer)
+}
+
 /// Allocates buffers, sends their descriptors and loads them. See `Request::Load`.
 pub fn load(
-    lane: &Lane,
-    shelf: &mut Shelf,
-    order: &Order,
-    room: Room,
+    copier: &GpuCopier,
+    copy: &mut HostCopy,
+    spec: &SaveSpec,
+    margins: Margins,
     check: bool,
     channel: &Channel,
 ) -> Result<Transfer> {
-    if !shelf.holds(&order.seed, order.generation) {
+    if !copy.holds(&spec.seed, spec.generation) {
         return Err(Kind::WrongState.because("the keeper does not have that save"));
     }
-    let events = Events(Mutex::new(channel));
+    let events = Events::new(channel);
     let (created, ready) = mpsc::channel();
     // Allocating runs ahead of copying, so that the job's driver can start on its part early.
-    std::thread::scope(|scope| {
-        let creator = host::worker().spawn_scoped(scope, || allocate::all(lane, order, room, &events, created))?;
-        let loaded = Window::new(lane.device(), &order.items, move |index, address| {
-            let physical: Physical = ready.recv().map_err(|_| Kind::Failed.because("allocation has stopped"))?;
-            Ok(physical.map(address, order.items[index].size, 0)?)
+    let transfer = std::thread::scope(|scope| {
+        let creator = worker().spawn_scoped(scope, || allocate::all(copier, spec, margins, &events, created))?;
+        let loaded = Window::new(copier.device(), &spec.buffers, move |index, address| {
+            let physical: Physical = ready.recv().map_err(|_| Error::failed("allocation has stopped"))?;
+            Ok(physical.map(address, spec.buffers[index].size, 0)?)
         })
-        .and_then(|mut window| gpunap_engine::load(lane, shelf, &mut window, check, &|bytes| events.progress(bytes)));
-        creator.join().unwrap_or_else(|_| Err(Kind::Failed.because("internal error while allocating"))).and(loaded)
-    })
+        .and_then(|mut window| copy.load(copier, &mut window, check, &|bytes| events.progress(bytes)));
+        let allocated = creator.join().unwrap_or_else(|_| Err(Kind::Failed.because("internal error while allocating")));
+        allocated.and(loaded.map_err(Error::cast))
+    })?;
+    tracing::info!(spec.generation, transfer.tracked_bytes, transfer.moved_bytes, transfer.seconds, "loaded");
+    Ok(transfer)
 }

@@ -1,6 +1,6 @@
 //! The chunk model's part in messages.
 
-pub use gpunap_chunk::{BufferSpec as Item, Bytes, Method, Transfer};
+pub use gpunap_chunk::{BufferSpec, Bytes, Method, SaveSpec, Transfer};
 use gpunap_os::threads::Panic;
 
 use crate::{Failure, Kind};

@@ -98,7 +98,7 @@ impl Pending {
         drop(known);
         let extents = self.file_packs.reserve(&vec![CHUNK as u32; parts.len()])?;
         // SAFETY: the extents have just been reserved, and nobody else knows them yet.
-        unsafe { self.file_packs.write(&extents, &parts) }?;
+        unsafe { self.file_packs.write_gathered(&extents, &parts) }?;
         written.fetch_add((parts.len() * CHUNK) as u64, Relaxed);
         let mut known = self.file_chunks.lock();
         known.extend(hashes.into_iter().zip(extents));

@@ -1,12 +1,9 @@
 //! The packs that a pending snapshot writes.
 
-use std::io;
-
 use gpunap_chunk::{ChunkSink, Extent};
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::error::Context;
 use crate::layout::{Layout, PackId};
 use crate::pack::{Caching, Pack};
 use crate::{BATCH, CHUNK, Error, Result, parallel};
@@ -70,8 +67,7 @@ impl NewPacks {
 impl ChunkSink<Error> for NewPacks {
     fn reserve(&self, lens: &[u32]) -> Result<Vec<Extent>> {
         if lens.iter().any(|&len| len as usize != CHUNK) {
-            return Err(io::Error::from(io::ErrorKind::InvalidInput))
-                .doing("put part of a chunk in", &self.packs[0].path);
+            return Err(Error::Invalid("a pack holds only whole chunks".into()));
         }
         let Slots { checksums, current } = &mut *self.slots.lock();
         let mut extents = Vec::with_capacity(lens.len());
@@ -86,7 +82,12 @@ impl ChunkSink<Error> for NewPacks {
         Ok(extents)
     }
 
-    unsafe fn write(&self, at: &[Extent], mut data: &[&[u8]]) -> Result<()> {
+    unsafe fn write(&self, at: &[Extent], data: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the extents.
+        unsafe { self.write_gathered(at, &data.chunks(CHUNK).collect::<Vec<_>>()) }
+    }
+
+    unsafe fn write_gathered(&self, at: &[Extent], mut data: &[&[u8]]) -> Result<()> {
         for run in at.chunk_by(Extent::precedes) {
             let parts = data.split_off(..run.len()).filter(|parts| parts.iter().all(|part| part.len() == CHUNK));
             let parts = parts.ok_or_else(|| Error::Invalid("the data is not in whole chunks".into()))?;

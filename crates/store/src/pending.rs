@@ -39,7 +39,6 @@ pub struct Pending {
     /// The chunks of saved files that need not be written again.
     pub(crate) file_chunks: Mutex<HashMap<Fingerprint, Extent>>,
     pub(crate) next_reflink: AtomicU32,
-    pub(crate) declared: Vec<(crate::BufferKey, ChunkIndex)>,
     /// Declared last, so that the packs are closed before they are removed.
     cleanup: Cleanup,
 }
@@ -84,7 +83,6 @@ impl Writer {
             file_chunks: Mutex::new(base.iter().flat_map(Inheritance::file_chunks).collect()),
             next_reflink: AtomicU32::new(0),
             base,
-            declared: Vec::new(),
             cleanup: Cleanup(turn),
         };
         fsutil::create_folder(&pending.files_dir)?;

@@ -8,7 +8,7 @@ use crate::envelope::{self, Kind};
 use crate::manifest::PackEntry;
 use crate::pack::Pack;
 use crate::snapshot::Owner;
-use crate::{BATCH, BufferKey, CHUNK, Damage, Error, PageBuffer, Result, Snapshot, Store, Tag};
+use crate::{BATCH, BufferKey, CHUNK, Damage, Error, PageBuffer, Result, Snapshot, Store};
 use crate::{chunk_bytes, files, fsutil, layout, parallel};
 
 /// About so many damaged chunks of a snapshot are named; the rest are counted.
@@ -25,8 +25,6 @@ pub struct StoredChunk<'a> {
     pub chunk: u32,
     /// Its fingerprint, which may be [`Fingerprint::UNKNOWN`].
     pub fingerprint: Fingerprint,
-    /// The same as bytes.
-    pub tag: &'a Tag,
     /// Its bytes.
     pub data: &'a [u8],
 }
@@ -99,7 +97,7 @@ impl Snapshot {
             let (Some(check), Owner::Buffer(buffer, chunk)) = (check, owner) else { return false };
             self.manifest.buffer(buffer).is_some_and(|chunks| {
                 let fingerprint = chunks[chunk as usize].fingerprint;
-                !check(&StoredChunk { snapshot: self, buffer, chunk, fingerprint, tag: &fingerprint.to_bytes(), data })
+                !check(&StoredChunk { snapshot: self, buffer, chunk, fingerprint, data })
             })
         };
         let found = run.iter().zip(scratch.chunks(CHUNK)).filter_map(|(&(owner, at), data)| {

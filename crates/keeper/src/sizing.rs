@@ -1,0 +1,70 @@
+//! How large a client's pool should be.
+
+use std::time::Duration;
+
+use gpunap_engine::SLAB;
+
+/// With less available host memory than this, nothing is prepared, and what is only prepared goes back.
+pub const SCARCE: u64 = 4 << 30;
+/// Slabs that are added or removed in one step of maintenance, which a save or load may have to wait for.
+pub const STEP: usize = 8;
+/// Empty slabs that stay after a save, for data that grows a little.
+const SPARE: u64 = 2 * SLAB;
+
+/// What decides the size of one pool.
+#[derive(Clone, Copy)]
+pub struct Sizing {
+    /// What the first save is expected to need, while that is prepared for.
+    pub expected: Option<u64>,
+    /// What all pools together may still take ahead of need.
+    pub budget: u64,
+    /// The host's available memory.
+    pub available: u64,
+}
+
+impl Sizing {
+    /// The bytes to add in the next step to a pool that has `held`.
+    pub fn growth(&self, held: u64) -> u64 {
+        let affordable = self.budget.min(self.available.saturating_sub(2 * SCARCE)) / SLAB * SLAB;
+        self.expected.unwrap_or(0).saturating_sub(held).min(affordable).min(STEP as u64 * SLAB)
+    }
+
+    /// The bytes of empty slabs that may stay.
+    pub fn spare(&self) -> u64 {
+        if self.available < SCARCE { 0 } else { self.expected.unwrap_or(SPARE) }
+    }
+}
+
+/// How long it takes at least until others have made `available` memory scarce.
+pub fn time_to_scarcity(available: u64) -> Duration {
+    const BYTES_PER_SECOND: f64 = 20e9;
+    Duration::from_secs_f64((available.saturating_sub(SCARCE) as f64 / BYTES_PER_SECOND).clamp(0.05, 1.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+    const AMPLE: Sizing = Sizing { expected: Some(10 * SLAB), budget: u64::MAX, available: u64::MAX };
+
+    #[test]
+    fn a_pool_grows_in_steps_to_what_is_expected() {
+        assert_eq!([0, 8 * SLAB, 10 * SLAB].map(|held| AMPLE.growth(held)), [8 * SLAB, 2 * SLAB, 0]);
+        assert_eq!(Sizing { expected: Some(2 * MIB), ..AMPLE }.growth(0), 2 * MIB);
+        assert_eq!(Sizing { expected: None, ..AMPLE }.growth(0), 0);
+    }
+
+    #[test]
+    fn it_grows_neither_past_the_budget_nor_near_scarcity() {
+        assert_eq!(Sizing { budget: 2 * SLAB - 1, ..AMPLE }.growth(0), SLAB);
+        assert_eq!(Sizing { available: 2 * SCARCE + SLAB - 1, ..AMPLE }.growth(0), 0);
+    }
+
+    #[test]
+    fn what_is_prepared_stays_until_the_first_save_or_until_memory_is_scarce() {
+        assert_eq!(AMPLE.spare(), 10 * SLAB);
+        assert_eq!(Sizing { expected: None, ..AMPLE }.spare(), SPARE);
+        assert_eq!(Sizing { available: SCARCE - 1, ..AMPLE }.spare(), 0);
+    }
+}

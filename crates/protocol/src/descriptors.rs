@@ -1,3 +1,0 @@
-//! Moved to `gpunap_os::descriptors`.
-
-pub use gpunap_os::descriptors::*;
