@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpunap_protocol::descriptors;
+use gpunap_os::descriptors;
 
 use crate::memory::marks;
 

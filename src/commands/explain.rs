@@ -209,7 +209,7 @@ impl fmt::Display for Process {
         )?;
         if let Some(last) = last_checkpoint {
             write!(f, "\nLast suspend ({}): {} predicted", last.tier, Bytes(last.predicted_bytes))?;
-            if !matches!(last.method, Method::CopyForecast | Method::CopyAll) {
+            if !matches!(last.method, Method::CopyPredicted | Method::CopyAll) {
                 write!(f, ", {} changed, {} missed", Bytes(last.changed_bytes), Bytes(last.missed_bytes))?;
             }
             write!(f, "; {} of {} scanned.", Bytes(last.scanned_bytes), Bytes(last.tracked_bytes))?;

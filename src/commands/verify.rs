@@ -5,9 +5,9 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use gpunap_control::snapshot::{Metadata, store_failure};
-use gpunap_kernels::Key;
+use gpunap_kernels::{Fingerprint, Key};
 use gpunap_protocol::{Kind, Result};
-use gpunap_store::{Damage, Store, StoredChunk, UNKNOWN_TAG};
+use gpunap_store::{Damage, Store, StoredChunk};
 use serde::Serialize;
 
 use crate::output::Format;
@@ -51,14 +51,16 @@ fn verify(folder: &Path) -> Result<Verdict> {
             damage.push(Damage { snapshot: Some(id), file, offset: None, buffer: None, chunk: None, problem });
         });
         for (process, number) in metadata.into_iter().flat_map(|metadata| metadata.processes).zip(0u32..) {
-            for order in process.orders {
-                keys.entry(order.seed).or_insert_with(|| Key::new(&order.seed));
-                seeds.insert((id, number), order.seed);
+            for spec in process.specs {
+                keys.entry(spec.seed).or_insert_with(|| Key::new(&spec.seed));
+                seeds.insert((id, number), spec.seed);
             }
         }
     }
     let fits = |chunk: &StoredChunk| match seeds.get(&(chunk.snapshot.id(), chunk.buffer.process)) {
-        Some(seed) if *chunk.tag != UNKNOWN_TAG => keys[seed].fingerprint(chunk.data).to_bytes() == *chunk.tag,
+        Some(seed) if chunk.fingerprint != Fingerprint::UNKNOWN => {
+            keys[seed].fingerprint(chunk.data) == chunk.fingerprint
+        }
         _ => true,
     };
     damage.extend(store.verify(Some(&fits)).map_err(store_failure)?);

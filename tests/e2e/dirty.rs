@@ -232,11 +232,11 @@ fn muted_writes_go_unnoted_and_are_not_lost(world: World) {
     let launches = || number(&writer(&explain(&job), "stamp"), "launches");
     let channel = socket::connect_to_job(job.pid).unwrap();
     for (muted, script, count) in [(false, "stamp 1M 1", 1), (true, "stamp 2M 1", 1), (false, "stamp 3M 1", 2)] {
-        channel.ask::<()>(&Request::Mute(muted)).unwrap();
+        channel.ask::<()>(&Request::DisableTracking(muted)).unwrap();
         job.obey(script);
         assert_eq!(launches(), count);
     }
-    channel.ask::<()>(&Request::Mute(true)).unwrap();
+    channel.ask::<()>(&Request::DisableTracking(true)).unwrap();
     job.gpunap("suspend").refused(exit::BUSY, "try again");
     drop(channel);
     assert_eq!(round(&job, ""), ("unknown".into(), [ALL / CHUNK, ALL / CHUNK, 3]));

@@ -64,7 +64,8 @@ fn failed_snapshots_leave_no_descriptors(world: World) {
     let (keeper, site) = (job.keeper(), Site::new(world));
     let script = format!("ulimit -f 1000; exec \"$0\" snapshot {} --to \"$1\"", job.pid);
     let fail = || {
-        let outcome = site.world.run(site.world.bare("bash").args(["-c", &script]).args([World::binary(), site.store.clone()]));
+        let outcome =
+            site.world.run(site.world.bare("bash").args(["-c", &script]).args([World::binary(), site.store.clone()]));
         outcome.refused(exit::FAILED, "the job runs on");
     };
     let count = || open_files(job.pid).len() + open_files(keeper).len();

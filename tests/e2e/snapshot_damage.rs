@@ -182,17 +182,17 @@ fn a_newer_format_is_left_alone(world: World) {
     let snapshot = format!("snapshot {} --to STORE --keep 1", job.pid);
     let all_refuse = || {
         for words in ["restore STORE", "verify STORE", &snapshot, "run --to STORE --sim -- true"] {
-            site.gpunap(words).refused(exit::UNSUPPORTED, "format version 2");
+            site.gpunap(words).refused(exit::UNSUPPORTED, "format version 3");
         }
     };
-    reseal(&site.store.join("snapshots/2/manifest"), 2, |_| {});
+    reseal(&site.store.join("snapshots/2/manifest"), 3, |_| {});
     all_refuse();
     assert!(site.gpunap("inspect STORE").ok().contains("use a newer gpunap"));
     site.restore("--snapshot 1").0.verify();
-    reseal(&site.store.join("snapshots/2/manifest"), 1, |_| {});
-    reseal(&site.store.join("gpunap-store"), 2, |_| {});
+    reseal(&site.store.join("snapshots/2/manifest"), 2, |_| {});
+    reseal(&site.store.join("gpunap-store"), 3, |_| {});
     all_refuse();
-    reseal(&site.store.join("gpunap-store"), 1, |_| {});
+    reseal(&site.store.join("gpunap-store"), 2, |_| {});
     assert_eq!(site.gpunap("verify STORE --json").json()["whole"], json!([1, 2]));
     job.verify();
 }

@@ -117,7 +117,7 @@ impl Cost {
             bench.step(row, format_args!("tracking on and muted, pair {} of {}", index + 1, bench.args.pairs));
             let first = pattern(0, index as u64) % 2 == 1;
             for muted in [first, !first] {
-                channel.ask::<()>(&Request::Mute(muted)).doing("muting the workload's tracking")?;
+                channel.ask::<()>(&Request::DisableTracking(muted)).doing("muting the workload's tracking")?;
                 pair[usize::from(muted)] = self.turn(bench, subject)?;
             }
         }

@@ -5,7 +5,7 @@ use std::path::Path;
 use gpunap_os::process;
 use gpunap_os::threads::THREAD_NAME;
 use gpunap_protocol::keeper;
-use gpunap_protocol::socket::{LOCKED_THREAD, PARKED_THREAD};
+use gpunap_protocol::socket::{DETACHED_THREAD, LOCKED_THREAD};
 
 fn has_thread(pid: u32, name: &str) -> bool {
     process::threads(pid).iter().any(|thread| thread.comm == name)
@@ -13,7 +13,7 @@ fn has_thread(pid: u32, name: &str) -> bool {
 
 /// Whether it has closed its control socket for CRIU.
 pub fn is_detached(pid: u32) -> bool {
-    has_thread(pid, PARKED_THREAD)
+    has_thread(pid, DETACHED_THREAD)
 }
 
 /// Whether `cuda-checkpoint`'s lock has taken its buffers, and they are not back yet.

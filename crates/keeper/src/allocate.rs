@@ -32,7 +32,13 @@ pub struct Margins<'a> {
 }
 
 /// Allocates the buffers of `spec`. Each goes to `created`, and its descriptor to the job.
-pub fn all(copier: &GpuCopier, spec: &SaveSpec, margins: Margins, events: &Events, created: mpsc::Sender<Physical>) -> Result<()> {
+pub fn all(
+    copier: &GpuCopier,
+    spec: &SaveSpec,
+    margins: Margins,
+    events: &Events,
+    created: mpsc::Sender<Physical>,
+) -> Result<()> {
     let remaining: u64 = spec.buffers.iter().map(|buffer| buffer.size).sum();
     let mut allocator = Allocator {
         current: copier.context().enter()?,

@@ -153,7 +153,9 @@ impl Client {
     fn ready<'a>(&self, state: &'a mut Option<ClientState>, gpu: &Arc<Gpu>) -> Result<&'a mut HostCopy<Pool>> {
         let copy = match state.take() {
             Some(state) => state.copy,
-            None => HostCopy::new(Pool::shared(gpu.copier.device().numa_node()).map_err(gpunap_engine::Error::cast::<Failure>)?),
+            None => HostCopy::new(
+                Pool::shared(gpu.copier.device().numa_node()).map_err(gpunap_engine::Error::cast::<Failure>)?,
+            ),
         };
         let copy = &mut state.insert(ClientState { copy, gpu: Some(gpu.clone()) }).copy;
         if let Err(error) = copy.tier.pin(gpu.copier.context()) {

@@ -65,8 +65,8 @@ impl Connection {
                     channel.receive::<()>()?;
                 }
                 let margins = Margins { headroom, reserve, vacating: descriptors.first().map(AsFd::as_fd) };
-                let transfer =
-                    client.using(gpus, false, |copier, copy| transfer::load(copier, copy, &spec, margins, check, channel))?;
+                let transfer = client
+                    .using(gpus, false, |copier, copy| transfer::load(copier, copy, &spec, margins, check, channel))?;
                 return channel.send(&Ok::<_, Failure>(Event::Done(transfer)));
             }
             Request::Guard { pid, wake_pipe, generation, descriptors } => {
@@ -86,7 +86,8 @@ impl Connection {
                 clients.iter().try_for_each(|client| client.using(gpus, false, |_, _| Ok(())))?;
             }
             Request::Resume => {
-                let (pid, how) = (self.process(None)?.pid, Resume { wait: LAST_WAIT, timeout: LAST_WAIT, ..Resume::default() });
+                let (pid, how) =
+                    (self.process(None)?.pid, Resume { wait: LAST_WAIT, timeout: LAST_WAIT, ..Resume::default() });
                 tracing::info!(pid, "resuming a process that has been told to end");
                 Job::new(host, pid)?.resume_with_peers(&how)?;
             }

@@ -37,7 +37,13 @@ pub struct Gpus {
 
 impl Gpus {
     pub fn new(simulated: bool, load_driver: impl Fn() -> Result<()> + Send + Sync + 'static) -> Self {
-        Self { load_driver: Box::new(load_driver), simulated, open: Mutex::default(), opening: Mutex::default(), put_off: Mutex::default() }
+        Self {
+            load_driver: Box::new(load_driver),
+            simulated,
+            open: Mutex::default(),
+            opening: Mutex::default(),
+            put_off: Mutex::default(),
+        }
     }
 
     /// The GPU memory that they hold.
@@ -58,7 +64,8 @@ impl Gpus {
         }
         let driver = Driver { simulated: self.simulated, environment: Driver::own_environment(), ..Driver::default() };
         // Loading the driver does no work on the GPU, so the jobs need not wait for it.
-        let held = (self.load_driver)().and_then(|()| neighbours::hold(&driver, &[uuid.into()].into(), &BTreeSet::new(), NEIGHBOUR_WAIT));
+        let held = (self.load_driver)()
+            .and_then(|()| neighbours::hold(&driver, &[uuid.into()].into(), &BTreeSet::new(), NEIGHBOUR_WAIT));
         match held {
             Err(failure) if failure.kind == Kind::Timeout => {
                 let pause = last.map_or(PAUSES[0], |(_, pause)| PAUSES[1].min(2 * pause));

@@ -68,7 +68,11 @@ impl Keeper {
         let (mut available, mut worked) = (None, false);
         for (_, client) in &clients {
             let before = client.host_bytes();
-            if client.maintain(&self.gpus, self.budget.saturating_sub(held), *available.get_or_insert_with(memory::available)) {
+            if client.maintain(
+                &self.gpus,
+                self.budget.saturating_sub(held),
+                *available.get_or_insert_with(memory::available),
+            ) {
                 held = (held + client.host_bytes()).saturating_sub(before);
                 (available, worked) = (None, true);
             }
@@ -76,6 +80,8 @@ impl Keeper {
         if worked {
             return Some(Duration::ZERO);
         }
-        available.filter(|_| clients.iter().any(|(_, client)| client.follows_host_memory())).map(sizing::time_to_scarcity)
+        available
+            .filter(|_| clients.iter().any(|(_, client)| client.follows_host_memory()))
+            .map(sizing::time_to_scarcity)
     }
 }

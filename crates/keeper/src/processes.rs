@@ -45,7 +45,9 @@ impl Processes {
 
     /// What is held for a process on a GPU, from now until the process ends.
     pub fn client(&self, id: ProcessId, gpu: &str) -> Arc<Client> {
-        self.with(id, |process| process.clients.entry(gpu.to_owned()).or_insert_with(|| Arc::new(Client::new(gpu))).clone())
+        self.with(id, |process| {
+            process.clients.entry(gpu.to_owned()).or_insert_with(|| Arc::new(Client::new(gpu))).clone()
+        })
     }
 
     pub fn clients_of(&self, id: ProcessId) -> Vec<Arc<Client>> {
@@ -55,7 +57,9 @@ impl Processes {
     /// Every client with its pid, in the order of those.
     pub fn clients(&self) -> Vec<(u32, Arc<Client>)> {
         let mut all = Vec::new();
-        self.table.iter().for_each(|entry| all.extend(entry.clients.values().map(|client| (entry.key().pid, client.clone()))));
+        self.table
+            .iter()
+            .for_each(|entry| all.extend(entry.clients.values().map(|client| (entry.key().pid, client.clone()))));
         all.sort_by_key(|(pid, _)| *pid);
         all
     }
@@ -118,7 +122,8 @@ mod tests {
 
     #[test]
     fn so_is_one_that_had_ended_before_it_was_added() {
-        let (processes, mut child) = (Processes::new().unwrap(), Command::new("cat").stdin(Stdio::piped()).spawn().unwrap());
+        let (processes, mut child) =
+            (Processes::new().unwrap(), Command::new("cat").stdin(Stdio::piped()).spawn().unwrap());
         let id = ProcessId::of(child.id()).unwrap();
         child.wait().unwrap();
         processes.add(id);

@@ -22,7 +22,8 @@ pub fn save(
     streaming: bool,
     channel: &Channel,
 ) -> Result<()> {
-    let files = copy.tier.descriptors().ok_or_else(|| Kind::Failed.because("internal error: the pool is not shared"))?;
+    let files =
+        copy.tier.descriptors().ok_or_else(|| Kind::Failed.because("internal error: the pool is not shared"))?;
     let files = [files[0].try_clone_to_owned()?, files[1].try_clone_to_owned()?];
     let (events, files) = (Events::new(channel), files.each_ref().map(AsFd::as_fd));
     channel.send(&Ok::<(), Failure>(()))?;

@@ -5,8 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::keeper::Order;
-use crate::{Failure, Hello, Item, Transfer};
+use crate::{BufferSpec, Failure, Hello, SaveSpec, Transfer};
 
 /// A request to a process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -25,7 +24,8 @@ pub enum Request {
     Log,
     /// For measuring what tracking costs: with `true`, launches, copies and replays go unnoted until this
     /// connection's next request or its end. The next checkpoint then fingerprints everything. Answers with `()`.
-    Mute(bool),
+    #[serde(rename = "mute")]
+    DisableTracking(bool),
     /// Closes the gate and waits for the GPU's work, or fails with the gate open. Answers with [`Paused`].
     Pause {
         /// How long to try.
@@ -71,7 +71,7 @@ pub enum Request {
     #[serde(rename = "proceed")]
     Unpause,
     /// Hands a paused process's buffers to the caller. Answers with an [`Exported`], then sends the descriptors of
-    /// its orders' items.
+    /// its specs' buffers.
     Export,
     /// Takes a process that has exported its buffers off the GPU without saving them. Answers with [`Detached`], then
     /// closes every socket, this one last, until a byte arrives on its wake pipe.
@@ -383,8 +383,9 @@ pub struct Report {
 /// The answer to [`Request::Export`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Exported {
-    /// What a keeper needs to save the buffers, one order for each GPU.
-    pub orders: Vec<Order>,
+    /// What a keeper needs to save the buffers, one for each GPU.
+    #[serde(rename = "orders")]
+    pub specs: Vec<SaveSpec>,
     /// The number of this save among the process's.
     pub generation: u64,
     /// A descriptor in the process. Writing a byte to it has a detached process listen again.
@@ -394,8 +395,8 @@ pub struct Exported {
 
 impl Exported {
     /// The buffers, in the order of their descriptors.
-    pub fn items(&self) -> impl Iterator<Item = &Item> {
-        self.orders.iter().flat_map(|order| &order.items)
+    pub fn buffers(&self) -> impl Iterator<Item = &BufferSpec> {
+        self.specs.iter().flat_map(|spec| &spec.buffers)
     }
 }
 

@@ -4,28 +4,13 @@ use std::os::fd::OwnedFd;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Channel, Hello, Item, Kind, Method, Result, Transfer, socket};
+use crate::{Channel, Hello, Kind, Result, SaveSpec, Transfer, socket};
 
 /// The environment variable that names a job's keeper.
 pub const VARIABLE: &str = "GPUNAP_KEEPER";
 
 /// Its process name.
 pub const NAME: &str = "gpunap-keeper";
-
-/// One process's buffers on one GPU.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Order {
-    /// The GPU's UUID.
-    pub gpu: String,
-    /// The seed of the process's fingerprint key.
-    pub seed: [u32; 8],
-    /// The number of this save among the process's. Forecasts hold only against the one before.
-    pub generation: u64,
-    /// How to decide what to copy.
-    pub method: Method,
-    /// The buffers.
-    pub items: Vec<Item>,
-}
 
 /// A request to the keeper.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -54,15 +39,18 @@ pub enum Request {
         /// Whose they are, if not the caller's.
         pid: Option<u32>,
         /// The buffers.
-        order: Order,
+        #[serde(rename = "order")]
+        spec: SaveSpec,
         /// Whether to send [`Event::Saved`].
-        piecemeal: bool,
+        #[serde(rename = "piecemeal")]
+        streaming: bool,
     },
     /// Allocates the caller's buffers anew and loads them. Sends [`Event`]s. If a pipe comes along, a lack of room is
     /// waited out until that closes.
     Load {
         /// The buffers, as they were saved.
-        order: Order,
+        #[serde(rename = "order")]
+        spec: SaveSpec,
         /// How much more must be free, for the driver's state.
         headroom: u64,
         /// If the caller's driver is coming back meanwhile: how much more stays free until the caller has sent `()`.
@@ -162,11 +150,11 @@ pub fn next_event(channel: &Channel, progress: &dyn Fn(u64)) -> Result<(Event, V
 
 /// Reads events up to the end of a save or load.
 pub fn finish(channel: &Channel, progress: &dyn Fn(u64)) -> Result<(Transfer, Vec<OwnedFd>)> {
-    finish_piecemeal(channel, progress, &|_, _| {})
+    finish_streaming(channel, progress, &|_, _| {})
 }
 
 /// The same, and passes each [`Event::Saved`] on.
-pub fn finish_piecemeal(
+pub fn finish_streaming(
     channel: &Channel,
     progress: &dyn Fn(u64),
     saved: &dyn Fn(usize, Vec<OwnedFd>),

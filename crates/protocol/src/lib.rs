@@ -4,7 +4,6 @@
 //! earlier library. [`Hello`] says what the other side understands, and `v1.rs` holds what the first release does.
 
 mod channel;
-pub mod descriptors;
 pub mod dirty;
 mod failure;
 mod hello;
@@ -19,4 +18,4 @@ mod v1;
 pub use channel::{Channel, MAX_DESCRIPTORS};
 pub use failure::{Failure, Kind, Result};
 pub use hello::{Feature, Hello};
-pub use transfer::{Bytes, Item, Method, Transfer};
+pub use transfer::{BufferSpec, Bytes, Method, SaveSpec, Transfer};

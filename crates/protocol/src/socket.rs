@@ -17,7 +17,7 @@ use crate::{Channel, Kind, Result};
 const JOB_PREFIX: &str = "gpunap/job/";
 
 /// The name of a process's control thread while the process has no socket because CRIU is at work on it.
-pub const PARKED_THREAD: &str = "gpunap-parked";
+pub const DETACHED_THREAD: &str = "gpunap-parked";
 
 /// The name of a thread that a process has from `cuda-checkpoint`'s lock until its buffers are back.
 pub const LOCKED_THREAD: &str = "gpunap-locked";

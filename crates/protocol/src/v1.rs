@@ -86,7 +86,7 @@ fn the_talk_with_a_keeper() {
 
 #[test]
 fn names() {
-    assert_eq!([socket::PARKED_THREAD, socket::LOCKED_THREAD], ["gpunap-parked", "gpunap-locked"]);
+    assert_eq!([socket::DETACHED_THREAD, socket::LOCKED_THREAD], ["gpunap-parked", "gpunap-locked"]);
     assert_eq!((gpunap_os::threads::THREAD_NAME, keeper::VARIABLE), ("gpunap-worker", "GPUNAP_KEEPER"));
     let _listener = socket::listen_as_job().unwrap();
     let prefix = format!("gpunap/job/{}/", std::process::id());

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use gpunap_engine::CHUNK;
 use gpunap_protocol::dirty::{Checkpoint, Counts, Explanation, Mode, Source, Summary};
-use gpunap_protocol::keeper::Order;
-use gpunap_protocol::{Method, Transfer};
+use gpunap_protocol::{Method, SaveSpec, Transfer};
 use gpunap_shadow::Tier;
 
 use super::switches::{Sample, is_on, is_tracking, mode};
@@ -76,8 +75,8 @@ fn open_to_rdma(memory: &Memory) -> impl Iterator<Item = u64> {
 
 /// Gives the orders of a save their forecasts, and starts the next interval. The gate must be closed.
 ///
-/// Orders that come as [`Method::ScanForecast`] leave it to this function whether anything is skipped.
-pub fn attach<'a>(memory: &Memory, orders: impl Iterator<Item = &'a mut Order>) {
+/// Orders that come as [`Method::ScanPredicted`] leave it to this function whether anything is skipped.
+pub fn attach<'a>(memory: &Memory, orders: impl Iterator<Item = &'a mut SaveSpec>) {
     let doubt = trust::doubt(mode());
     let mut tracker = settled(patience(doubt.as_ref()));
     let mut marked = marked(&tracker, memory);
@@ -89,16 +88,16 @@ pub fn attach<'a>(memory: &Memory, orders: impl Iterator<Item = &'a mut Order>) 
     }
     for order in orders {
         order.method = match order.method {
-            Method::ScanForecast if !may_skip => Method::Scan,
-            Method::ScanForecast if mode() == Mode::Shadow => Method::CopyForecast,
+            Method::ScanPredicted if !may_skip => Method::Scan,
+            Method::ScanPredicted if mode() == Mode::Shadow => Method::CopyPredicted,
             method => method,
         };
         checkpoint.method = order.method;
         // Without a forecast a buffer is fingerprinted, and with a whole one it is scored as well.
-        let is_scored = order.method != Method::CopyForecast;
-        for item in order.items.iter_mut().filter(|_| is_tracking) {
+        let is_scored = order.method != Method::CopyPredicted;
+        for item in order.buffers.iter_mut().filter(|_| is_tracking) {
             let whole = std::iter::once(0..(item.size / CHUNK) as u32);
-            item.forecast = marked.remove(&item.id).or_else(|| is_scored.then(|| whole.collect()));
+            item.prediction = marked.remove(&item.id).or_else(|| is_scored.then(|| whole.collect()));
         }
     }
     checkpoint.kernels = kernels(&tracker, |writer| writer.since_checkpoint);

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use gpunap_engine::host;
+use gpunap_os::threads;
 use gpunap_shadow::{Error, Ptx, Tier};
 
 use super::event::Page;
@@ -36,7 +36,7 @@ static WORK: Condvar = Condvar::new();
 fn wake(queue: MutexGuard<Queue>) {
     static STARTED: Once = Once::new();
     drop(queue);
-    STARTED.call_once(|| _ = gpunap_os::threads::without_signals(|| host::worker().stack_size(STACK).spawn(run)));
+    STARTED.call_once(|| _ = gpunap_os::threads::without_signals(|| threads::worker().stack_size(STACK).spawn(run)));
     WORK.notify_one();
 }
 

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpunap_driver::{Context, Device, Physical, Properties, Uuid, code};
-use gpunap_protocol::descriptors::Guarded;
+use gpunap_os::descriptors::Guarded;
 
 use super::{alloc, capture, code_of, give, written};
 use crate::call::Call;

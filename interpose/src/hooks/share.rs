@@ -5,7 +5,7 @@
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
 use gpunap_driver::{Properties, code};
-use gpunap_protocol::descriptors::Guarded;
+use gpunap_os::descriptors::Guarded;
 
 use super::vmm::{forward_handle, handle_of, id_of};
 use super::{give, hide, written};

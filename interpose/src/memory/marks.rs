@@ -6,7 +6,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use gpunap_protocol::descriptors::{self, Guarded};
+use gpunap_os::descriptors::{self, Guarded};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::Origin;

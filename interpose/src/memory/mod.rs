@@ -14,8 +14,8 @@ use std::sync::{Mutex, MutexGuard};
 
 use foreign::Foreign;
 use gpunap_driver::{Access, Context, Device, Physical, Properties, Reservation, code};
-use gpunap_protocol::Item;
-use gpunap_protocol::descriptors::Guarded;
+use gpunap_os::descriptors::Guarded;
+use gpunap_protocol::BufferSpec;
 use gpunap_protocol::job::State;
 use pins::Pins;
 pub use pins::{Event, Holder, Object, Part};
@@ -390,9 +390,9 @@ impl Memory {
     }
 
     /// The same on one device, for the engine.
-    pub fn items(&self, device: Device) -> Vec<Item> {
+    pub fn specs(&self, device: Device) -> Vec<BufferSpec> {
         let on_device = self.own().filter(|(_, buffer)| buffer.device == device);
-        on_device.map(|(id, buffer)| Item { id, size: buffer.size, forecast: None }).collect()
+        on_device.map(|(id, buffer)| BufferSpec { id, size: buffer.size, prediction: None }).collect()
     }
 
     /// The tracked bytes on each device that has any.

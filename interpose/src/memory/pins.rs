@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use gpunap_driver::{Context, Device};
-use gpunap_protocol::descriptors::Guarded;
+use gpunap_os::descriptors::Guarded;
 use rustix::event::epoll;
 
 use super::{Memory, Tie};

@@ -7,12 +7,12 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use gpunap_driver::{Context, Device};
-use gpunap_engine::{Backing, Lane, Pool, Shelf, Window};
+use gpunap_engine::{DiskFile, Error, GpuCopier, HostCopy, Pool, Window};
 use gpunap_os::descriptors::Guarded;
 use gpunap_os::threads::{self, in_parallel};
 use gpunap_protocol::job::Report;
-use gpunap_protocol::keeper::{self, Event, Order, Request};
-use gpunap_protocol::{Channel, Item, Kind, MAX_DESCRIPTORS, Result, Transfer};
+use gpunap_protocol::keeper::{self, Event, Request};
+use gpunap_protocol::{BufferSpec, Channel, Kind, MAX_DESCRIPTORS, Result, SaveSpec, Transfer};
 use rustix::fs::{AtFlags, Mode, OFlags};
 
 use super::timing::timed;
@@ -24,19 +24,21 @@ const KEEPER_SILENCE: Duration = Duration::from_secs(60);
 
 /// The host copies that the process holds itself. They outlast a resume, so that the next save moves only changes.
 #[derive(Default)]
-pub struct Cache(BTreeMap<Device, Shelf>);
+pub struct Cache(BTreeMap<Device, Box<HostCopy>>);
 
 /// What has been saved since the process began to leave.
 #[derive(Default)]
 pub struct HostCopies {
     cache: Cache,
+    /// Whether those are files.
+    is_on_disk: bool,
     saved: BTreeMap<Device, Saved>,
 }
 
 /// A save that holds buffers' contents.
 struct Saved {
     /// While a streaming save goes on, only the buffers that it has finished.
-    order: Order,
+    spec: SaveSpec,
     /// If a keeper made it: its host copy's descriptors, so that the keeper's death loses nothing.
     kept: Option<Vec<Guarded<OwnedFd>>>,
 }
@@ -53,18 +55,17 @@ pub type Finished = Result<(Transfer, Vec<OwnedFd>)>;
 
 impl HostCopies {
     pub fn new(cache: Cache) -> Self {
-        Self { cache, saved: BTreeMap::new() }
+        Self { cache, ..Self::default() }
     }
 
     /// What is worth keeping for the next save. A file is not.
-    pub fn into_cache(mut self) -> Cache {
-        self.cache.0.retain(|_, shelf| matches!(shelf.pool.backing(), Backing::Private));
-        self.cache
+    pub fn into_cache(self) -> Cache {
+        if self.is_on_disk { Cache::default() } else { self.cache }
     }
 
     /// The ids of the buffers whose contents are in a host copy.
     pub fn ids(&self) -> BTreeSet<u64> {
-        self.saved.values().flat_map(|saved| &saved.order.items).map(|item| item.id).collect()
+        self.saved.values().flat_map(|saved| &saved.spec.buffers).map(|buffer| buffer.id).collect()
     }
 
     /// The GPUs that have buffers in a host copy.
@@ -80,65 +81,57 @@ impl HostCopies {
     /// Whether a keeper has saved all buffers of a GPU.
     pub fn is_kept(&self, device: Device, memory: &Memory) -> bool {
         let count = memory.own().filter(|(_, buffer)| buffer.device == device).count();
-        self.saved.get(&device).is_some_and(|saved| saved.kept.is_some() && saved.order.items.len() == count)
+        self.saved.get(&device).is_some_and(|saved| saved.kept.is_some() && saved.spec.buffers.len() == count)
     }
 
     /// The save that a keeper could load into new memory.
-    pub fn loadable(&self, device: Device, memory: &mut Memory) -> Option<Order> {
+    pub fn loadable(&self, device: Device, memory: &mut Memory) -> Option<SaveSpec> {
         let is_vacant = memory.own_on(device).all(|buffer| buffer.physical.is_none());
-        self.saved.get(&device).filter(|_| is_vacant && self.is_kept(device, memory)).map(|saved| saved.order.clone())
+        self.saved.get(&device).filter(|_| is_vacant && self.is_kept(device, memory)).map(|saved| saved.spec.clone())
     }
 
-    /// Notes how far a keeper's save of `orders` has got, and returns the ids of the buffers that are new in it.
-    pub fn note_progress(&mut self, progress: Progress, orders: &BTreeMap<Device, Order>) -> Vec<u64> {
+    /// Notes how far a keeper's save of `specs` has got, and returns the ids of the buffers that are new in it.
+    pub fn note_progress(&mut self, progress: Progress, specs: &BTreeMap<Device, SaveSpec>) -> Vec<u64> {
         let Progress { device, count, descriptors } = progress;
-        let Some(whole) = orders.get(&device).filter(|_| descriptors.len() == 2) else { return Vec::new() };
-        let begun = || Saved { order: Order { items: Vec::new(), ..whole.clone() }, kept: None };
+        let Some(whole) = specs.get(&device).filter(|_| descriptors.len() == 2) else { return Vec::new() };
+        let begun = || Saved { spec: SaveSpec { buffers: Vec::new(), ..whole.clone() }, kept: None };
         let saved = self.saved.entry(device).or_insert_with(begun);
         saved.kept = Some(descriptors.into_iter().map(Guarded::high).collect());
-        let new = whole.items.get(saved.order.items.len()..count).unwrap_or_default();
-        saved.order.items.extend_from_slice(new);
-        new.iter().map(|item| item.id).collect()
+        let new = whole.buffers.get(saved.spec.buffers.len()..count).unwrap_or_default();
+        saved.spec.buffers.extend_from_slice(new);
+        new.iter().map(|buffer| buffer.id).collect()
     }
 
     /// Notes that a keeper has finished a save.
-    pub fn note_kept(&mut self, device: Device, order: Order, descriptors: Vec<OwnedFd>) {
-        self.saved.insert(device, Saved { order, kept: Some(descriptors.into_iter().map(Guarded::high).collect()) });
+    pub fn note_kept(&mut self, device: Device, spec: SaveSpec, descriptors: Vec<OwnedFd>) {
+        self.saved.insert(device, Saved { spec, kept: Some(descriptors.into_iter().map(Guarded::high).collect()) });
     }
 
     /// Saves in this process, all GPUs at once, into memory or an unnamed file in `folder`. Other copies go.
     pub fn save_here(
         &mut self,
         memory: &Memory,
-        orders: Vec<(Device, Context, Order)>,
+        specs: Vec<(Device, Context, SaveSpec)>,
         folder: Option<BorrowedFd>,
     ) -> Result<Transfer> {
         let mut old = std::mem::take(&mut self.cache.0);
+        old.retain(|_, _| !self.is_on_disk && folder.is_none());
+        self.is_on_disk = folder.is_some();
         let mut saves = Vec::new();
-        for (device, context, order) in orders {
-            let new = || {
-                let backing = folder.map_or(Ok(Backing::Private), |folder| unnamed_file(folder).map(Backing::Disk));
-                backing.map(|backing| Shelf::new(Pool::new(backing, device.numa_node())))
-            };
-            saves.push((
-                device,
-                context,
-                order,
-                old.remove(&device).filter(|_| folder.is_none()).map_or_else(new, Ok)?,
-            ));
+        for (device, context, spec) in specs {
+            saves.push((device, context, spec, old.remove(&device).map_or_else(|| empty(device, folder), Ok)?));
         }
         drop(old);
-        let outcomes = in_parallel(saves.iter_mut().collect(), usize::MAX, |(device, context, order, shelf)| {
-            let lane = Lane::open(*device, *context)?;
-            let mut window = window(*device, memory, &order.items)?;
-            let transfer = gpunap_engine::save(&lane, shelf, order, &mut window, &status::advance)?;
-            shelf.pool.trim(0, usize::MAX);
-            Ok(Transfer { host_bytes: shelf.pool.bytes(), ..transfer })
+        let outcomes = in_parallel(saves.iter_mut().collect(), usize::MAX, |(device, context, spec, copy)| {
+            let copier = GpuCopier::open(*device, *context)?;
+            let transfer = copy.save(&copier, spec, &mut window(*device, memory, &spec.buffers)?, &status::advance)?;
+            copy.tier.shrink();
+            Ok(Transfer { host_bytes: copy.tier.host_bytes(), ..transfer })
         });
         let all = sum(outcomes)?;
-        for (device, _, order, shelf) in saves {
-            self.cache.0.insert(device, shelf);
-            self.saved.insert(device, Saved { order, kept: None });
+        for (device, _, spec, copy) in saves {
+            self.cache.0.insert(device, copy);
+            self.saved.insert(device, Saved { spec, kept: None });
         }
         Ok(all)
     }
@@ -150,31 +143,39 @@ impl HostCopies {
             Some((device, context, self.saved.get(&device)?, own.remove(&device)))
         };
         let loads = gpus.iter().filter_map(with_copy).collect();
-        sum(in_parallel(loads, usize::MAX, |(device, context, Saved { order, kept }, own)| {
-            let load = |shelf: &mut Shelf| {
-                let lane = Lane::open(device, context)?;
-                gpunap_engine::load(&lane, shelf, &mut window(device, memory, &order.items)?, check, &status::advance)
+        sum(in_parallel(loads, usize::MAX, |(device, context, Saved { spec, kept }, own)| {
+            let load = |copy: &mut HostCopy| {
+                let copier = GpuCopier::open(device, context)?;
+                copy.load(&copier, &mut window(device, memory, &spec.buffers)?, check, &status::advance)
             };
             match (kept, own) {
                 (Some(kept), _) => {
                     let descriptors: Vec<BorrowedFd> = kept.iter().map(|descriptor| descriptor.as_fd()).collect();
-                    Ok(Transfer { host_bytes: 0, ..load(&mut Shelf::adopt(&descriptors, order.seed)?)? })
+                    Ok(Transfer { host_bytes: 0, ..load(&mut HostCopy::adopt(&descriptors, spec.seed)?)? })
                 }
-                (None, Some(shelf)) => load(shelf),
-                (None, None) => Err(Kind::Damaged.because("the host copy is missing")),
+                (None, Some(copy)) => load(copy),
+                (None, None) => Err(gpunap_chunk::Error::Damaged("the host copy is missing".into()).into()),
             }
         }))
     }
 }
 
-fn sum(outcomes: Vec<Result<Transfer>>) -> Result<Transfer> {
-    outcomes.into_iter().try_fold(Transfer::default(), |all, outcome| Ok(all.beside(outcome?)))
+fn sum(outcomes: Vec<gpunap_engine::Result<Transfer>>) -> Result<Transfer> {
+    outcomes.into_iter().try_fold(Transfer::default(), |all, outcome| Ok(all.beside(outcome?))).map_err(Error::cast)
 }
 
-fn window<'a>(device: Device, memory: &'a Memory, items: &'a [Item]) -> Result<Window<'a>> {
-    Window::new(device, items, |index, address| {
-        let buffer = &memory.buffers[&items[index].id];
+fn window<'a>(device: Device, memory: &'a Memory, buffers: &'a [BufferSpec]) -> gpunap_engine::Result<Window<'a>> {
+    Window::new(device, buffers, |index, address| {
+        let buffer = &memory.buffers[&buffers[index].id];
         Ok(buffer.physical()?.map(address, buffer.size, 0)?)
+    })
+}
+
+/// An empty host copy in this process's memory, or in an unnamed file in `folder`.
+fn empty(device: Device, folder: Option<BorrowedFd>) -> Result<Box<HostCopy>> {
+    Ok(match folder {
+        Some(folder) => Box::new(HostCopy::new(DiskFile::new(unnamed_file(folder)?))),
+        None => Box::new(HostCopy::new(Pool::private(device.numa_node()))),
     })
 }
 
@@ -200,9 +201,9 @@ fn connect(device: Device, memory: &mut Memory) -> Result<Channel> {
 }
 
 /// Has the keeper start a save. Its events come over the result.
-pub fn start_save(device: Device, memory: &mut Memory, order: &Order, streaming: bool) -> Result<Channel> {
+pub fn start_save(device: Device, memory: &mut Memory, spec: &SaveSpec, streaming: bool) -> Result<Channel> {
     let channel = connect(device, memory)?;
-    channel.ask::<()>(&Request::Save { pid: None, order: order.clone(), piecemeal: streaming })?;
+    channel.ask::<()>(&Request::Save { pid: None, spec: spec.clone(), streaming })?;
     send_buffers(device, &channel, memory).map(|()| channel)
 }
 
@@ -263,7 +264,7 @@ pub fn beside_keeper<'a, T>(
         let follow = |&(device, ref channel): &'a (Device, Channel)| {
             let news = news.clone();
             let tell = move |count, descriptors| _ = news.send(Progress { device, count, descriptors });
-            threads::worker().spawn_scoped(scope, move || keeper::finish_piecemeal(channel, &status::advance, &tell))
+            threads::worker().spawn_scoped(scope, move || keeper::finish_streaming(channel, &status::advance, &tell))
         };
         let followers: Vec<_> = channels.iter().map(follow).collect();
         drop(news);

@@ -111,8 +111,8 @@ impl Process {
         // The resume makes up for any that fail to start.
         let start = |gpu: &Gpu| {
             let memory = &mut *memory();
-            let (order, headroom) = (away.copies.loadable(gpu.device, memory)?, away.contexts.stack_bytes(gpu.device));
-            let request = Request::Load { order, headroom, reserve: Some(reserve), check: away.check_due };
+            let (spec, headroom) = (away.copies.loadable(gpu.device, memory)?, away.contexts.stack_bytes(gpu.device));
+            let request = Request::Load { spec, headroom, reserve: Some(reserve), check: away.check_due };
             Some((gpu.device, host_copy::start_load(gpu.device, memory, &request, Some(vacating?)).ok()?))
         };
         away.loads = Some(drained.gpus.iter().filter_map(start).collect());
@@ -209,9 +209,9 @@ fn secure(
     let mut channels = Vec::new();
     let mut begun: BTreeMap<_, _> = away.loads.take().filter(|_| options.check == away.check_due).unwrap_or_default();
     for (&Gpu { device, .. }, need) in drained.gpus.iter().zip(away.needs(drained, memory)) {
-        let Some(order) = away.copies.loadable(device, memory) else { continue };
+        let Some(spec) = away.copies.loadable(device, memory) else { continue };
         let headroom = if options.force { 0 } else { need.driver_bytes + need.stack_bytes };
-        let request = Request::Load { order, headroom, reserve: None, check: options.check };
+        let request = Request::Load { spec, headroom, reserve: None, check: options.check };
         let secure = || {
             let channel = match begun.remove(&device).filter(|channel| channel.send(&()).is_ok()) {
                 Some(channel) => channel,

@@ -27,19 +27,19 @@ impl Process {
             if !memory.own().all(|(_, buffer)| buffer.is_exportable()) {
                 return Err(Kind::Unsupported.because("some of its GPU memory cannot be shared by descriptor"));
             }
-            let orders = self.orders(memory, Method::Scan)?;
-            for &device in orders.keys() {
+            let specs = self.specs(memory, Method::Scan)?;
+            for &device in specs.keys() {
                 memory.own_on(device).try_for_each(|buffer| buffer.share().map(drop))?;
             }
-            Ok(orders)
+            Ok(specs)
         };
-        let orders = match export() {
-            Ok(orders) => orders,
+        let specs = match export() {
+            Ok(specs) => specs,
             Err(failure) => return channel.send(&Err::<(), _>(failure)),
         };
-        let exported = Exported { orders: orders.values().cloned().collect(), generation: self.generation, wake_pipe };
+        let exported = Exported { specs: specs.values().cloned().collect(), generation: self.generation, wake_pipe };
         channel.send(&Ok::<_, Failure>(exported))?;
-        orders.into_keys().try_for_each(|device| host_copy::send_buffers(device, channel, &mut memory()))
+        specs.into_keys().try_for_each(|device| host_copy::send_buffers(device, channel, &mut memory()))
     }
 
     /// Leaves the GPU without saving, and tells the caller, who holds the buffers. After a failure it has not left.

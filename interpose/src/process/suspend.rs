@@ -6,8 +6,7 @@ use std::os::fd::BorrowedFd;
 use gpunap_driver::Device;
 use gpunap_os::threads::catch;
 use gpunap_protocol::job::{self, KeepContext, Report, SuspendOptions};
-use gpunap_protocol::keeper::Order;
-use gpunap_protocol::{Bytes, Failure, Kind, Method, Result, socket};
+use gpunap_protocol::{Bytes, Failure, Kind, Method, Result, SaveSpec, socket};
 
 use super::away::{Away, MARGIN};
 use super::contexts::Route;
@@ -40,7 +39,7 @@ impl Process {
             return self.undo_resume();
         }
         let method = match (options.full, options.check) {
-            (false, false) => Method::ScanForecast,
+            (false, false) => Method::ScanPredicted,
             (false, true) => Method::Scan,
             (true, false) => Method::CopyAll,
             (true, true) => Method::ScanAndCopyAll,
@@ -103,21 +102,21 @@ impl Process {
         residence::zero_discarded(memory, &drained.contexts)
     }
 
-    /// What to save on each GPU that has buffers. [`Method::ScanForecast`] stands for whatever dirty tracking allows.
-    pub(super) fn orders(&mut self, memory: &Memory, method: Method) -> Result<BTreeMap<Device, Order>> {
+    /// What to save on each GPU that has buffers. [`Method::ScanPredicted`] stands for whatever dirty tracking allows.
+    pub(super) fn specs(&mut self, memory: &Memory, method: Method) -> Result<BTreeMap<Device, SaveSpec>> {
         let mut bytes = [[0; 4]; 8];
         socket::random(bytes.as_flattened_mut())?;
         let seed = *self.seed.get_or_insert(bytes.map(u32::from_ne_bytes));
         self.generation += 1;
         let generation = self.generation;
-        let gpus = self.drained()?.gpus.iter().map(|gpu| (gpu.device, gpu.uuid.to_string(), memory.items(gpu.device)));
-        let mut orders: BTreeMap<Device, Order> = gpus
-            .filter(|(_, _, items)| !items.is_empty())
-            .map(|(device, gpu, items)| (device, Order { gpu, seed, generation, method, items }))
+        let gpus = self.drained()?.gpus.iter().map(|gpu| (gpu.device, gpu.uuid.to_string(), memory.specs(gpu.device)));
+        let mut specs: BTreeMap<Device, SaveSpec> = gpus
+            .filter(|(_, _, buffers)| !buffers.is_empty())
+            .map(|(device, gpu, buffers)| (device, SaveSpec { gpu, seed, generation, method, buffers }))
             .collect();
-        forecast::attach(memory, orders.values_mut());
+        forecast::attach(memory, specs.values_mut());
         status::published().dirty.predicted_bytes = Some(0);
-        Ok(orders)
+        Ok(specs)
     }
 
     pub(super) fn save_and_leave(
@@ -127,7 +126,7 @@ impl Process {
         keeper_failed: &mut bool,
     ) -> Result<Report> {
         status::set_state(job::State::Suspending);
-        let (mut report, mut orders) = (Report::default(), self.orders(memory, plan.method)?);
+        let (mut report, mut specs) = (Report::default(), self.specs(memory, plan.method)?);
         let (drained, away) = self.away()?;
         let mut channels = Vec::new();
         if plan.use_keeper {
@@ -138,12 +137,13 @@ impl Process {
                     away.contexts.fence(&drained.contexts)
                 })?;
             }
-            let start = |(&device, order): (&Device, &Order)| {
-                Some((device, host_copy::start_save(device, memory, order, plan.streaming).ok()?))
+            let start = |(&device, spec): (&Device, &SaveSpec)| {
+                Some((device, host_copy::start_save(device, memory, spec, plan.streaming).ok()?))
             };
-            channels = timed(&mut report, "hand over", || orders.iter().filter_map(start).collect());
+            channels = timed(&mut report, "hand over", || specs.iter().filter_map(start).collect());
         }
-        let mut kept: BTreeMap<Device, Order> = channels.iter().filter_map(|(it, _)| orders.remove_entry(it)).collect();
+        let mut kept: BTreeMap<Device, SaveSpec> =
+            channels.iter().filter_map(|(it, _)| specs.remove_entry(it)).collect();
         if channels.is_empty() {
             // One host copy is enough.
             host_copy::forget_in_keeper();
@@ -151,8 +151,7 @@ impl Process {
         report.keeper = !channels.is_empty();
         let (left, finished) = host_copy::beside_keeper(&channels, &mut report, |report, progress| {
             timed(report, "shrink stacks", || away.contexts.shrink_stacks(&drained.contexts, plan.hand_off));
-            let own =
-                drained.gpus.iter().filter_map(|gpu| Some((gpu.device, gpu.context, orders.remove(&gpu.device)?)));
+            let own = drained.gpus.iter().filter_map(|gpu| Some((gpu.device, gpu.context, specs.remove(&gpu.device)?)));
             let own: Vec<_> = own.collect();
             report.transfer = if own.is_empty() {
                 away.copies.save_here(memory, own, plan.folder)?
@@ -175,7 +174,7 @@ impl Process {
             kept.remove(&device)
                 .into_iter()
                 .zip([descriptors])
-                .for_each(|(order, it)| away.copies.note_kept(device, order, it));
+                .for_each(|(spec, it)| away.copies.note_kept(device, spec, it));
         }
         timed(&mut report, "free", || residence::release_all(memory, &away.copies.ids()));
         forecast::score(&report.transfer);

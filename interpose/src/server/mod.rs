@@ -166,7 +166,7 @@ impl Server {
             }
             let _ = thread.join();
         }
-        name_thread(socket::PARKED_THREAD);
+        name_thread(socket::DETACHED_THREAD);
         drop(detacher);
         while self.read_wakes().is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {}
         self.announced.clear();

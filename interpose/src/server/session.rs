@@ -92,7 +92,7 @@ impl Session<'_> {
             Request::Explain => channel.send(&Ok::<_, Failure>(forecast::explain(|| survey::current().dirty))),
             Request::Log => channel.send(&Ok::<_, Failure>(log::lines())),
             Request::Diagnose { try_lock } => channel.send(&take().and_then(|_process| survey::diagnose(try_lock))),
-            Request::Mute(muted) => channel.send(&self.process().map(|_| dirty::mute(muted))),
+            Request::DisableTracking(muted) => channel.send(&self.process().map(|_| dirty::mute(muted))),
             Request::Pause { timeout_ms, may_keep_context } => {
                 self.act("pause", |it| it.pause(limit(timeout_ms), may_keep_context, channel))
             }

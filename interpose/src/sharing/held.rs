@@ -7,8 +7,8 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use gpunap_os::descriptors::Guarded;
 use gpunap_protocol::Result;
-use gpunap_protocol::descriptors::Guarded;
 
 use super::{Origin, borrow, give_back, origin_of, recognise};
 use crate::lock;

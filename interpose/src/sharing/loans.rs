@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use gpunap_protocol::descriptors::Guarded;
+use gpunap_os::descriptors::Guarded;
 use gpunap_protocol::job::Request;
 use gpunap_protocol::{Kind, Result, socket};
 

@@ -23,7 +23,7 @@ pub fn fill<'a>(
     metadata: &'a Metadata,
     moved: impl Fn(&'a str) -> &'a str + Sync,
 ) -> Result<Filled> {
-    let specs = (0..).zip(&metadata.processes).flat_map(|(number, it)| it.orders.iter().map(move |spec| (number, spec)));
+    let specs = (0..).zip(&metadata.processes).flat_map(|(number, it)| it.specs.iter().map(move |spec| (number, spec)));
     let outcomes = in_parallel(specs.collect(), usize::MAX, |(number, spec)| {
         let loaded = load(snapshot, number, spec, room::device(moved(&spec.gpu))?);
         loaded.map(|loaded| (number, loaded)).map_err(Error::cast::<Failure>)
@@ -38,7 +38,12 @@ pub fn fill<'a>(
     Ok(all)
 }
 
-fn load(snapshot: &Snapshot, process: u32, spec: &SaveSpec, device: Device) -> gpunap_engine::Result<(Vec<OwnedFd>, Transfer)> {
+fn load(
+    snapshot: &Snapshot,
+    process: u32,
+    spec: &SaveSpec,
+    device: Device,
+) -> gpunap_engine::Result<(Vec<OwnedFd>, Transfer)> {
     // Before the window takes addresses for sizes that the metadata may have wrong.
     let index = snapshot.index(process);
     spec.buffers.iter().try_for_each(|buffer| index.chunks(buffer).map(drop))?;

@@ -3,9 +3,7 @@
 use gpunap_criu::Tree;
 use gpunap_os::process::ProcessId;
 use gpunap_protocol::job::{Driver, MemoryRequirement};
-use gpunap_protocol::keeper::Order;
-use gpunap_protocol::{Hello, Item, Kind, Result};
-use gpunap_store::BufferKey;
+use gpunap_protocol::{Hello, Kind, Result, SaveSpec};
 use serde::{Deserialize, Serialize};
 
 /// A process, and the boot in which it ran.
@@ -54,7 +52,8 @@ pub struct Process {
     pub wake_pipe: i32,
     pub generation: u64,
     pub has_keeper: bool,
-    pub orders: Vec<Order>,
+    #[serde(rename = "orders")]
+    pub specs: Vec<SaveSpec>,
     pub needs: Vec<MemoryRequirement>,
     /// What its library understands.
     #[serde(default)]
@@ -76,8 +75,4 @@ impl Library {
         })?;
         Ok(Self { path, hash: format!("{:032x}", xxhash_rust::xxh3::xxh3_128(&bytes)) })
     }
-}
-
-pub(super) fn key(process: usize, item: &Item) -> BufferKey {
-    BufferKey { process: process as u32, id: item.id }
 }

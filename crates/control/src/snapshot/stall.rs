@@ -114,7 +114,7 @@ impl Stall {
     pub fn collect(&mut self) -> Result<()> {
         self.step("wait for keeper", |member, _| {
             member.report.transfer = member.copies.collect()?;
-            member.report.keeper = member.exported.as_ref().is_some_and(|exported| !exported.orders.is_empty());
+            member.report.keeper = member.exported.as_ref().is_some_and(|exported| !exported.specs.is_empty());
             Ok(())
         })
     }
@@ -145,11 +145,11 @@ impl Stall {
     /// What a restore needs to know of each CUDA process.
     pub fn processes(&self) -> Vec<Process> {
         let describe = |(own, member): (&SnapshotMember, &Member)| {
-            let Exported { mut orders, generation, wake_pipe } = own.exported.clone()?;
-            orders.iter_mut().flat_map(|order| &mut order.items).for_each(|item| item.forecast = None);
+            let Exported { mut specs, generation, wake_pipe } = own.exported.clone()?;
+            specs.iter_mut().flat_map(|spec| &mut spec.buffers).for_each(|buffer| buffer.prediction = None);
             let (has_keeper, needs, hello) =
                 (member.status.keeper.is_some(), own.needs.clone(), member.status.hello.clone());
-            Some(Process { pid: member.pid, wake_pipe, generation, has_keeper, orders, needs, hello })
+            Some(Process { pid: member.pid, wake_pipe, generation, has_keeper, specs, needs, hello })
         };
         self.members.iter().zip(&self.operation.group.members).filter_map(describe).collect()
     }
@@ -207,7 +207,7 @@ impl SnapshotMember {
             channel.set_timeout(Some(DEFAULT_TIMEOUT)).map(|()| channel)
         };
         let (pid, exported) = (member.pid, self.exported.insert(member.ask(&job::Request::Export)?));
-        let received = member.channel()?.receive_descriptors(exported.items().count());
+        let received = member.channel()?.receive_descriptors(exported.buffers().count());
         self.descriptors = received.map_err(|failure| member.name_in(failure))?;
         let all: Vec<BorrowedFd> = self.descriptors.iter().map(AsFd::as_fd).collect();
         let mut hand_over = || {
@@ -216,7 +216,7 @@ impl SnapshotMember {
             guard.send(&Request::Guard { pid, wake_pipe, generation, descriptors: all.len() })?;
             guard.send_descriptors(&all)?;
             guard.receive::<Result<()>>()??;
-            self.copies.start(pid, &exported.orders, &all, connect)
+            self.copies.start(pid, &exported.specs, &all, connect)
         };
         hand_over().map_err(|failure| failure.during(format_args!("the keeper of process {pid}")))
     }

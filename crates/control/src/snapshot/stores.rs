@@ -14,6 +14,7 @@ use crate::host::Host;
 pub fn store_failure(error: gpunap_store::Error) -> Failure {
     use gpunap_store::Error;
     match error {
+        Error::Source(error) => return error.into(),
         Error::Damaged(_) => Kind::Damaged,
         Error::Locked(_) | Error::Busy(_) => Kind::Busy,
         Error::NewerVersion { .. } | Error::NotPrivate { .. } => Kind::Unsupported,

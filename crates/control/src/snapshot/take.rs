@@ -97,7 +97,7 @@ fn take_in(job: &Job, criu: &Criu, writer: &Writer, options: &Options, work: &Pa
     let libraries = process::tree(root).into_iter().filter_map(recognise::preload).collect::<BTreeSet<_>>();
     let libraries = libraries.into_iter().map(Library::at).collect::<Result<_>>()?;
     stall.find_keepers()?;
-    let mut pending = writer.begin().map_err(store_failure)?;
+    let pending = writer.begin().map_err(store_failure)?;
     let dump = criu.prepare_dump(root as Pid, pending.files_dir(), work).map_err(criu_failure)?;
     stall.end_step("prepare");
 
@@ -116,7 +116,7 @@ fn take_in(job: &Job, criu: &Criu, writer: &Writer, options: &Options, work: &Pa
     let write = || {
         let tree = std::thread::scope(|scope| {
             let pages = scope.spawn(|| captured.write().map_err(criu_failure));
-            let chunks = host_copy::write(&mut pending, &stall.copies());
+            let chunks = host_copy::write(&pending, &stall.copies());
             chunks.and(pages.join().unwrap_or_else(|_| Err(Kind::Failed.because("internal error while writing pages"))))
         })?;
         let metadata = Metadata {
