@@ -12,6 +12,7 @@ import argparse
 import faulthandler
 import os
 import select
+import socket
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -106,6 +107,10 @@ class Rank:
             torch.cuda.set_device(0)
             torch.cuda.init()
         dist.init_process_group("gloo" if options.rehearse else options.backend)
+        if options.rehearse and options.backend == "nccl":
+            # gpunap knows a rank of NCCL's by the socket of its communicator.
+            self.disguise = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            self.disguise.bind(f"\0tmp/nccl-socket-{self.rank}-{os.getppid():x}")
         # Commands travel on the CPU, so that a rank that waits for one has no kernel running.
         self.control = dist.new_group(backend="gloo")
         model = network(32 if options.rehearse else 256).to(self.device)

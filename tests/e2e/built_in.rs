@@ -17,6 +17,7 @@ cases! {
     a_hang_names_its_step_and_leaves_the_results_so_far: sim;
     the_async_checkpoint_is_timed_on_a_later_call_too: criu;
     another_binary_is_measured_beside_this_one: sim;
+    ranks_are_left_alone_unless_doctor_rules_a_driver_restore_out: sim;
     growth_is_given_as_ratios: sim;
     the_workload_notices_damage: sim;
 }
@@ -152,6 +153,22 @@ fn another_binary_is_measured_beside_this_one(world: World) {
     let calls = std::fs::read_to_string(calls).unwrap();
     assert_eq!(["run", "suspend", "resume"].map(|verb| calls.lines().filter(|&it| it == verb).count()), [1, 2, 2]);
     world.gpunap("bench --sim --only random --baseline absent").refused(exit::FAILED, "--baseline absent");
+}
+
+fn ranks_are_left_alone_unless_doctor_rules_a_driver_restore_out(world: World) {
+    // A real job, but of one process and without NCCL, whose plain suspend would take the driver's checkpoint.
+    let python = world.path("python");
+    let answers = r#"while read -r line; do echo '{"answer":"busy"}' >&3; [ "$line" = stop ] && break; done"#;
+    let workload = format!("{} workload --size 2M", World::binary().display());
+    write_program(&python, &format!("#!/bin/sh\nexec 3>&1\n{answers} | {workload}\n"));
+    let outcome =
+        world.gpunap(&bench_words(&world, &format!("--only ranks --timeout 20 --python {}", python.display())));
+    assert_eq!(outcome.status.code(), Some(exit::FAILED));
+    for row in &results(&world)["rows"].as_array().unwrap()[..3] {
+        let failure = row["failure"].as_str().unwrap();
+        assert!(failure.contains("does not rule out") && failure.contains(r#""keeps_context":false"#), "{row}");
+        assert_eq!(row["cycles"], json!([]));
+    }
 }
 
 fn growth_is_given_as_ratios(world: World) {

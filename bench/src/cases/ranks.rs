@@ -75,22 +75,14 @@ impl Ranks {
         Spec { ranks: Some(RANKS), snapshots: job[1] == "gloo", ..spec }
     }
 
-    /// Whether the ranks that are to use NCCL do. In a rehearsal they use gloo, on the CPU.
-    fn has_nccl(bench: &Bench) -> bool {
-        !bench.rig.gpu.simulated
-    }
-
     fn ask_doctor(bench: &Bench, pid: u32) -> Result<()> {
-        let doctor = bench.rig.attempt("doctor", pid, &[])?.json()?;
-        if Self::has_nccl(bench) { check_promise(&doctor) } else { Ok(()) }
+        check_promise(&bench.rig.attempt("doctor", pid, &[])?.json()?)
     }
 
     fn cycle(bench: &Bench, pid: u32, row: &mut Row) -> Result<()> {
         Self::ask_doctor(bench, pid)?;
         let (out_seconds, out) = bench.rig.control("suspend", pid, &[])?;
-        if Self::has_nccl(bench) {
-            check_contexts(&out)?;
-        }
+        check_contexts(&out)?;
         let (seconds, back) = bench.rig.control("resume", pid, &[])?;
         row.bytes = out["tracked_bytes"].as_u64().unwrap_or(row.bytes);
         row.cycles.push(Cycle {
@@ -129,10 +121,10 @@ impl Ranks {
             bench.step(row, format_args!("cycle {count}"));
             in_mid_work(subject, |subject| Self::cycle(bench, subject.job.pid(), row))?;
         }
-        if Self::has_nccl(bench) && check_criu().is_ok() {
+        if check_criu().is_ok() {
             Self::refused_snapshot(bench, subject.job.pid(), row)?;
         } else {
-            row.notes.push("no snapshot was tried, for want of NCCL or CRIU".into());
+            row.notes.push("no snapshot was tried, for want of CRIU".into());
         }
         bench.step(row, "training on");
         let losses = in_mid_work(subject, |_| Ok(()))?;
