@@ -34,8 +34,8 @@ extern "C" fn gpunap_v1_declare_dead(address: u64, size: u64) -> i32 {
                 None => return NOT_DEVICE_MEMORY,
             }
         }
-        if size > 0 && !memory.dead.contains(&(address..end)) {
-            memory.dead.push(address..end);
+        if size > 0 && !memory.discarded.contains(&(address..end)) {
+            memory.discarded.push(address..end);
         }
         OK
     })
@@ -45,7 +45,7 @@ extern "C" fn gpunap_v1_declare_dead(address: u64, size: u64) -> i32 {
 #[unsafe(no_mangle)]
 extern "C" fn gpunap_v1_withdraw_dead() -> i32 {
     entry(|| {
-        memory().dead.clear();
+        memory().discarded.clear();
         OK
     })
 }

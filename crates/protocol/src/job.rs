@@ -86,14 +86,15 @@ pub enum Request {
         /// How long to try to pause.
         timeout_ms: u64,
     },
-    /// For CUDA IPC: lends a buffer to the caller. Answers with `()` and its descriptor.
-    Borrow {
+    /// For CUDA IPC: shares a buffer with the caller. Answers with `()` and its descriptor.
+    #[serde(rename = "borrow")]
+    Fetch {
         /// The buffer.
         id: u64,
     },
     /// Asks which buffer the descriptor that comes along was exported from. Answers with its id.
     Identify {
-        /// Whether the caller imports it, and so becomes a borrower.
+        /// Whether the caller imports it, and so becomes its importer.
         claim: bool,
     },
     /// For CUDA IPC: the caller no longer maps a buffer. Answers with `()`.

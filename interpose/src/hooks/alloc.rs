@@ -97,7 +97,7 @@ pub(super) fn present(
 ) -> Result<u64> {
     let addresses = Reservation::new(buffer.size)?;
     let address = addresses.address();
-    let opened = buffer.lender.is_some().into();
+    let opened = buffer.exporter.is_some().into();
     let allocation = Some(Allocation {
         context,
         size,
@@ -153,7 +153,7 @@ fn free_after(call: &Call, wait: impl FnOnce(u64, Context) -> Result<bool>) -> i
         None => {
             // Struck out first: once it is free, another thread may be given the same address.
             let entry = ledger.untracked.remove(&address);
-            entry.iter().for_each(|entry| ledger.revive(address..address + entry.size));
+            entry.iter().for_each(|entry| ledger.clear_discarded(address..address + entry.size));
             drop(ledger);
             let result = call.forward();
             if let Some(entry) = entry.filter(|_| result != code::SUCCESS) {

@@ -149,7 +149,7 @@ fn free_postponed() {
         let Some(owner) = memory().allocation_at(address).map(|(_, allocation)| allocation.context) else { continue };
         if outside(address, || owner.enter()?.synchronize()) == Ok(true) {
             let _ = memory().discard(address);
-            crate::sharing::give_back();
+            crate::sharing::release_imports();
         }
     }
 }

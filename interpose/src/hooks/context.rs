@@ -106,7 +106,7 @@ fn end(call: &Call, context: Context, is_gone: impl FnOnce(Context) -> bool) -> 
         let freed: Vec<u64> = owned.into_iter().filter(still_there).map(|(address, _)| address).collect();
         freed.iter().for_each(|&address| _ = memory.discard(address));
         let small = memory.untracked.extract_if(.., |_, entry| entry.context == Some(context)).collect::<Vec<_>>();
-        small.into_iter().for_each(|(address, entry)| memory.revive(address..address + entry.size));
+        small.into_iter().for_each(|(address, entry)| memory.clear_discarded(address..address + entry.size));
         memory.peers.retain(|&(owner, user), _| owner != context && user != context);
         memory.contexts.remove(&context);
         memory.pins.events.retain(|_, event| event.context != Some(context));
@@ -114,7 +114,7 @@ fn end(call: &Call, context: Context, is_gone: impl FnOnce(Context) -> bool) -> 
         drop(memory);
         greens.into_iter().for_each(|(green, _)| crate::dirty::handles::context_ended(green));
         capture::context_ended(context, &freed);
-        crate::sharing::give_back();
+        crate::sharing::release_imports();
         crate::dirty::handles::context_ended(context);
     }
     result

@@ -56,8 +56,8 @@ pub unsafe fn get_handle(call: &Call) -> i32 {
 pub unsafe fn open(call: &Call) -> i32 {
     let [MAGIC, pid, id, padded, size, uuid_low, uuid_high, ..] = call.stack() else { return call.forward() };
     let [place, flags] = call.args();
-    let lender = (pid as u32, id);
-    let Some((context, user)) = Context::current().filter(|_| lender.0 != std::process::id()) else {
+    let exporter = (pid as u32, id);
+    let Some((context, user)) = Context::current().filter(|_| exporter.0 != std::process::id()) else {
         return code::INVALID_CONTEXT;
     };
     if place == 0 || flags & LAZY_PEER_ACCESS == 0 {
@@ -65,14 +65,14 @@ pub unsafe fn open(call: &Call) -> i32 {
     }
     let context = memory().owner(context);
     let _dealings = sharing::dealings();
-    let opened = reopen(lender, context).ok_or(()).or_else(|()| {
-        let descriptor = sharing::borrow_when_back(lender).map_err(|_| code::INVALID_HANDLE)?;
+    let opened = reopen(exporter, context).ok_or(()).or_else(|()| {
+        let descriptor = sharing::fetch_when_back(exporter).map_err(|_| code::INVALID_HANDLE)?;
         let uuid = Uuid((u128::from(uuid_high) << 64 | u128::from(uuid_low)).to_le_bytes());
         let import = || {
             let device = Device::find(uuid)?.unwrap_or(user);
             let mut buffer =
                 Buffer::new(device, padded, Properties::ordinary(device), Physical::import(descriptor.as_fd())?);
-            (buffer.lender, buffer.descriptor) = (Some(lender), Some(Guarded::high(descriptor)));
+            (buffer.exporter, buffer.descriptor) = (Some(exporter), Some(Guarded::high(descriptor)));
             let memory = &mut *memory();
             alloc::present(memory, buffer, context, size, memory.users(context, user))
         };
@@ -83,10 +83,10 @@ pub unsafe fn open(call: &Call) -> i32 {
 }
 
 /// Counts one more opening of a buffer that is open in `context` already.
-fn reopen(lender: (u32, u64), context: Context) -> Option<u64> {
+fn reopen(exporter: (u32, u64), context: Context) -> Option<u64> {
     let memory = &mut *memory();
     memory.mappings.iter_mut().find_map(|(&address, mapping)| {
-        let same = memory.buffers.get(&mapping.buffer)?.lender == Some(lender);
+        let same = memory.buffers.get(&mapping.buffer)?.exporter == Some(exporter);
         mapping.allocation.as_mut().filter(|it| same && it.context == context && !it.closing)?.opened += 1;
         Some(address)
     })
@@ -117,7 +117,7 @@ pub unsafe fn close(call: &Call) -> i32 {
     {
         allocation.closing = false;
     }
-    sharing::give_back();
+    sharing::release_imports();
     result
 }
 

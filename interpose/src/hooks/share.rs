@@ -62,7 +62,7 @@ pub unsafe fn import(call: &Call) -> i32 {
     }
     let followed = kind as u32 == Properties::DESCRIPTOR && place != 0;
     if let Some(outcome) = followed.then(|| sharing::import(shared as i32)).flatten() {
-        sharing::give_back();
+        sharing::release_imports();
         // SAFETY: the application's place for the handle.
         return outcome.map_or_else(|result| result, |id| unsafe { give(place, handle_of(id)) });
     }

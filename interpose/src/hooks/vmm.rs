@@ -84,7 +84,7 @@ pub unsafe fn release(call: &Call) -> i32 {
     buffer.handles -= 1;
     memory.collect(id);
     drop(memory);
-    sharing::give_back();
+    sharing::release_imports();
     code::SUCCESS
 }
 
@@ -115,7 +115,7 @@ pub unsafe fn unmap(call: &Call) -> i32 {
         memory.foreign.unmap(address, size);
         memory.collect_multicast();
         drop(memory);
-        sharing::give_back();
+        sharing::release_imports();
     }
     result
 }

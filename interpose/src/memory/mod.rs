@@ -1,5 +1,6 @@
 //! The ledger of the application's GPU memory.
 
+mod entries;
 mod foreign;
 pub mod marks;
 mod pins;
@@ -8,13 +9,12 @@ mod ties;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
 
+pub use entries::{Allocation, Buffer, Mapping, Untracked};
 use foreign::Foreign;
-use gpunap_driver::{Access, Context, Device, Physical, Properties, Reservation, code};
-use gpunap_os::descriptors::Guarded;
+use gpunap_driver::{Context, Device, Physical, Properties, code};
 use gpunap_protocol::BufferSpec;
 use gpunap_protocol::job::State;
 use pins::Pins;
@@ -41,7 +41,7 @@ pub static MEMORY: Mutex<Memory> = Mutex::new(Memory {
     greens: BTreeMap::new(),
     contexts: BTreeMap::new(),
     peers: BTreeMap::new(),
-    dead: Vec::new(),
+    discarded: Vec::new(),
     reserves: BTreeMap::new(),
     last_id: 0,
 });
@@ -65,187 +65,17 @@ pub struct Memory {
     pub pins: Pins,
     /// Each green context's primary one, which owns what is allocated in it.
     pub greens: BTreeMap<Context, Context>,
-    /// Borrowed buffers that have gone, and whose lenders have not been told yet.
+    /// Imported buffers that have gone, and whose exporters have not been told yet.
     pub unused: Vec<Origin>,
     /// Contexts other than the primary ones.
     pub contexts: BTreeMap<Context, Device>,
     /// For each pair of an owning and an accessing context with peer access, the latter's device.
     pub peers: BTreeMap<(Context, Context), Device>,
     /// Addresses that the application has declared dead for the next checkpoint.
-    pub dead: Vec<Range<u64>>,
+    pub discarded: Vec<Range<u64>>,
     /// See [`RESERVE`].
     pub reserves: BTreeMap<Device, Option<Physical>>,
     last_id: u64,
-}
-
-/// Physical memory. It lives as long as the application has a handle to it or a mapping of it.
-pub struct Buffer {
-    /// Its key in the ledger.
-    pub id: u64,
-    pub device: Device,
-    pub size: u64,
-    /// What it is created with.
-    pub properties: Properties,
-    /// What the application asked for.
-    pub asked: Properties,
-    /// `None` while it is off the GPU.
-    pub physical: Option<Physical>,
-    /// Its exported form. Memory that came from another process cannot be exported again, so this is kept.
-    pub descriptor: Option<Guarded<OwnedFd>>,
-    /// The application's handles.
-    pub handles: u32,
-    mappings: u32,
-    /// Why it cannot be replaced by a copy for as long as it lives.
-    pub blocker: Option<Tie>,
-    /// Why it stays on the GPU during this suspend.
-    pub stays: Option<Tie>,
-    /// The process that it was opened or imported from, and its id there. That process saves it.
-    pub lender: Option<Origin>,
-    /// The processes that have opened or imported it.
-    pub borrowers: BTreeSet<u32>,
-    /// The borrowers that have not fetched it again since a checkpoint began. It is kept for them, also if it is freed.
-    pub awaited: BTreeSet<u32>,
-    /// Whether the application has imported it from a descriptor.
-    pub imported: bool,
-    /// Whether the application has exported it as a descriptor.
-    pub exported: bool,
-    /// How many of those exports no importer has answered for.
-    pub unclaimed: u32,
-    /// Whether it has ever been shared by CUDA IPC or pinned, so that another process or device may write it.
-    pub lent: bool,
-    /// Whether it has ever been pinned by a call that gpunap sees.
-    was_pinned: bool,
-    /// The last interval of dirty tracking in which it was mapped or unmapped.
-    pub remapped: u64,
-}
-
-/// A buffer, or a part of one, at an address.
-pub struct Mapping {
-    pub buffer: u64,
-    pub offset: u64,
-    pub size: u64,
-    pub access: Vec<Access>,
-    /// False while it is off the GPU.
-    pub mapped: bool,
-    /// What the application takes it for, unless it has made the mapping itself.
-    pub allocation: Option<Allocation>,
-}
-
-/// The result of `cuMemAlloc` or `cuIpcOpenMemHandle`.
-pub struct Allocation {
-    pub context: Context,
-    /// The size that was asked for.
-    pub size: u64,
-    /// How often it has been opened by CUDA IPC; 0 if it was allocated.
-    pub opened: u32,
-    /// Whether its last opening has been closed, so that it goes once the GPU is done with it.
-    pub closing: bool,
-    pub sync_memops: bool,
-    /// The context of its last synchronous copy or fill, if that may have returned early.
-    pub unfinished: Option<Context>,
-    pub _addresses: Reservation,
-}
-
-/// An allocation that the driver's checkpoint saves, or refuses.
-pub struct Untracked {
-    /// From [`Memory::new_id`].
-    pub id: u64,
-    pub size: u64,
-    /// The context whose end frees it.
-    pub context: Option<Context>,
-    /// The GPU of the context that was current. A pool that was named may be on another.
-    pub device: Option<Device>,
-    /// What rules the driver's checkpoint out for as long as it lives.
-    pub tie: Option<Tie>,
-}
-
-impl Buffer {
-    /// A buffer with no handle or mapping yet.
-    pub fn new(device: Device, size: u64, properties: Properties, physical: Physical) -> Self {
-        Self {
-            id: 0,
-            device,
-            size,
-            properties,
-            asked: properties,
-            physical: Some(physical),
-            descriptor: None,
-            handles: 0,
-            mappings: 0,
-            blocker: None,
-            stays: None,
-            lender: None,
-            borrowers: BTreeSet::new(),
-            awaited: BTreeSet::new(),
-            imported: false,
-            exported: false,
-            unclaimed: 0,
-            lent: false,
-            was_pinned: false,
-            remapped: u64::MAX,
-        }
-    }
-
-    /// Whether the process holds none of its memory, by handle or by descriptor.
-    pub fn is_absent(&self) -> bool {
-        self.physical.is_none() && self.descriptor.is_none()
-    }
-
-    fn is_to_save(&self) -> bool {
-        self.lender.is_none() && self.stays.is_none()
-    }
-
-    /// Its physical memory.
-    pub fn physical(&self) -> gpunap_driver::Result<&Physical> {
-        self.physical.as_ref().ok_or(gpunap_driver::Error { call: "cuMemMap", code: code::INVALID_HANDLE })
-    }
-
-    /// Whether another process can stand in as its creator.
-    pub fn is_shareable(&self) -> bool {
-        self.properties.handle_types == Properties::DESCRIPTOR
-    }
-
-    /// Whether it can go to another process by descriptor. See also [`Memory::regain_abilities`].
-    pub fn is_exportable(&self) -> bool {
-        self.properties.handle_types & Properties::DESCRIPTOR != 0
-    }
-
-    /// Its descriptor, exported now if need be.
-    pub fn share(&mut self) -> gpunap_driver::Result<BorrowedFd<'_>> {
-        let descriptor = match self.descriptor.take() {
-            Some(descriptor) => descriptor,
-            None => Guarded::high(self.physical()?.export()?),
-        };
-        let descriptor: &Guarded<OwnedFd> = self.descriptor.insert(descriptor);
-        if self.exported {
-            marks::sign(descriptor.as_fd());
-        }
-        Ok(descriptor.as_fd())
-    }
-
-    /// Closes its descriptor, because other memory is going to take that memory's place.
-    pub fn retire_descriptor(&mut self) {
-        if let Some(descriptor) = self.descriptor.take().filter(|_| self.exported) {
-            marks::retire(descriptor.as_fd());
-        }
-    }
-}
-
-impl Mapping {
-    /// Maps `physical` at `address`, with the access that the mapping had.
-    pub fn establish(&mut self, address: u64, physical: &Physical) -> gpunap_driver::Result<()> {
-        if !self.mapped {
-            physical.map(address, self.size, self.offset)?;
-            self.mapped = true;
-        }
-        if self.access.is_empty() { Ok(()) } else { gpunap_driver::set_access(address, self.size, &self.access) }
-    }
-
-    /// Notes a change of access.
-    pub fn grant(&mut self, access: Access) {
-        self.access.retain(|old| old.location != access.location);
-        self.access.extend(Some(access).filter(|access| access.flags != 0));
-    }
 }
 
 impl Memory {
@@ -286,7 +116,7 @@ impl Memory {
         let interval = dirty::remapped(address, Some(&mapping));
         if let Some(buffer) = self.buffers.get_mut(&mapping.buffer) {
             (buffer.mappings, buffer.remapped) = (buffer.mappings + 1, interval);
-            buffer.lent |= buffer.lender.is_some();
+            buffer.lent |= buffer.exporter.is_some();
         }
         self.mappings.insert(address, mapping);
     }
@@ -294,7 +124,7 @@ impl Memory {
     /// Strikes out a mapping that has been unmapped.
     pub fn remove_mapping(&mut self, address: u64) {
         if let Some(mapping) = self.mappings.remove(&address) {
-            self.revive(address..address + mapping.size);
+            self.clear_discarded(address..address + mapping.size);
             let interval = dirty::remapped(address, None);
             if let Some(buffer) = self.buffers.get_mut(&mapping.buffer) {
                 (buffer.mappings, buffer.remapped) = (buffer.mappings - 1, interval);
@@ -312,31 +142,31 @@ impl Memory {
 
     /// Frees a buffer if nothing refers to it any more.
     pub fn collect(&mut self, id: u64) {
-        if let Some(&Buffer { handles: 0, mappings: 0, device, lender, ref awaited, .. }) = self.buffers.get(&id)
+        if let Some(&Buffer { handles: 0, mappings: 0, device, exporter, ref awaited, .. }) = self.buffers.get(&id)
             && !awaited.iter().any(is_alive)
         {
             self.buffers.remove(&id);
-            self.unused.extend(lender);
+            self.unused.extend(exporter);
             if self.buffers.values().all(|buffer| buffer.device != device) {
                 self.reserves.remove(&device);
             }
         }
     }
 
-    /// Notes that the borrowers are about to give up what they have borrowed, and will fetch it again.
-    pub fn await_borrowers(&mut self) {
-        self.buffers.values_mut().for_each(|buffer| buffer.awaited.clone_from(&buffer.borrowers));
+    /// Notes that the importers are about to give up what they have imported, and will fetch it again.
+    pub fn await_importers(&mut self) {
+        self.buffers.values_mut().for_each(|buffer| buffer.awaited.clone_from(&buffer.importers));
     }
 
-    /// Notes that a borrower has fetched a buffer again, or has given it back. During a checkpoint no buffer may go.
-    pub fn served(&mut self, id: u64, borrower: u32) {
-        let was_awaited = self.buffers.get_mut(&id).is_some_and(|buffer| buffer.awaited.remove(&borrower));
+    /// Notes that an importer has fetched a buffer again, or has given it back. During a checkpoint no buffer may go.
+    pub fn served(&mut self, id: u64, importer: u32) {
+        let was_awaited = self.buffers.get_mut(&id).is_some_and(|buffer| buffer.awaited.remove(&importer));
         if was_awaited && status::state() == State::Running {
             self.collect(id);
         }
     }
 
-    /// Frees the buffers that were kept only for borrowers, if those have been served or have ended.
+    /// Frees the buffers that were kept only for importers, if those have been served or have ended.
     pub fn collect_all(&mut self) {
         self.buffers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.collect(id));
     }
@@ -351,9 +181,9 @@ impl Memory {
     }
 
     /// Withdraws the declarations of death for a range whose memory is going away.
-    pub fn revive(&mut self, gone: Range<u64>) {
+    pub fn clear_discarded(&mut self, gone: Range<u64>) {
         let around = |dead: &Range<u64>| [dead.start..dead.end.min(gone.start), dead.start.max(gone.end)..dead.end];
-        self.dead = self.dead.iter().flat_map(around).filter(|dead| !dead.is_empty()).collect();
+        self.discarded = self.discarded.iter().flat_map(around).filter(|dead| !dead.is_empty()).collect();
     }
 
     /// The mapping that holds `address`, and its start.
@@ -405,7 +235,7 @@ impl Memory {
     /// The live processes with which this one shares memory that does not stay.
     pub fn sharers(&self) -> BTreeSet<u32> {
         let of = |buffer: &Buffer| {
-            buffer.borrowers.iter().copied().chain(buffer.lender.map(|(pid, _)| pid)).collect::<Vec<_>>()
+            buffer.importers.iter().copied().chain(buffer.exporter.map(|(pid, _)| pid)).collect::<Vec<_>>()
         };
         self.buffers
             .values()

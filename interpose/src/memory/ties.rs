@@ -70,7 +70,7 @@ ties! {
 impl Memory {
     /// The buffers that cannot move now, by id.
     fn tied(&self) -> BTreeMap<u64, Tie> {
-        let exporters = self.buffers.values().filter(|buffer| buffer.imported).filter_map(|it| Some(it.lender?.0));
+        let exporters = self.buffers.values().filter(|buffer| buffer.imported).filter_map(|it| Some(it.exporter?.0));
         let mut ended: BTreeSet<u32> = exporters.collect();
         ended.retain(|pid| !is_alive(pid));
         let unseen = has_unseen_registrations().then_some(Tie::UnseenRdma);
@@ -82,7 +82,7 @@ impl Memory {
             pinned.extend(unseen.map(|mapping| (Part::Buffer(mapping.buffer), Tie::Storage)));
         }
         let tie = |buffer: &Buffer| {
-            let is_orphan = buffer.imported && buffer.lender.is_some_and(|(pid, _)| ended.contains(&pid));
+            let is_orphan = buffer.imported && buffer.exporter.is_some_and(|(pid, _)| ended.contains(&pid));
             (buffer.blocker.or(pinned.get(&Part::Buffer(buffer.id)).copied()).or(unseen))
                 .or((buffer.unclaimed > 0).then_some(Tie::Unclaimed))
                 .or(is_orphan.then_some(Tie::Orphaned))
@@ -107,12 +107,12 @@ impl Memory {
         self.buffers.values_mut().for_each(|buffer| buffer.stays = None);
     }
 
-    /// The borrowed buffers that this process has tied, and which therefore have to stay in their lenders too.
-    pub fn tied_borrowings(&self) -> Vec<(Origin, Tie)> {
-        self.tied().into_iter().filter_map(|(id, tie)| Some((self.buffers.get(&id)?.lender?, tie))).collect()
+    /// The imported buffers that this process has tied, and which therefore have to stay in their exporters too.
+    pub fn tied_imports(&self) -> Vec<(Origin, Tie)> {
+        self.tied().into_iter().filter_map(|(id, tie)| Some((self.buffers.get(&id)?.exporter?, tie))).collect()
     }
 
-    /// The bytes that cannot move, by cause. Borrowed ones are left to their lender, if that is part of the job.
+    /// The bytes that cannot move, by cause. Imported ones are left to their exporter, if that is part of the job.
     pub fn staying(&self) -> Vec<(Tie, u64)> {
         let tied = self.tied();
         let mut mapped = BTreeMap::<u64, u64>::new();
@@ -122,7 +122,7 @@ impl Memory {
         }
         let tracked = self.buffers.iter().filter_map(|(id, buffer)| {
             let tie = buffer.stays.or_else(|| tied.get(id).copied())?;
-            let counts = buffer.lender.is_none() || matches!(tie, Tie::Orphaned | Tie::Outsider);
+            let counts = buffer.exporter.is_none() || matches!(tie, Tie::Orphaned | Tie::Outsider);
             counts.then(|| (tie, buffer.size.max(mapped.get(id).copied().unwrap_or(0))))
         });
         let mut sums = BTreeMap::<Tie, u64>::new();
@@ -144,7 +144,7 @@ impl Memory {
     /// The ties of the process that are no memory's.
     fn other_ties(&self) -> impl Iterator<Item = Tie> {
         // Events accompany memory. Where that goes to processes under gpunap, those answer for the events they open.
-        let is_answered_for = || self.buffers.values().flat_map(|buffer| &buffer.borrowers).any(is_alive);
+        let is_answered_for = || self.buffers.values().flat_map(|buffer| &buffer.importers).any(is_alive);
         let events = &self.pins.events;
         let ties = [
             (Tie::Multicast, self.foreign.has_multicast()),

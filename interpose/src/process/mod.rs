@@ -131,7 +131,7 @@ impl Process {
         }
         let (State::Paused(drained) | State::Resumed(drained, _)) = &self.state else { return Err(self.wrong_state()) };
         let peers = drained.peers.iter().copied().filter(is_alive).collect();
-        let tied = memory().tied_borrowings().into_iter();
+        let tied = memory().tied_imports().into_iter();
         Ok(Paused {
             sharing: Sharing { own_pid: std::process::id(), peers },
             blockers: status::published().blockers.clone(),

@@ -15,7 +15,7 @@ use crate::sharing;
 /// Unmaps and releases the buffers whose contents are safe elsewhere: in a host copy, in a descriptor or with an exporter.
 pub fn unmap(memory: &mut Memory, saved: &BTreeSet<u64>) -> Result<()> {
     let is_safe = |id, buffer: &Buffer| {
-        buffer.stays.is_none() && (saved.contains(&id) || buffer.descriptor.is_some() || buffer.lender.is_some())
+        buffer.stays.is_none() && (saved.contains(&id) || buffer.descriptor.is_some() || buffer.exporter.is_some())
     };
     memory.reserves.clear();
     unmap_all(&mut memory.mappings, |id| memory.buffers.get(&id).is_some_and(|buffer| is_safe(id, buffer)))?;
@@ -50,21 +50,21 @@ pub fn release(memory: &mut Memory, ids: impl IntoIterator<Item = u64>) {
 
 /// The same for the `saved` buffers and all imported ones.
 pub fn release_all(memory: &mut Memory, saved: &BTreeSet<u64>) {
-    let imported: Vec<u64> = memory.buffers.iter().filter(|(_, it)| it.lender.is_some()).map(|(&id, _)| id).collect();
+    let imported: Vec<u64> = memory.buffers.iter().filter(|(_, it)| it.exporter.is_some()).map(|(&id, _)| id).collect();
     release(memory, saved.iter().copied().chain(imported));
 }
 
 /// Gives every buffer of this process's own its memory and mappings back. One without a descriptor gets new memory,
 /// which has to be loaded.
 pub fn map(memory: &mut Memory, saved: &BTreeSet<u64>) -> Result<()> {
-    for (&id, buffer) in memory.buffers.iter_mut().filter(|(_, it)| it.physical.is_none() && it.lender.is_none()) {
+    for (&id, buffer) in memory.buffers.iter_mut().filter(|(_, it)| it.physical.is_none() && it.exporter.is_none()) {
         buffer.physical = Some(match &buffer.descriptor {
             Some(descriptor) => Physical::import(descriptor.as_fd())?,
             None if saved.contains(&id) => Physical::create(buffer.size, &buffer.properties)?,
             None => return Err(Kind::Failed.because("a buffer's contents have not been handed back")),
         });
     }
-    establish(memory, |buffer| buffer.lender.is_none())
+    establish(memory, |buffer| buffer.exporter.is_none())
 }
 
 fn establish(memory: &mut Memory, wanted: impl Fn(&Buffer) -> bool) -> Result<()> {
@@ -78,40 +78,42 @@ fn establish(memory: &mut Memory, wanted: impl Fn(&Buffer) -> bool) -> Result<()
     Ok(())
 }
 
-fn borrowed(wanted: impl Fn(&Buffer) -> bool) -> Vec<(u64, (u32, u64))> {
+fn imports(wanted: impl Fn(&Buffer) -> bool) -> Vec<(u64, (u32, u64))> {
     memory()
         .buffers
         .iter()
         .filter(|(_, buffer)| wanted(buffer))
-        .filter_map(|(&id, buffer)| Some((id, buffer.lender?)))
+        .filter_map(|(&id, buffer)| Some((id, buffer.exporter?)))
         .collect()
 }
 
-/// Maps borrowed buffers again. Their lenders must be back on the GPU.
+/// Maps imported buffers again. Their exporters must be back on the GPU.
 ///
-/// That goes for buffers that never left, too: a lender may have been through a cycle that this process has missed.
+/// That goes for buffers that never left, too: an exporter may have been through a cycle that this process has missed.
 pub fn import_again() -> Result<()> {
-    let mut wanted = borrowed(|buffer| buffer.stays.is_none());
+    let mut wanted = imports(|buffer| buffer.stays.is_none());
     if !wanted.is_empty() {
         // What this process has tied has not moved, in any process.
         let memory = memory();
-        let tied: BTreeSet<_> = memory.tied_borrowings().into_iter().map(|(origin, _)| origin).collect();
+        let tied: BTreeSet<_> = memory.tied_imports().into_iter().map(|(origin, _)| origin).collect();
         wanted.retain(|(id, origin)| {
             !tied.contains(origin) || memory.buffers.get(id).is_some_and(|it| it.physical.is_none())
         });
     }
-    for (id, lender) in wanted {
+    for (id, exporter) in wanted {
         let is_resident = || memory().buffers.get(&id).is_some_and(|buffer| buffer.physical.is_some());
-        let descriptor = match sharing::borrow(lender) {
+        let descriptor = match sharing::fetch(exporter) {
             Err(failure) if failure.kind == Kind::NoJob && is_resident() => continue,
-            Err(_) if !is_alive(&lender.0) => {
+            Err(_) if !is_alive(&exporter.0) => {
                 return Err(Kind::Damaged.because(format_args!(
                     "process {} has ended, and with it the only copy of memory that they shared; \
                      `gpunap resume --force` puts zeros in its place",
-                    lender.0
+                    exporter.0
                 )));
             }
-            lent => lent.map_err(|failure| failure.during(format_args!("memory shared by process {}", lender.0)))?,
+            fetched => {
+                fetched.map_err(|failure| failure.during(format_args!("memory shared by process {}", exporter.0)))?
+            }
         };
         let physical = Physical::import(descriptor.as_fd())?;
         let memory = &mut *memory();
@@ -123,11 +125,11 @@ pub fn import_again() -> Result<()> {
                 (Some(physical), (!buffer.imported).then(|| Guarded::high(descriptor)));
         }
     }
-    establish(&mut memory(), |buffer| buffer.lender.is_some())
+    establish(&mut memory(), |buffer| buffer.exporter.is_some())
 }
 
 fn is_lost(buffer: &Buffer) -> bool {
-    buffer.physical.is_none() && buffer.lender.is_some_and(|(pid, _)| !is_alive(&pid))
+    buffer.physical.is_none() && buffer.exporter.is_some_and(|(pid, _)| !is_alive(&pid))
 }
 
 /// Whether [`replace_lost`] has anything to do.
@@ -135,7 +137,7 @@ pub fn has_lost(memory: &Memory) -> bool {
     memory.buffers.values().any(is_lost)
 }
 
-/// Gives this process zeros of its own for the buffers that it has given up and whose lenders have ended since.
+/// Gives this process zeros of its own for the buffers that it has given up and whose exporters have ended since.
 pub fn replace_lost(memory: &mut Memory, context: Context) -> Result<()> {
     for (&id, buffer) in memory.buffers.iter_mut().filter(|(_, buffer)| is_lost(buffer)) {
         let ends = memory.mappings.values().filter(|it| it.buffer == id).map(|it| it.offset + it.size);
@@ -148,19 +150,19 @@ pub fn replace_lost(memory: &mut Memory, context: Context) -> Result<()> {
             stream.zero(addresses.address(), size).and_then(|()| stream.synchronize())
         });
         gpunap_driver::unmap(addresses.address(), size).and(zeroed)?;
-        (buffer.physical, buffer.size, buffer.lender, buffer.imported) = (Some(physical), size, None, false);
+        (buffer.physical, buffer.size, buffer.exporter, buffer.imported) = (Some(physical), size, None, false);
     }
-    establish(memory, |buffer| buffer.lender.is_none())
+    establish(memory, |buffer| buffer.exporter.is_none())
 }
 
-/// Takes over the borrowed buffers that their lenders have freed or left behind, since nobody else would save them.
-/// Imported ones rule the checkpoint out instead.
+/// Takes over the imported buffers that their exporters have freed or left behind, since nobody else would save them.
+/// Those imported by descriptor rule the checkpoint out instead.
 pub fn adopt_orphans() {
-    for (id, lender) in borrowed(|buffer| buffer.physical.is_some()) {
-        if sharing::borrow(lender).is_err_and(|failure| failure.kind == Kind::NoJob) {
+    for (id, exporter) in imports(|buffer| buffer.physical.is_some()) {
+        if sharing::fetch(exporter).is_err_and(|failure| failure.kind == Kind::NoJob) {
             memory().buffers.entry(id).and_modify(|buffer| match buffer.imported {
                 true => buffer.blocker = Some(Tie::Orphaned),
-                false => buffer.lender = None,
+                false => buffer.exporter = None,
             });
         }
     }
@@ -168,7 +170,7 @@ pub fn adopt_orphans() {
 
 /// Zeroes what the application has declared dead, which makes whole chunks of it free to save.
 pub fn zero_discarded(memory: &mut Memory, contexts: &[(Context, Device)]) -> Result<()> {
-    let dead = std::mem::take(&mut memory.dead);
+    let dead = std::mem::take(&mut memory.discarded);
     let mut pieces = Vec::new();
     for range in dead {
         crate::dirty::zeroed(range.clone());

@@ -96,7 +96,7 @@ impl Process {
             pin(memory, keep);
         }
         survey::note(memory).refuse(keep.is_some())?;
-        memory.await_borrowers();
+        memory.await_importers();
         held::let_go();
         memory.reserves.clear();
         residence::zero_discarded(memory, &drained.contexts)
@@ -191,7 +191,7 @@ impl Process {
 fn pin(memory: &mut Memory, keep: &KeepContext) {
     let tied: BTreeMap<u64, Tie> = keep.tied.iter().map(|it| (it.id, Tie::named(&it.tie))).collect();
     memory.pin_tied(|buffer: &Buffer| {
-        let mut peers = buffer.borrowers.iter().copied().chain(buffer.lender.map(|(pid, _)| pid));
+        let mut peers = buffer.importers.iter().copied().chain(buffer.exporter.map(|(pid, _)| pid));
         tied.get(&buffer.id).copied().or(peers.any(|pid| keep.outsiders.contains(&pid)).then_some(Tie::Outsider))
     });
     held::put_back_staying(memory);
@@ -212,7 +212,7 @@ pub(super) fn unmap_and_leave(
             .because(format_args!("the driver has {staged} to save, and the host has {available} free")));
     }
     // Again, since importers ask for their buffers as they prepare.
-    memory.await_borrowers();
+    memory.await_importers();
     away.contexts.fence(&drained.contexts)?;
     timed(report, "unmap", || residence::unmap(memory, &away.copies.ids()))?;
     if away.contexts.route != Route::Keep {

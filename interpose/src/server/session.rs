@@ -115,16 +115,16 @@ impl Session<'_> {
             Request::Attach(request) => self.act("attach", |it| it.attach(request, channel)),
             Request::Lock { timeout_ms } => self.act("lock", |it| it.lock(limit(timeout_ms), channel)),
             Request::Hold { .. } => return Ok(Next::End),
-            Request::Borrow { id } => match sharing::lend(id, caller()?) {
+            Request::Fetch { id } => match sharing::serve(id, caller()?) {
                 Ok(descriptor) => channel.send_with(&Ok::<(), Failure>(()), &[descriptor.as_fd()]),
                 Err(failure) => channel.send(&Err::<(), _>(failure)),
             },
             Request::Identify { claim } => channel.send(&sharing::identify(descriptors, claim.then_some(caller()?))),
             Request::Return { id } => {
-                let borrower = caller()?;
+                let importer = caller()?;
                 let mut memory = memory();
-                memory.buffers.entry(id).and_modify(|buffer| _ = buffer.borrowers.remove(&borrower));
-                memory.served(id, borrower);
+                memory.buffers.entry(id).and_modify(|buffer| _ = buffer.importers.remove(&importer));
+                memory.served(id, importer);
                 drop(memory);
                 channel.send(&Ok::<(), Failure>(()))
             }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use gpunap_os::descriptors::Guarded;
 use gpunap_protocol::Result;
 
-use super::{Origin, borrow, give_back, origin_of, recognise};
+use super::{Origin, fetch, origin_of, recognise, release_imports};
 use crate::lock;
 use crate::memory::{Buffer, Memory, marks, memory};
 
@@ -52,7 +52,7 @@ pub fn set_aside() -> Result<BTreeSet<u32>> {
 
 /// Undoes [`set_aside`] for the buffers that stay, so that the application may pass them on meanwhile.
 pub fn put_back_staying(memory: &Memory) {
-    let origin = |buffer: &Buffer| buffer.lender.unwrap_or((std::process::id(), buffer.id));
+    let origin = |buffer: &Buffer| buffer.exporter.unwrap_or((std::process::id(), buffer.id));
     let staying: BTreeSet<Origin> = memory.buffers.values().filter(|it| it.stays.is_some()).map(origin).collect();
     let originals = lock(&ORIGINALS);
     for number in marks::of_application() {
@@ -76,7 +76,7 @@ pub fn put_back() {
     for number in marks::of_application() {
         let Some(origin) = marks::stands_for(number) else { continue };
         let original = || originals.get(&origin).filter(|it| !marks::is_retired(it.as_raw_fd()))?.try_clone().ok();
-        let Some(descriptor) = borrow(origin).ok().or_else(original) else {
+        let Some(descriptor) = fetch(origin).ok().or_else(original) else {
             HAS_STAND_INS.store(true, Ordering::Relaxed);
             continue;
         };
@@ -86,5 +86,5 @@ pub fn put_back() {
         }
         memory.unused.extend((origin.0 != std::process::id()).then_some(origin));
     }
-    give_back();
+    release_imports();
 }

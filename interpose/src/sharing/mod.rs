@@ -1,20 +1,20 @@
 //! Memory that processes of a job share by descriptor.
 //!
-//! An importer shows the descriptor to the process that has signed it, and so becomes a borrower as in CUDA IPC: the
-//! exporter saves the memory, and lends it again afterwards. An export that no importer has answered for may have gone
+//! An importer shows the descriptor to the process that has signed it, and so becomes known to it as in CUDA IPC: the
+//! exporter saves the memory, and serves it again afterwards. An export that no importer has answered for may have gone
 //! to anybody, and rules a checkpoint out.
 
+mod fetching;
 pub mod held;
-mod loans;
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
+pub use fetching::{fetch, fetch_when_back, serve};
 use gpunap_driver::{Context, Device, Physical, Properties, code};
 use gpunap_protocol::job::Request;
 use gpunap_protocol::{Channel, Kind, Result, socket};
-pub use loans::{borrow, borrow_when_back, lend};
 
 use crate::lock;
 pub use crate::memory::Origin;
@@ -23,7 +23,7 @@ use crate::memory::{Buffer, Memory, marks, memory};
 /// How long an exporter may take to answer. One that is stopped must not stop its importers.
 const ANSWER: Duration = Duration::from_secs(10);
 
-/// Held while a buffer is claimed or given back, so that its lender hears of the two in the right order.
+/// Held while a buffer is claimed or given back, so that its exporter hears of the two in the right order.
 pub fn dealings() -> MutexGuard<'static, ()> {
     static DEALINGS: Mutex<()> = Mutex::new(());
     lock(&DEALINGS)
@@ -33,7 +33,7 @@ pub fn dealings() -> MutexGuard<'static, ()> {
 /// driver's error. `None` if no process under gpunap answers for the descriptor.
 pub fn import(number: RawFd) -> Option<std::result::Result<u64, i32>> {
     let _dealings = dealings();
-    let fetched = match marks::stands_for(number).map(borrow_when_back).transpose() {
+    let fetched = match marks::stands_for(number).map(fetch_when_back).transpose() {
         Ok(fetched) => fetched,
         Err(_) => return Some(Err(code::INVALID_VALUE)),
     };
@@ -43,7 +43,7 @@ pub fn import(number: RawFd) -> Option<std::result::Result<u64, i32>> {
     };
     let mut memory = memory();
     let own = (origin.0 == std::process::id()).then_some(origin.1);
-    let known = own.or_else(|| memory.buffers.iter().find(|(_, it)| it.lender == Some(origin)).map(|(&id, _)| id));
+    let known = own.or_else(|| memory.buffers.iter().find(|(_, it)| it.exporter == Some(origin)).map(|(&id, _)| id));
     if let Some((id, buffer)) = known.and_then(|id| Some((id, memory.buffers.get_mut(&id)?))) {
         buffer.handles += 1;
         return Some(Ok(id));
@@ -54,7 +54,7 @@ pub fn import(number: RawFd) -> Option<std::result::Result<u64, i32>> {
             // Its place and size are the exporter's concern.
             let device = Context::current().map_or(Device(0), |(_, device)| device);
             let mut buffer = Buffer::new(device, 0, Properties::ordinary(device), physical);
-            (buffer.lender, buffer.imported, buffer.handles) = (Some(origin), true, 1);
+            (buffer.exporter, buffer.imported, buffer.handles) = (Some(origin), true, 1);
             Ok(memory.add_buffer(buffer))
         }
         Err(error) => {
@@ -64,7 +64,7 @@ pub fn import(number: RawFd) -> Option<std::result::Result<u64, i32>> {
     })
 }
 
-/// Asks the process that has signed a descriptor which buffer it is of. A `claim` makes this one its borrower.
+/// Asks the process that has signed a descriptor which buffer it is of. A `claim` makes this one its importer.
 fn origin_of(number: RawFd, claim: bool) -> Option<Origin> {
     let pid = marks::exporter(number)?;
     if pid == std::process::id() {
@@ -101,20 +101,20 @@ fn recognise(memory: &mut Memory, number: RawFd, claimant: Option<u32>) -> Optio
     let buffer = memory.buffers.get_mut(&id)?;
     if let Some(pid) = claimant {
         buffer.unclaimed = buffer.unclaimed.saturating_sub(1);
-        buffer.borrowers.extend((pid != std::process::id()).then_some(pid));
+        buffer.importers.extend((pid != std::process::id()).then_some(pid));
     }
     Some(id)
 }
 
-/// Tells lenders of the buffers that this process has stopped using. The ledger must not be held.
-pub fn give_back() {
+/// Tells exporters of the buffers that this process has stopped using. The ledger must not be held.
+pub fn release_imports() {
     if memory().unused.is_empty() {
         return;
     }
     let _dealings = dealings();
     let unused = std::mem::take(&mut memory().unused);
     for origin @ (pid, id) in unused {
-        if memory().buffers.values().all(|buffer| buffer.lender != Some(origin)) {
+        if memory().buffers.values().all(|buffer| buffer.exporter != Some(origin)) {
             let _ = connect(pid).and_then(|channel| channel.ask::<()>(&Request::Return { id }));
         }
     }

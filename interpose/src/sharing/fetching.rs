@@ -9,37 +9,37 @@ use gpunap_protocol::{Kind, Result, socket};
 
 use crate::memory::{Origin, memory};
 
-/// Fetches a buffer's descriptor from its lender. The ledger must not be held: the lender may be asking us too.
-pub fn borrow((pid, id): Origin) -> Result<OwnedFd> {
+/// Fetches a buffer's descriptor from its exporter. The ledger must not be held: the exporter may be asking us too.
+pub fn fetch((pid, id): Origin) -> Result<OwnedFd> {
     if pid == std::process::id() {
-        return Ok(lend(id, pid)?.try_clone()?);
+        return Ok(serve(id, pid)?.try_clone()?);
     }
     let channel = socket::connect_to_job(pid)?;
-    channel.send(&Request::Borrow { id })?;
+    channel.send(&Request::Fetch { id })?;
     let (answer, mut descriptors) = channel.receive_with::<Result<()>>()?;
-    answer.and_then(|()| descriptors.pop().ok_or_else(|| Kind::Failed.because("the lender sent no descriptor")))
+    answer.and_then(|()| descriptors.pop().ok_or_else(|| Kind::Failed.because("the exporter sent no descriptor")))
 }
 
-/// As [`borrow`], but waits for a lender that is suspended, as at a gate.
-pub fn borrow_when_back(lender: Origin) -> Result<OwnedFd> {
+/// As [`fetch`], but waits for an exporter that is suspended, as at a gate.
+pub fn fetch_when_back(exporter: Origin) -> Result<OwnedFd> {
     loop {
-        match borrow(lender) {
+        match fetch(exporter) {
             Err(failure) if failure.kind == Kind::WrongState => std::thread::sleep(Duration::from_millis(20)),
             outcome => return outcome,
         }
     }
 }
 
-/// The lender's side of [`borrow`].
-pub fn lend(id: u64, borrower: u32) -> Result<Guarded<OwnedFd>> {
+/// The exporter's side of [`fetch`].
+pub fn serve(id: u64, importer: u32) -> Result<Guarded<OwnedFd>> {
     let mut memory = memory();
     let buffer = memory.buffers.get_mut(&id).ok_or_else(|| Kind::NoJob.because("the buffer has been freed"))?;
     if buffer.physical.is_none() {
         return Err(Kind::WrongState.because("the buffer is off the GPU"));
     }
     let descriptor = Guarded::new(buffer.share()?.try_clone_to_owned()?);
-    buffer.borrowers.extend((borrower != std::process::id()).then_some(borrower));
+    buffer.importers.extend((importer != std::process::id()).then_some(importer));
     buffer.lent = true;
-    memory.served(id, borrower);
+    memory.served(id, importer);
     Ok(descriptor)
 }
