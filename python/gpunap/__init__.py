@@ -36,6 +36,8 @@ __all__ = [
 def suspend(
     pid: int,
     *,
+    keep_context: bool = False,
+    free_context: bool = False,
     full: bool = False,
     check: bool = False,
     to: str | os.PathLike[str] | None = None,
@@ -43,10 +45,14 @@ def suspend(
 ) -> Transfer:
     """Moves a job's GPU state to the host and frees the GPU.
 
+    The CUDA contexts stay on the GPU where the driver's checkpoint would be refused or would kill the job.
+    `keep_context` has them stay anyway, which is faster, and `free_context` raises `Unsupported` instead.
     `full` copies zeros and unchanged chunks too. `check` has the next resume prove that every chunk is as it was. `to`
     is a folder to keep the data in, in place of memory. `timeout` is the seconds to wait for the job's GPU work to end.
     """
-    return build(Transfer, _command.run("suspend", pid, full=full, check=check, to=to, timeout=_seconds(timeout)))
+    contexts = {"keep_context": keep_context, "free_context": free_context}
+    answer = _command.run("suspend", pid, **contexts, full=full, check=check, to=to, timeout=_seconds(timeout))
+    return build(Transfer, answer)
 
 
 def resume(pid: int, *, check: bool = False, drop_cache: bool = False, wait: float | None = None) -> Transfer:

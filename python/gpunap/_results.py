@@ -18,6 +18,8 @@ class Transfer:
     checked_bytes: int
     gb_per_s: float | None
     context_stays: bool
+    context_reason: str | None
+    stayed_bytes: int
     raw: dict[str, Any] = field(repr=False, compare=False)
 
 
@@ -43,7 +45,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Process:
-    """A process that uses CUDA under gpunap. `blockers` says what would make a checkpoint fail."""
+    """A process that uses CUDA under gpunap. `blockers` says what rules the driver's checkpoint out."""
 
     pid: int
     name: str

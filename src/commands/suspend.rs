@@ -50,7 +50,7 @@ pub struct Args {
     #[arg(long)]
     check: bool,
     /// Keep the data in an unnamed file in this folder, not in memory. The resume then checks it
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = super::folder::parser())]
     to: Option<PathBuf>,
     /// How long to wait for the job's GPU work to end, or for a process that makes no progress
     #[arg(long, default_value = "60s", value_parser = units::duration)]

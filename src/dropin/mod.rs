@@ -25,7 +25,7 @@ pub fn is_wanted() -> bool {
 /// Does what the arguments ask. It leaves no child: CRIU reads its output until every writer has gone.
 pub fn main() -> ExitCode {
     let words: Vec<_> = std::env::args_os().skip(1).collect();
-    if let Some((_, program)) = words.split_first().filter(|(first, _)| *first == "--launch-job") {
+    if let Some((_, program)) = words.split_first().filter(|(first, _)| *first == "--launch-job" || *first == "-j") {
         output::note(launch_job(program));
         return ExitCode::FAILURE;
     }

@@ -19,7 +19,7 @@ Operations:
         Go from running to checkpointed, or back
 --get-restore-tid --pid <pid>
         Print the id of the driver's thread that has to stay awake
---launch-job <program> [<argument>...]
+--launch-job|-j <program> [<argument>...]
         Become the program, under gpunap
 
 Options:

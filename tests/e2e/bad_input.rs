@@ -93,7 +93,7 @@ fn managed_memory(world: World) {
     assert!(job.gpunap("status").ok().contains("managed memory"));
     job.obey("verify; free 1");
     // Whether the real driver takes a process that has once had managed memory is its own affair.
-    let second = job.gpunap("suspend");
+    let second = job.gpunap("suspend --free-context");
     assert!(second.status.success() || world.is_gpu, "{second}");
     if second.status.success() {
         job.resume("");

@@ -190,6 +190,8 @@ fn a_name_that_is_cut_within_a_character(world: World) {
 fn another_network_namespace_is_named(world: World) {
     let job = world.start(world.under("unshare").arg("--net").arg(programs::puppet())).ready("alloc 0 4M");
     job.gpunap("suspend").refused(exit::NO_JOB, "another network namespace");
+    let everyone = world.gpunap("status --json").json();
+    assert!(everyone["unreachable"].as_array().unwrap().contains(&job.pid.into()), "{everyone}");
     let pid = job.pid.to_string();
     for verb in ["suspend", "resume"] {
         world.run(world.bare("nsenter").args(["--net", "-t", &pid]).arg(World::binary()).args([verb, &pid])).ok();

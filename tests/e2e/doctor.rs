@@ -11,6 +11,8 @@ cases! {
     works_without_a_gpu: sim;
     names_what_suspend_refuses: sim;
     names_managed_memory: sim, gpu;
+    names_a_context_that_has_failed: sim;
+    warns_of_a_restored_job_that_shares_its_gpu: sim;
     warnings_do_not_fail_it: sim;
     says_why_there_is_no_job: sim;
 }
@@ -77,9 +79,30 @@ fn names_what_suspend_refuses(world: World) {
 
 fn names_managed_memory(world: World) {
     let job = world.puppet("managed 0 2M");
-    job.gpunap("doctor").refused(exit::UNSUPPORTED, "managed memory");
+    let predictions = |report: &Value| ["can_suspend", "keeps_context", "can_snapshot"].map(|key| report[key] == true);
+    let report = job.gpunap("doctor --json").json();
+    assert_eq!(predictions(&report), [true, true, false]);
+    assert!(check(&report, "contexts").starts_with("warning") && check(&report, "contexts").contains("managed memory"));
     job.obey("free 0");
-    job.gpunap("doctor").ok();
+    assert_eq!(predictions(&job.gpunap("doctor --json").json()), [true, false, true]);
+}
+
+fn names_a_context_that_has_failed(world: World) {
+    let job = world.puppet("alloc 1 1000; vmm 0 2M; unmap 0; launch 0");
+    assert_ne!(job.ask("verify"), "ok");
+    job.gpunap("doctor").refused(exit::UNSUPPORTED, "has failed for good");
+}
+
+fn warns_of_a_restored_job_that_shares_its_gpu(world: World) {
+    let (job, neighbour) = (world.puppet("alloc 0 4M"), world.puppet("alloc 0 4M"));
+    let warns = || job.gpunap("doctor").ok().contains(&format!("with process {}", neighbour.pid));
+    job.suspend("--keep-context");
+    job.resume("");
+    assert!(!warns());
+    job.cycle();
+    assert!(warns());
+    neighbour.suspend("");
+    assert!(!warns());
 }
 
 fn warnings_do_not_fail_it(world: World) {

@@ -9,6 +9,9 @@ use gpunap_simctl::{Fault, used_bytes};
 use crate::support::{Job, MIB, Outcome, PATIENCE, World, eventually, exit, number, programs};
 
 cases! {
+    overlapping_toggles_all_end: sim;
+    a_toggle_does_not_resume_half_of_those_that_share: sim;
+    launch_job_becomes_the_program_under_gpunap: sim;
     takes_the_four_steps: sim_both, gpu;
     follows_criu_with_frozen_threads: sim, gpu;
     toggles_with_and_without_the_preload: sim, gpu;
@@ -205,6 +208,39 @@ fn failures_read_as_the_original_s(world: World) {
         act(&world, right, job.pid);
     }
     job.verify();
+}
+
+fn overlapping_toggles_all_end(world: World) {
+    let job = world.puppet("alloc 0 8M");
+    for _ in 0..4 {
+        let toggles = [(); 3].map(|()| world.begin(&mut command(&world, &format!("--toggle -p {}", job.pid))));
+        assert!(toggles.map(|toggle| toggle.finish().status.success()).contains(&true));
+    }
+    if state(&world, job.pid) != "running" {
+        call(&world, "--toggle", job.pid).ok();
+    }
+    job.verify();
+}
+
+fn a_toggle_does_not_resume_half_of_those_that_share(world: World) {
+    let (job, [exporter, importer]) = world.launcher();
+    exporter.obey("alloc 0 4M");
+    importer.obey(format!("open 0 4M {}", exporter.obey("export 0")));
+    job.suspend("");
+    let line = format!("Error toggling CUDA in process ID {}: \"operation not supported\"", exporter.pid);
+    fails(call(&world, "--toggle", exporter.pid), &line, &format!("with process {}", importer.pid));
+    job.resume("");
+    exporter.verify();
+}
+
+fn launch_job_becomes_the_program_under_gpunap(world: World) {
+    let mut launcher = command(&world, "--launch-job");
+    launcher.arg(programs::puppet()).env("LD_LIBRARY_PATH", World::simulator().parent().unwrap());
+    let job = world.start(&mut launcher).ready("alloc 0 4M");
+    assert_eq!(job.status()["tracked_bytes"], 4 * MIB);
+    act(&world, "lock checkpoint restore unlock", job.pid);
+    job.verify();
+    world.run(&mut command(&world, "--launch-job")).refused(exit::FAILED, "needs a program");
 }
 
 fn a_lock_that_times_out_leaves_it_running(world: World) {

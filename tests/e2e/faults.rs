@@ -9,6 +9,7 @@ cases! {
     each_call_of_resume_fails_in_the_job: sim_both;
     each_call_of_suspend_fails_in_the_keeper: sim;
     each_call_of_resume_fails_in_the_keeper: sim;
+    each_call_fails_with_the_context_kept: sim_both;
     the_driver_stays_broken_for_a_while: sim_both;
     the_command_dies_at_each_stage: sim_both;
     the_keeper_dies_at_each_stage: sim;
@@ -40,6 +41,12 @@ fn each_call_of_resume_fails_in_the_keeper(world: World) {
     fail_in_turn(&job, job.keeper(), "resume", None);
 }
 
+fn each_call_fails_with_the_context_kept(world: World) {
+    // Its managed memory keeps it there.
+    let job = world.puppet(&format!("{BUFFERS}; managed 3 1000"));
+    ["suspend", "resume"].into_iter().for_each(|verb| fail_in_turn(&job, job.pid, verb, None));
+}
+
 fn the_driver_stays_broken_for_a_while(world: World) {
     let job = world.puppet(BUFFERS);
     for verb in ["suspend", "resume"] {
@@ -68,7 +75,8 @@ fn fail_in_turn(job: &Job, victim: u32, verb: &str, lasting: Option<usize>) {
         assert!(succeeded || hit.is_some() && outcome.stderr.lines().count() == 1, "{context}");
         assert!(state == expected || lasting.is_some() && state == "suspended", "it is {state} after {context}");
         if state == "suspended" {
-            assert!(lasting.is_some() || !job.is_on_gpu(), "it is still on the GPU after {context}");
+            let may_stay = lasting.is_some() || job.status()["context_stays"] == true;
+            assert!(may_stay || !job.is_on_gpu(), "it is still on the GPU after {context}");
             let again = job.gpunap("resume");
             assert!(again.status.success(), "{again}\nafter {context}");
         }

@@ -65,6 +65,7 @@ fn shared_memory_that_the_driver_owns_is_refused(world: World) {
     let (launcher, ranks) = world.launcher::<2>();
     share(&ranks[0], &ranks[1], 0, 4096);
     launcher.gpunap("suspend --free-context").refused(exit::UNSUPPORTED, "CUDA IPC");
+    assert_eq!(launcher.cycle()["context_stays"], true);
     // They must still share it.
     ranks[0].obey("verify; fill 0 0 4096 2");
     ranks[1].obey("assume 0 0 4096 2; verify");

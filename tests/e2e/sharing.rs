@@ -157,13 +157,15 @@ fn a_process_without_gpunap_is_refused(world: World) {
     let (job, outsider) = (alone(&world), world.start(&mut world.plain(sharer())).ready(""));
     share(&world, &job, &outsider, 0, 7);
     job.obey("close 0");
-    job.gpunap("suspend").refused(exit::UNSUPPORTED, "that no process under gpunap has imported");
+    job.gpunap("suspend --free-context").refused(exit::UNSUPPORTED, "that no process under gpunap has imported");
+    assert_eq!(job.cycle()["stayed"][0]["reason"], "exported to a process without gpunap");
     assert_tied((&job, 0), (&outsider, 0));
     job.obey("unmap 0; release 0");
 
     share(&world, &outsider, &job, 1, 9);
     job.obey("close 1; release 1");
-    job.gpunap("suspend").refused(exit::UNSUPPORTED, "cannot trace");
+    job.gpunap("suspend --free-context").refused(exit::UNSUPPORTED, "cannot trace");
+    assert_eq!(job.cycle()["context_stays"], true);
     assert_tied((&outsider, 1), (&job, 1));
     job.obey("unmap 1");
     job.cycle();

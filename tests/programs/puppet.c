@@ -9,6 +9,7 @@
  *   flip B OFFSET MASK             changes those bits of one byte
  *   swap B OFFSET OFFSET SIZE
  *   launch B                       has a kernel change the buffer's first words, and does not wait for it
+ *   learn-to-sneak, sneak B        the same past gpunap's gate, as through one of the driver's private tables
  *   record B, replay B             the same launch through a graph
  *   verify
  *   unmap B, map B, remap B, handle B    for VMM: see the functions below
@@ -348,8 +349,17 @@ static void obey_on(struct Buffer *buffer, const char *name, uint64_t a, uint64_
     }
 }
 
+/* The driver's own cuLaunchKernel. A look-up by symbol version finds glibc's dlsym, and not the preload's. */
+static void *find_launch(void) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    if (dlsym(driver, "gpunap_simulated_driver")) return past_the_gate("cuLaunchKernel");
+    void *(*plain_dlsym)(void *, const char *) = dlvsym(RTLD_DEFAULT, "dlsym", "GLIBC_2.2.5");
+    return plain_dlsym(driver, "cuLaunchKernel");
+}
+
 int main(void) {
     char line[512], name[32];
+    typeof(cuLaunchKernel) *launch_past_the_gate = NULL;
     setlinebuf(stdout);
     enter(0);
     printf("ready %d\n", getpid());
@@ -364,6 +374,13 @@ int main(void) {
             unsigned long fewest = rounds[0];
             for (int i = 1; i < running; i++) fewest = rounds[i] < fewest ? rounds[i] : fewest;
             SAY("ok %lu", fewest);
+        } else if (IS("learn-to-sneak")) {
+            launch_past_the_gate = find_launch();
+        } else if (IS("sneak")) {
+            struct Buffer *buffer = &buffers[n[0] % BUFFERS];
+            Handle kernel = devices[buffer->device].kernel, stream = devices[buffer->device].stream;
+            SAY("ok %d", launch_past_the_gate(kernel, 1, 1, 1, WORDS, 1, 1, 0, stream, (void *[]){&buffer->address}, NULL));
+            increment_mirror(buffer);
         } else if (!obey_plain(name, n[0], n[1], last)) {
             obey_on(&buffers[n[0] % BUFFERS], name, n[1], n[2], n[3], last);
         }
