@@ -98,7 +98,9 @@ pub fn make_private(folder: &Path) -> io::Result<()> {
 pub fn homes() -> Vec<PathBuf> {
     let set = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     if let Some(chosen) = set("GPUNAP_HOME") {
-        return vec![chosen];
+        // No shell expands a tilde in quotes or in a unit file.
+        let below_home = chosen.strip_prefix("~").ok().zip(set("HOME")).map(|(rest, home)| home.join(rest));
+        return vec![below_home.unwrap_or(chosen)];
     }
     let data = set("XDG_DATA_HOME").or_else(|| set("HOME").map(|home| home.join(".local/share")));
     let spare = ["/var/tmp", "/tmp"].map(|folder| PathBuf::from(format!("{folder}/gpunap-{}", socket::user())));

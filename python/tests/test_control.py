@@ -27,6 +27,16 @@ class Control(Case):
         self.assertEqual(gpunap.suspend(job.pid, full=True, to=self.folder / "spill").moved_bytes, 8 * MIB)
         gpunap.resume(job.pid)
 
+    def test_the_context_stays_if_asked(self):
+        job = self.start()
+        out = gpunap.suspend(job.pid, keep_context=True)
+        self.assertEqual((out.context_stays, out.context_reason, out.moved_bytes), (True, None, 8 * MIB))
+        gpunap.resume(job.pid)
+        self.assertRaises(ValueError, gpunap.suspend, job.pid, keep_context=True, free_context=True)
+        self.assertFalse(gpunap.suspend(job.pid, free_context=True).context_stays)
+        gpunap.resume(job.pid)
+        self.assertEqual(job("values(data, 8 * MIB)"), "[7]")
+
     def test_a_job_can_suspend_and_resume_itself(self):
         job = self.start()
         self.assertEqual(job("gpunap.suspend(os.getpid()).moved_bytes"), str(8 * MIB))

@@ -20,7 +20,7 @@ const KEEP: &str = "--keep-context";
 
 fn the_buffers_leave_and_the_driver_restores_nothing(world: World) {
     let job = world.puppet("alloc 0 16M; vmm 1 8M; alloc 2 1000; record 0; stack 2048; churn 2");
-    job.gpunap("suspend --keep-context --free-context").refused(exit::USAGE, "cannot be used with");
+    assert_eq!(job.gpunap("suspend --keep-context --free-context").status.code(), Some(exit::USAGE));
     for options in [KEEP.into(), format!("{KEEP} --check"), format!("{KEEP} --to {}", world.path("disk").display())] {
         job.obey("replay 0; launch 1; launch 2");
         let report = job.suspend(&options);

@@ -89,7 +89,7 @@ fn names_managed_memory(world: World) {
 
 fn names_a_context_that_has_failed(world: World) {
     let job = world.puppet("alloc 1 1000; vmm 0 2M; unmap 0; launch 0");
-    assert_ne!(job.ask("verify"), "ok");
+    assert_eq!(job.obey("sync"), "700");
     job.gpunap("doctor").refused(exit::UNSUPPORTED, "has failed for good");
 }
 

@@ -201,7 +201,7 @@ fn a_lost_job_is_shown_as_lost(world: World) {
     eventually("it has left", || job.state() == "snapshotting" && !job.is_on_gpu());
     std::thread::sleep(Duration::from_millis(200));
     [keeper, command.pid()].into_iter().for_each(|pid| signal(pid, libc::SIGKILL));
-    command.finish();
+    assert!(!command.finish().status.success());
     eventually("it is shown as lost", || job.state() == "failed");
     job.gpunap("resume").refused(exit::FAILED, "has lost its GPU state");
 }

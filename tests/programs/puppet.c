@@ -11,7 +11,7 @@
  *   launch B                       has a kernel change the buffer's first words, and does not wait for it
  *   learn-to-sneak, sneak B        the same past gpunap's gate, as through one of the driver's private tables
  *   record B, replay B             the same launch through a graph
- *   verify
+ *   verify, sync                   the latter answers with the driver's result
  *   unmap B, map B, remap B, handle B    for VMM: see the functions below
  *   export B, open B SIZE HANDLE   CUDA IPC; `free` closes
  *   dma-buf B                      exports it as for a network card
@@ -258,6 +258,8 @@ static int obey_plain(const char *name, uint64_t a, uint64_t b, const char *text
     if (IS("verify")) {
         for (struct Buffer *each = buffers; each < buffers + BUFFERS; each++)
             if (each->mapped) enter(each->device), compare(each, each->address);
+    } else if (IS("sync")) {
+        SAY("ok %d", cuCtxSynchronize());
     } else if (IS("withdraw")) {
         SAY("ok %d", gpunap_withdraw_dead());
     } else if (IS("churn")) {

@@ -19,7 +19,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// See the module. Dropping it lets the work go. Until then, any call that synchronises would wait for ever.
 pub struct Fence {
-    waits: Vec<(Stream, Event)>,
+    /// Dropping one waits for its work, so each is here before it has any.
+    streams: Vec<Stream>,
+    events: Vec<Event>,
     /// Contexts of gpunap's own, for work that has to get past.
     side_contexts: BTreeMap<Device, Created>,
     /// The flag is this context's. It is `None` only while it is being freed.
@@ -32,17 +34,19 @@ impl Fence {
         let Some(&(first, _)) = contexts.first() else { return Ok(None) };
         let flag = first.enter().and_then(|_current| Flag::new())?;
         let address = flag.address();
-        let mut fence = Self { waits: Vec::new(), side_contexts: BTreeMap::new(), flag: (first, Some(flag)) };
+        let mut fence =
+            Self { streams: Vec::new(), events: Vec::new(), side_contexts: BTreeMap::new(), flag: (first, Some(flag)) };
         // All before the first wait, which a primary context shares with its green ones.
         let earlier =
             contexts.iter().map(|&(context, _)| Event::after(context)).collect::<gpunap_driver::Result<Vec<_>>>()?;
         for &(context, _) in contexts {
             let _current = context.enter()?;
-            let stream = Stream::new()?;
+            fence.streams.push(Stream::new()?);
+            let stream = &fence.streams[fence.streams.len() - 1];
             stream.wait_for(address, 1)?;
             let reached = stream.mark()?;
             reached.hold_back(context)?;
-            fence.waits.push((stream, reached));
+            fence.events.push(reached);
         }
         let deadline = Instant::now() + PATIENCE;
         for event in earlier {
@@ -88,6 +92,6 @@ impl Drop for Fence {
         let (_current, flag) = (self.flag.0.enter(), self.flag.1.take());
         flag.iter().for_each(|flag| flag.set(1));
         // The GPU must have seen the flag before that is freed.
-        self.waits.drain(..).for_each(|(stream, _)| _ = stream.synchronize());
+        self.streams.clear();
     }
 }
