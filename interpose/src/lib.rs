@@ -16,6 +16,7 @@ mod hooks;
 mod local;
 mod log;
 mod memory;
+mod prediction;
 mod process;
 mod route;
 mod server;

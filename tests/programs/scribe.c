@@ -32,7 +32,7 @@ int cuLibraryLoadData(Handle *, const void *, void *, void *, unsigned, int *, v
 int cuLibraryGetKernel(Handle *, Handle, const char *), cuKernelGetFunction(Handle *, Handle);
 int cuLaunchKernelEx(const Configuration *, Handle, void **, void **), cuGetExportTable(const void **, const void *);
 int cuMemcpyDtoD_v2(Address, Address, size_t), cuMemcpyDtoDAsync_v2(Address, Address, size_t, Handle);
-int cuMemcpy2D_v2(const Copy2d *), cuMemcpy3D_v2(const Copy3d *), cuMemsetD16_v2(Address, unsigned short, size_t);
+int cuMemsetD16_v2(Address, unsigned short, size_t);
 int cuMemsetD2D32_v2(Address, size_t, unsigned, size_t, size_t);
 int cuGraphGetNodes(Handle, Handle *, size_t *), cuGraphNodeGetType(Handle, int *);
 int cuGraphExecUpdate_v2(Handle, Handle, void *), cuGraphExecKernelNodeSetParams_v2(Handle, Handle, const KernelNode *);

@@ -6,7 +6,7 @@ use gpunap_shadow::{Stride, Tier, Write};
 use super::event::Event;
 use super::journal::note;
 use super::read;
-use crate::route::Call;
+use crate::call::Call;
 
 const ODD_SHAPE: Event = Event::Blind("copies of a shape that gpunap does not follow", Tier::Unknown);
 

@@ -10,8 +10,8 @@ use super::arguments::Launch;
 use super::copies::{Copy3d, Fill};
 use super::event::{Event, Graph, Node};
 use super::{handles, journal, read, switches};
+use crate::call::Call;
 use crate::lock;
-use crate::route::Call;
 
 /// How deep child graphs are followed.
 const DEPTH: usize = 16;

@@ -12,8 +12,8 @@ use gpunap_shadow::{Tier, limits};
 use super::code::Image;
 use super::kernel::{Kernel, Verdict};
 use super::{journal, read};
+use crate::call::Call;
 use crate::lock;
-use crate::route::Call;
 
 /// The driver has each thing twice.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 use super::code::{Code, Image, architecture};
 use super::handles::{self, Kind};
 use super::read;
-use crate::route::Call;
+use crate::call::Call;
 
 /// `CU_LIBRARY_BINARY_IS_PRESERVED`.
 const PRESERVED: u32 = 1;

@@ -2,7 +2,7 @@
 
 use super::arguments::Launch;
 use super::{handles, journal, read};
-use crate::route::Call;
+use crate::call::Call;
 
 /// # Safety
 /// The driver must have accepted the launch, in a call that has not returned to the application yet.

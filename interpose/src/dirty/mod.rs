@@ -1,8 +1,8 @@
 //! Dirty tracking: which chunks the application may have written since the previous save.
 //!
 //! A calling thread only notes its call in the [`journal`]. The [`worker`] analyses kernels and folds the journal
-//! into the [`tracker`]'s marks, from which [`forecast`] tells a checkpoint what it may skip. By default all that stops
-//! where it cannot spare a scan; see [`switches`].
+//! into the [`tracker`]'s marks, from which [`crate::prediction`] tells a checkpoint what it may skip. By default all
+//! that stops where it cannot spare a scan; see [`switches`].
 //!
 //! Locks are taken in this order: the ledger, the tracker, a lane of the journal, the worker's queue. None but the
 //! ledger is held across a call to the driver.
@@ -15,7 +15,6 @@ mod chunks;
 mod code;
 pub mod copies;
 mod event;
-pub mod forecast;
 pub mod graphs;
 pub mod handles;
 pub mod images;
@@ -24,22 +23,31 @@ mod kernel;
 pub mod launches;
 mod prefetch;
 mod sieve;
-mod switches;
+pub mod switches;
 mod tracker;
 pub mod trust;
 mod worker;
 
 use std::ops::Range;
+use std::sync::MutexGuard;
+use std::time::Duration;
 
 use gpunap_protocol::dirty::Source;
 use gpunap_shadow::{Tier, Write};
 
-use crate::memory::Mapping;
-use crate::route::Call;
+use crate::call::Call;
 use event::Event;
 pub use switches::is_muted;
 use switches::is_on;
-use tracker::tracker;
+pub use tracker::{Tracker, is_damaged, tracker};
+
+/// The tracker, with everything folded in. The launches of a kernel that has no verdict by then are guessed.
+pub fn settled(patience: Duration) -> MutexGuard<'static, Tracker> {
+    worker::await_verdicts(patience);
+    let mut tracker = tracker();
+    journal::flush(&mut tracker);
+    tracker
+}
 
 /// Mutes tracking, or ends that. The caller must keep checkpoints away from one to the other, so that the next finds
 /// the note that anything may have been written.
@@ -90,13 +98,19 @@ pub fn zeroed(range: Range<u64>) {
     }
 }
 
-/// Notes a new mapping, or with `None` the end of one. Returns the interval in which that happened.
-pub fn remapped(address: u64, mapping: Option<&Mapping>) -> u64 {
+/// Notes a new mapping, which `is_piece` if the application has made it itself. Returns the current interval.
+pub fn mapped(address: u64, size: u64, is_piece: bool) -> u64 {
     let mut tracker = tracker();
-    match mapping.filter(|_| is_on()) {
-        Some(mapping) => tracker.chunks.add(address, mapping.size, mapping.allocation.is_none()),
-        None => tracker.chunks.remove(address),
+    if is_on() {
+        tracker.chunks.add(address, size, is_piece);
     }
+    tracker.interval
+}
+
+/// Notes the end of a mapping. Returns the current interval.
+pub fn unmapped(address: u64) -> u64 {
+    let mut tracker = tracker();
+    tracker.chunks.remove(address);
     tracker.interval
 }
 

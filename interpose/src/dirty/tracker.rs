@@ -24,7 +24,7 @@ static TRACKER: Mutex<Tracker> = Mutex::new(Tracker {
     rows: Vec::new(),
     index: BTreeMap::new(),
     guesses: 0,
-    ordered: None,
+    pending: None,
     last: None,
     missed_bytes: 0,
 });
@@ -49,8 +49,8 @@ pub struct Tracker {
     pub rows: Vec<Row>,
     index: BTreeMap<Source, BTreeMap<String, usize>>,
     guesses: u64,
-    /// The save that has been ordered and not scored yet, and the last one that has.
-    pub ordered: Option<Checkpoint>,
+    /// The save that has begun and not scored yet, and the last one that has.
+    pub pending: Option<Checkpoint>,
     pub last: Option<Checkpoint>,
     pub missed_bytes: u64,
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use gpunap_protocol::dirty::Mode;
 
 use super::{read, switches};
-use crate::route::Call;
+use crate::call::Call;
 
 /// The tables that the CUDA runtime fetches for itself.
 const RUNTIME_TABLES: [u128; 6] = [

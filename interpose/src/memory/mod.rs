@@ -113,7 +113,7 @@ impl Memory {
 
     /// Enters a mapping that exists.
     pub fn add_mapping(&mut self, address: u64, mapping: Mapping) {
-        let interval = dirty::remapped(address, Some(&mapping));
+        let interval = dirty::mapped(address, mapping.size, mapping.allocation.is_none());
         if let Some(buffer) = self.buffers.get_mut(&mapping.buffer) {
             (buffer.mappings, buffer.remapped) = (buffer.mappings + 1, interval);
             buffer.lent |= buffer.exporter.is_some();
@@ -125,7 +125,7 @@ impl Memory {
     pub fn remove_mapping(&mut self, address: u64) {
         if let Some(mapping) = self.mappings.remove(&address) {
             self.clear_discarded(address..address + mapping.size);
-            let interval = dirty::remapped(address, None);
+            let interval = dirty::unmapped(address);
             if let Some(buffer) = self.buffers.get_mut(&mapping.buffer) {
                 (buffer.mappings, buffer.remapped) = (buffer.mappings - 1, interval);
             }

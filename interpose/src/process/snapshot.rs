@@ -14,8 +14,8 @@ use super::state::State;
 use super::suspend::unmap_and_leave;
 use super::timing::timed;
 use super::{Process, residence};
-use crate::dirty::forecast;
 use crate::memory::memory;
+use crate::prediction;
 use crate::status;
 
 impl Process {
@@ -91,7 +91,7 @@ impl Process {
         }
         away.contexts.device_map = device_map;
         if request.restored {
-            forecast::restored();
+            prediction::restored();
         }
         let mut published = status::published();
         published.restores += u64::from(request.restored);

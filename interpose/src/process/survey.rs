@@ -8,8 +8,8 @@ use gpunap_protocol::job::{Diagnosis, Sharing, State, Status, Stayed};
 use gpunap_protocol::{Failure, Kind, Result};
 
 use super::{contexts, drain};
-use crate::dirty::forecast;
 use crate::memory::{MEMORY, Memory, is_alive, memory};
+use crate::prediction;
 use crate::{gate, lock_within, status};
 
 /// What stands in the way of a checkpoint.
@@ -68,10 +68,10 @@ fn unsupported_machine(devices: &[Device]) -> Option<Failure> {
 
 /// [`note`] if the process runs. In every other state the ledger is as it was noted when the gate closed.
 pub fn refresh() -> Option<Blockers> {
-    forecast::catch_up();
+    prediction::catch_up();
     let is_running = || status::state() == State::Running;
     let memory = is_running().then(|| lock_within(&MEMORY, Duration::from_millis(50)))?.filter(|_| is_running())?;
-    let (blockers, predicted) = (note(&memory), forecast::predicted_bytes(&memory));
+    let (blockers, predicted) = (note(&memory), prediction::predicted_bytes(&memory));
     status::published().dirty.predicted_bytes = Some(predicted);
     Some(blockers)
 }
@@ -81,7 +81,7 @@ pub fn current() -> Status {
     refresh();
     let mut noted = status::published().clone();
     noted.sharing.peers.retain(is_alive);
-    let dirty = forecast::summary(noted.dirty.predicted_bytes);
+    let dirty = prediction::summary(noted.dirty.predicted_bytes);
     Status { progress_bytes: status::progress(), dirty, ..noted }
 }
 

@@ -15,8 +15,8 @@ use super::ending::Watch;
 use super::state::State;
 use super::timing::timed;
 use super::{Process, host_copy, residence, spares, survey};
-use crate::dirty::forecast;
 use crate::memory::{Buffer, Memory, Tie, memory};
+use crate::prediction;
 use crate::sharing::held;
 use crate::status;
 
@@ -114,7 +114,7 @@ impl Process {
             .filter(|(_, _, buffers)| !buffers.is_empty())
             .map(|(device, gpu, buffers)| (device, SaveSpec { gpu, seed, generation, method, buffers }))
             .collect();
-        forecast::attach(memory, specs.values_mut());
+        prediction::attach(memory, specs.values_mut());
         status::published().dirty.predicted_bytes = Some(0);
         Ok(specs)
     }
@@ -177,7 +177,7 @@ impl Process {
                 .for_each(|(spec, it)| away.copies.note_kept(device, spec, it));
         }
         timed(&mut report, "free", || residence::release_all(memory, &away.copies.ids()));
-        forecast::score(&report.transfer);
+        prediction::score(&report.transfer);
         let mut published = status::published();
         published.host_bytes = report.transfer.host_bytes;
         published.checkpoints += 1;

@@ -17,7 +17,7 @@ use gpunap_driver::code;
 use table::ENTRIES;
 
 use crate::call::Arguments;
-pub use crate::call::Call;
+use crate::call::Call;
 use crate::hooks::memops;
 use crate::{dirty, fork, gate};
 

@@ -11,10 +11,10 @@ use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
 use serde::Serialize;
 
 use super::Shared;
-use crate::dirty::{self, forecast};
 use crate::memory::memory;
 use crate::process::drain::{self, Patience};
 use crate::process::{PROCESS, Process, deadline, survey};
+use crate::{dirty, prediction};
 use crate::{lock_within, log, sharing, status};
 
 /// How long a connection that holds nothing may stay silent.
@@ -89,7 +89,7 @@ impl Session<'_> {
         let (descriptor, limit) = (descriptors.first().map(AsFd::as_fd), Duration::from_millis);
         match request {
             Request::Status => channel.send(&Ok::<_, Failure>(survey::current())),
-            Request::Explain => channel.send(&Ok::<_, Failure>(forecast::explain(|| survey::current().dirty))),
+            Request::Explain => channel.send(&Ok::<_, Failure>(prediction::explain(|| survey::current().dirty))),
             Request::Log => channel.send(&Ok::<_, Failure>(log::lines())),
             Request::Diagnose { try_lock } => channel.send(&take().and_then(|_process| survey::diagnose(try_lock))),
             Request::DisableTracking(muted) => channel.send(&self.process().map(|_| dirty::mute(muted))),

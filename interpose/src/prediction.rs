@@ -1,8 +1,7 @@
-//! What a checkpoint may skip, and what `status` and `explain` show.
+//! From dirty tracking's marks and the ledger: what a checkpoint may skip, and what `status` and `explain` show.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::MutexGuard;
 use std::time::Duration;
 
 use gpunap_engine::CHUNK;
@@ -10,9 +9,8 @@ use gpunap_protocol::dirty::{Checkpoint, Counts, Explanation, Mode, Source, Summ
 use gpunap_protocol::{Method, SaveSpec, Transfer};
 use gpunap_shadow::Tier;
 
-use super::switches::{Sample, is_on, is_tracking, mode};
-use super::tracker::{Tracker, is_damaged, tracker};
-use super::{journal, trust, worker};
+use crate::dirty::switches::{Sample, is_on, is_tracking, mode};
+use crate::dirty::{Tracker, is_damaged, settled, tracker, trust};
 use crate::memory::{Buffer, Memory};
 
 /// How long a checkpoint, or the look at the status before it, waits for analyses that might spare it a scan.
@@ -22,14 +20,6 @@ const AT_LEISURE: Duration = Duration::from_secs(2);
 /// How long `explain` tracks a process whose tracking has stood down.
 const SAMPLE: Duration = Duration::from_secs(1);
 const RESTING: &str = "a write since the last checkpoint was not proved, so the next one scans; tracking then goes on";
-
-/// The tracker, with everything folded in. The launches of a kernel that has no verdict by then are guessed.
-fn settled(patience: Duration) -> MutexGuard<'static, Tracker> {
-    worker::await_verdicts(patience);
-    let mut tracker = tracker();
-    journal::flush(&mut tracker);
-    tracker
-}
 
 fn patience(doubt: Option<&String>) -> Duration {
     if doubt.is_none() && tracker().tier == Tier::Proved { BRIEFLY } else { Duration::ZERO }
@@ -73,10 +63,10 @@ fn open_to_rdma(memory: &Memory) -> impl Iterator<Item = u64> {
     open.map(|mapping| mapping.buffer)
 }
 
-/// Gives the orders of a save their forecasts, and starts the next interval. The gate must be closed.
+/// Gives the specs of a save their predictions, and starts the next interval. The gate must be closed.
 ///
-/// Orders that come as [`Method::ScanPredicted`] leave it to this function whether anything is skipped.
-pub fn attach<'a>(memory: &Memory, orders: impl Iterator<Item = &'a mut SaveSpec>) {
+/// Specs that come as [`Method::ScanPredicted`] leave it to this function whether anything is skipped.
+pub fn attach<'a>(memory: &Memory, specs: impl Iterator<Item = &'a mut SaveSpec>) {
     let doubt = trust::doubt(mode());
     let mut tracker = settled(patience(doubt.as_ref()));
     let mut marked = marked(&tracker, memory);
@@ -86,36 +76,36 @@ pub fn attach<'a>(memory: &Memory, orders: impl Iterator<Item = &'a mut SaveSpec
     if may_skip {
         open_to_rdma(memory).for_each(|id| _ = marked.remove(&id));
     }
-    for order in orders {
-        order.method = match order.method {
+    for spec in specs {
+        spec.method = match spec.method {
             Method::ScanPredicted if !may_skip => Method::Scan,
             Method::ScanPredicted if mode() == Mode::Shadow => Method::CopyPredicted,
             method => method,
         };
-        checkpoint.method = order.method;
-        // Without a forecast a buffer is fingerprinted, and with a whole one it is scored as well.
-        let is_scored = order.method != Method::CopyPredicted;
-        for item in order.buffers.iter_mut().filter(|_| is_tracking) {
-            let whole = std::iter::once(0..(item.size / CHUNK) as u32);
-            item.prediction = marked.remove(&item.id).or_else(|| is_scored.then(|| whole.collect()));
+        checkpoint.method = spec.method;
+        // Without a prediction a buffer is fingerprinted, and with a whole one it is scored as well.
+        let is_scored = spec.method != Method::CopyPredicted;
+        for buffer in spec.buffers.iter_mut().filter(|_| is_tracking) {
+            let whole = std::iter::once(0..(buffer.size / CHUNK) as u32);
+            buffer.prediction = marked.remove(&buffer.id).or_else(|| is_scored.then(|| whole.collect()));
         }
     }
     checkpoint.kernels = kernels(&tracker, |writer| writer.since_checkpoint);
-    tracker.ordered = is_tracking.then_some(checkpoint);
+    tracker.pending = is_tracking.then_some(checkpoint);
     tracker.reset();
 }
 
-/// Notes how the last orders turned out.
+/// Notes how the last save turned out.
 pub fn score(transfer: &Transfer) {
     let mut tracker = tracker();
-    let Some(ordered) = tracker.ordered.take() else { return };
-    if transfer.missed_bytes > 0 && ordered.tier == Tier::Proved.as_str() {
+    let Some(pending) = tracker.pending.take() else { return };
+    if transfer.missed_bytes > 0 && pending.tier == Tier::Proved.as_str() {
         trust::lose("a checkpoint has found changes that no proved write accounts for");
     }
     tracker.missed_bytes += transfer.missed_bytes;
     let Transfer { tracked_bytes, predicted_bytes, changed_bytes, missed_bytes, scanned_bytes, .. } = *transfer;
     tracker.last =
-        Some(Checkpoint { tracked_bytes, predicted_bytes, changed_bytes, missed_bytes, scanned_bytes, ..ordered });
+        Some(Checkpoint { tracked_bytes, predicted_bytes, changed_bytes, missed_bytes, scanned_bytes, ..pending });
 }
 
 /// Notes that the process has come back from a snapshot. A host copy of its may be of another of its lives.
