@@ -3,11 +3,13 @@
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use gpunap_control::{Host, Job, Result};
+use gpunap_control::{Host, Job, Measure, Result};
 
 use crate::libraries::{PRELOAD, simulated_driver};
 use crate::output;
+use crate::progress::Bar;
 
 struct Command;
 
@@ -28,6 +30,11 @@ impl Host for Command {
 
     fn note(&self, text: &dyn Display) {
         output::note(text);
+    }
+
+    fn progress(&self, doing: &'static str, measure: Measure) -> Box<dyn Send> {
+        // The job writes to the same terminal, and a short step should not get in its way.
+        Box::new(Bar::start(doing, Duration::from_secs(1), measure))
     }
 }
 

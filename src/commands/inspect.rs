@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use gpunap_control::snapshot::{Metadata, Record, store_failure};
+use gpunap_criu::Uncovered;
 use gpunap_protocol::{Bytes, Result};
 use gpunap_store::{SnapshotInfo, Store};
 use serde::Serialize;
@@ -15,6 +16,7 @@ use crate::output::Format;
 #[command(after_help = "Example:\n  gpunap inspect ckpt")]
 pub struct Args {
     /// The store
+    #[arg(value_parser = super::folder::parser())]
     dir: PathBuf,
     #[command(flatten)]
     format: Format,
@@ -42,6 +44,9 @@ struct Row {
     written_bytes: u64,
     zero_bytes: u64,
     cpu_bytes: u64,
+    /// In the job's own files.
+    file_bytes: u64,
+    uncovered: Vec<Uncovered>,
     /// What is known to be wrong without reading the data.
     problems: Vec<String>,
 }
@@ -69,11 +74,13 @@ fn row(info: SnapshotInfo) -> Row {
     row.time = Some(summary.unix_time_ns / 1_000_000_000);
     (row.gpu_bytes, row.written_bytes) = (summary.sizes.buffers(), summary.sizes.written);
     (row.zero_bytes, row.cpu_bytes) = (summary.sizes.zero, summary.sizes.files);
+    row.file_bytes = summary.sizes.saved_files;
     match Metadata::parse(&summary.metadata) {
         Ok(metadata) => {
             let needs = metadata.processes.iter().flat_map(|process| &process.needs);
             row.gpus = needs.map(|need| format!("{} ({})", need.model, need.gpu)).collect();
             (row.command, row.processes) = (metadata.command, metadata.tree.processes.len());
+            row.uncovered = metadata.tree.uncovered();
             row.driver = metadata.driver.map(|driver| driver.path);
         }
         Err(failure) => row.problems.push(failure.message),
@@ -100,15 +107,26 @@ impl fmt::Display for Contents {
         newest.gpus.iter().try_for_each(|gpu| writeln!(f, "on {gpu}"))?;
         write!(
             f,
-            "{:>6}  {:19}  {:>9}  {:>10}  {:>10}  {:>10}",
-            "ID", "TIME (UTC)", "PROCESSES", "GPU DATA", "NEW OF IT", "CPU DATA"
+            "{:>6}  {:19}  {:>9}  {:>10}  {:>10}  {:>10}  {:>10}",
+            "ID", "TIME (UTC)", "PROCESSES", "GPU DATA", "NEW OF IT", "CPU DATA", "FILES"
         )?;
         for row in &self.snapshots {
-            let [gpu, new, cpu] = [row.gpu_bytes, row.written_bytes, row.cpu_bytes].map(Bytes);
+            let [gpu, new, cpu, files] = [row.gpu_bytes, row.written_bytes, row.cpu_bytes, row.file_bytes].map(Bytes);
             let time = row.time.map(utc).unwrap_or_default();
-            write!(f, "\n{:>6}  {time:19}  {:>9}  {gpu:>10}  {new:>10}  {cpu:>10}", row.id, row.processes)?;
+            write!(
+                f,
+                "\n{:>6}  {time:19}  {:>9}  {gpu:>10}  {new:>10}  {cpu:>10}  {files:>10}",
+                row.id, row.processes
+            )?;
             row.problems.iter().try_for_each(|problem| write!(f, "\n{:8}{problem}", ""))?;
+            for Uncovered { path, bytes, written, .. } in row.uncovered.iter().filter(|file| !file.installed) {
+                let how = if *written { "written" } else { "read" };
+                write!(f, "\n{:8}not covered: {} ({}, {how})", "", path.display(), Bytes(*bytes))?;
+            }
         }
-        Ok(())
+        match newest.uncovered.iter().filter(|file| file.installed).count() {
+            0 => Ok(()),
+            count => write!(f, "\nnot covered either: {count} installed programs and libraries, which --json lists"),
+        }
     }
 }

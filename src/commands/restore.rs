@@ -2,21 +2,22 @@
 
 use std::path::PathBuf;
 
-use gpunap_control::snapshot::restore::{Options, restore};
-use gpunap_control::snapshot::watchdog::RestoreWatchdog;
-use gpunap_control::snapshot::{Record, exit_code, find_criu, open_private};
+use gpunap_control::snapshot::check::check;
+use gpunap_control::snapshot::exit_code;
+use gpunap_control::snapshot::restore::{Options, start};
 use gpunap_driver::Uuid;
-use gpunap_protocol::{Kind, Result, units};
+use gpunap_protocol::{Result, units};
 
 use crate::host::host;
-use crate::output;
+use crate::output::Format;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  gpunap restore ckpt >> train.log")]
 pub struct Args {
     /// The store
+    #[arg(value_parser = super::folder::parser())]
     dir: PathBuf,
-    /// This snapshot [default: the newest that is whole]
+    /// This snapshot [default: the newest that can be restored]
     #[arg(long, value_name = "ID")]
     snapshot: Option<u64>,
     /// Which GPU takes the place of which, by UUID [default: the same, or else a free one of the same model]
@@ -25,6 +26,15 @@ pub struct Args {
     /// The most host memory that a new keeper prepares ahead of need [default: half of what is available]
     #[arg(long, value_name = "SIZE", env = "GPUNAP_KEEPER_BUDGET", value_parser = units::size)]
     keeper_budget: Option<u64>,
+    /// Do not roll back this file, or those in this folder; may be repeated
+    #[arg(long, value_name = "PATH", value_parser = super::folder::parser())]
+    leave: Vec<PathBuf>,
+    /// Change nothing, and say whether each snapshot could be restored here and now
+    #[arg(long)]
+    check: bool,
+    /// Print the check as one JSON object
+    #[arg(long, requires = "check")]
+    json: bool,
 }
 
 fn pair(text: &str) -> std::result::Result<(String, String), String> {
@@ -34,19 +44,16 @@ fn pair(text: &str) -> std::result::Result<(String, String), String> {
 
 /// Stays in the foreground, and exits with the job's status.
 pub fn run(args: Args) -> Result<()> {
-    let store = open_private(&args.dir)?;
-    let options = Options { snapshot: args.snapshot, device_map: args.device_map, keeper_budget: args.keeper_budget };
-    let criu = find_criu(&*host())?;
-    let record = Record::of(&store).unwrap_or_default().unwrap_or_default();
-    record.check_ended(&store)?;
-    if record.finished && store.ids().is_ok_and(|ids| !ids.is_empty()) {
-        output::note(format_args!("the job of {} has finished; its last part runs again", args.dir.display()));
+    let Args { device_map, keeper_budget, leave, .. } = args;
+    let options = Options { order: args.snapshot.into_iter().collect(), device_map, keeper_budget, leave };
+    if args.check {
+        // SAFETY: this is the only thread.
+        let outcome = unsafe { check(&host(), &args.dir, &options) };
+        let failure = outcome.as_ref().ok().and_then(|check| check.failure.clone());
+        return Format { json: args.json }.show(outcome).and(failure.map_or(Ok(()), Err));
     }
-    let watchdog = RestoreWatchdog::start(&*host())?;
+    crate::host::survive_file_size_limit()?;
     // SAFETY: this is the only thread.
-    let mut job = unsafe { restore(&host(), &criu, &store, &options, &watchdog) }?;
-    let forwarding = job.forward_signals(&[]);
-    drop(watchdog);
-    let status = forwarding.and_then(|_forwarding| job.wait()).map_err(|error| Kind::Failed.because(error))?;
-    std::process::exit(exit_code(status))
+    let job = unsafe { start(&host(), &args.dir, &options) }?;
+    std::process::exit(exit_code(job.wait()?))
 }

@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(value_parser = super::pid)]
     pid: u32,
     /// The store: a new or empty folder, or one with earlier snapshots
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = super::folder::parser())]
     to: PathBuf,
     /// End the job once the snapshot is durable
     #[arg(long)]
@@ -31,11 +31,37 @@ pub struct Args {
     #[arg(long, default_value = "60s", value_parser = units::duration)]
     timeout: Duration,
     #[command(flatten)]
+    files: FileArgs,
+    #[command(flatten)]
     format: Format,
+}
+
+/// What a snapshot does about the job's files.
+#[derive(clap::Args)]
+pub struct FileArgs {
+    /// The most bytes of the job's files that a snapshot copies [default: 4G]
+    #[arg(long, value_name = "SIZE", requires = "to", value_parser = units::size)]
+    file_budget: Option<u64>,
+    /// Neither save nor roll back this file, or those in this folder; may be repeated
+    #[arg(long, value_name = "PATH", requires = "to", value_parser = super::folder::parser())]
+    leave: Vec<PathBuf>,
+}
+
+impl FileArgs {
+    /// The default options with these.
+    pub fn options(&self) -> Options {
+        let default = Options::default();
+        Options { file_budget: self.file_budget.unwrap_or(default.file_budget), leave: self.leave.clone(), ..default }
+    }
 }
 
 pub fn run(args: Args) -> Result<()> {
     crate::host::survive_file_size_limit()?;
-    let options = Options { stop: args.stop, keep: args.keep.map(|keep| keep as usize), timeout: args.timeout };
+    let options = Options {
+        stop: args.stop,
+        keep: args.keep.map(|keep| keep as usize),
+        timeout: args.timeout,
+        ..args.files.options()
+    };
     args.format.show(job(args.pid).and_then(|job| job.snapshot(&args.to, &options)).map_err(advise_timeout))
 }

@@ -19,6 +19,7 @@ const SHOWN: usize = 20;
 #[command(after_help = "Example:\n  gpunap verify ckpt && gpunap restore ckpt")]
 pub struct Args {
     /// The store
+    #[arg(value_parser = super::folder::parser())]
     dir: PathBuf,
     #[command(flatten)]
     format: Format,

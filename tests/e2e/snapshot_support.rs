@@ -141,7 +141,7 @@ fn last_number(line: &str) -> u64 {
 /// The trainers and puppets at and below a job's pid, the root first.
 pub fn processes(job: &Job) -> Vec<u32> {
     let name = |pid| fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
-    let tree = gpunap_criu::process_tree(job.pid as i32).into_iter().map(|pid| pid as u32);
+    let tree = gpunap_os::process::tree(job.pid).into_iter();
     tree.filter(|&pid| ["trainer\n", "puppet\n"].contains(&&*name(pid)) && is_alive(pid)).collect()
 }
 

@@ -7,6 +7,9 @@ use std::sync::Arc;
 use gpunap_protocol::job::Driver;
 use gpunap_protocol::{Kind, Result};
 
+/// Gives the bytes that a step has moved, and how many it will if that is known.
+pub type Measure = Box<dyn Fn() -> (u64, Option<u64>) + Send>;
+
 /// An installation of gpunap, and a way to reach the user.
 pub trait Host: Send + Sync {
     /// The `gpunap` command, which also runs as the keeper and as short-lived helpers.
@@ -21,6 +24,11 @@ pub trait Host: Send + Sync {
     /// Tells the user something that is no failure.
     fn note(&self, text: &dyn std::fmt::Display) {
         tracing::warn!("{text}");
+    }
+
+    /// Shows how far a step is that may take long, until the result is dropped.
+    fn progress(&self, _doing: &'static str, _measure: Measure) -> Box<dyn Send> {
+        Box::new(())
     }
 }
 

@@ -47,7 +47,7 @@ mod switch;
 
 pub use gpunap_protocol::{Failure, Kind, Result};
 pub use guard::Contexts;
-pub use host::{Host, Installed};
+pub use host::{Host, Installed, Measure};
 pub use job::{DEFAULT_TIMEOUT, Job};
 pub use report::{Report, merged, phases_line};
 pub use resume::Resume;

@@ -68,13 +68,3 @@ pub use tree::{Process, Tree, Uncovered};
 
 /// A process or thread id.
 pub type Pid = libc::pid_t;
-
-/// `root` and every process below it, parents first.
-pub fn process_tree(root: Pid) -> Vec<Pid> {
-    proc::tree(root)
-}
-
-/// A process's parent.
-pub fn parent_of(pid: Pid) -> Option<Pid> {
-    proc::stat(pid).map(|stat| stat.ppid)
-}

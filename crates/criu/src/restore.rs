@@ -44,6 +44,8 @@ pub struct RestoreOptions<'a> {
     pub replaced: Option<&'a Path>,
     /// Is told, in a line for the user, what a restore waits for.
     pub notify: Option<&'a dyn Fn(&str)>,
+    /// Whether to fail without waiting if another process holds a port or a lock of the job.
+    pub at_once: bool,
 }
 
 impl Criu {
@@ -68,7 +70,8 @@ impl Criu {
         let notify = options.notify.unwrap_or(&|_| ());
         let work = tool::private_directory(work)?;
         let mut edited = Edited::read(images, tree, streams)?;
-        let (plan, turn) = edited.plan(tree, options, Some((self.patience, notify)))?;
+        let (plan, turn) =
+            edited.plan(tree, options, Some((if options.at_once { Duration::ZERO } else { self.patience }, notify)))?;
         let overlay = Overlay::create(&edited.directory, &work)?;
         let mut applied = files::apply(&plan.changes, &edited.contents(options), &work)?;
         let outcome = edited.write(&overlay.0, &applied).and_then(|()| {

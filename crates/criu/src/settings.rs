@@ -19,7 +19,7 @@ pub(crate) fn save(processes: &[Process]) -> Result<Vec<Settings>> {
     // SAFETY: the call takes no pointer.
     let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) } as usize;
     let mut all = Vec::new();
-    for process in processes.iter().filter(|process| process.original.is_some()) {
+    for process in processes.iter().filter(|process| !process.zombie) {
         for thread in proc::threads(process.pid) {
             let of_process = |name| (thread == process.pid).then(|| proc::text(format!("/proc/{thread}/{name}")));
             // SAFETY: neither call takes a pointer. rustix has neither.

@@ -19,13 +19,14 @@ use crate::Pid;
 use crate::error::checked;
 
 /// What a terminal or a scheduler sends to everything in sight. CRIU must finish what it has begun.
-const IGNORED: [c_int; 9] = [
+const IGNORED: [c_int; 10] = [
     libc::SIGHUP,
     libc::SIGINT,
     libc::SIGQUIT,
     libc::SIGTERM,
     libc::SIGUSR1,
     libc::SIGUSR2,
+    libc::SIGXCPU,
     libc::SIGTSTP,
     libc::SIGTTIN,
     libc::SIGTTOU,

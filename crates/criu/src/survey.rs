@@ -194,7 +194,14 @@ impl Survey {
         for &pid in &pids {
             let (name, stack) = proc::stat(pid).map(|stat| (stat.comm, stat.startstack)).unwrap_or_default();
             let (own_pid, original) = (proc::own_id(pid).unwrap_or(pid), ProcessId::of(pid as u32));
-            survey.processes.push(Process { pid, own_pid, name, original, stack: Some(stack).filter(|at| *at != 0) });
+            survey.processes.push(Process {
+                pid,
+                own_pid,
+                name,
+                zombie: original.is_none(),
+                original,
+                stack: Some(stack).filter(|at| *at != 0),
+            });
         }
         let mounts = proc::text(format!("/proc/{root}/mountinfo"));
         let mounts: HashSet<u64> = mounts.lines().filter_map(|line| line.split(' ').next()?.parse().ok()).collect();

@@ -84,7 +84,9 @@ pub struct Process {
     pub own_pid: Pid,
     /// Its short name.
     pub name: String,
-    /// `None` for a zombie.
+    /// Whether it had ended, and its parent had not collected it yet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub zombie: bool,
     #[serde(default)]
     pub(crate) original: Option<ProcessId>,
     /// Where its stack begins. That is chosen at random when a program starts, and a restored copy has the same.

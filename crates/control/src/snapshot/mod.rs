@@ -1,11 +1,14 @@
 //! Snapshots: a whole job, CPU and GPU, in a store.
 
+pub mod check;
 mod host_copy;
 mod load;
+mod machine;
 mod mailbox;
 mod metadata;
 pub mod record;
 pub mod restore;
+mod saved_files;
 mod stall;
 mod stores;
 pub mod supervise;

@@ -3,232 +3,249 @@
 //! CRIU brings the processes back detached while this command fills their GPU memory. They get it only when every byte
 //! has passed its checksum.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use gpunap_criu::{Criu, Pid, Restored};
-use gpunap_driver::Device;
+use gpunap_criu::{Criu, Pid, RestoreOptions, Restored};
 use gpunap_os::descriptors::RaisedLimit;
 use gpunap_os::process::ProcessId;
 use gpunap_os::threads::in_parallel;
-use gpunap_protocol::job::{Attach, Driver, MemoryRequirement, Phase};
-use gpunap_protocol::{Bytes, Kind, Result};
+use gpunap_protocol::job::{Attach, Driver, Phase};
+use gpunap_protocol::{Bytes, Failure, Kind, Result};
 use gpunap_store::{Snapshot, Store};
 
 use super::load::{Filled, fill};
-use super::metadata::{Library, Metadata};
-use super::stores::{criu_failure, store_failure, with_work_folder};
+use super::machine;
+use super::metadata::Metadata;
+use super::record::Record;
+use super::saved_files::Source;
+use super::stores::{criu_failure, find_criu, log_folder, open_private, own_io, store_failure};
 use super::watchdog::RestoreWatchdog;
 use crate::group::Group;
 use crate::host::Host;
 use crate::job::DEFAULT_TIMEOUT;
 use crate::report::{phase, phases_line};
-use crate::room::{self, Claim, Gpus};
 use crate::{detached, neighbours, notice};
 
 /// What to restore, and where.
 #[derive(Default)]
 pub struct Options {
-    /// This snapshot and no other.
-    pub snapshot: Option<u64>,
+    /// The snapshots to try, the best first. If it is empty, all are tried, the newest first.
+    pub order: Vec<u64>,
     /// Pairs of recorded and present GPU UUIDs.
     pub device_map: Vec<(String, String)>,
     /// The most host memory that a new keeper prepares ahead of need.
     pub keeper_budget: Option<u64>,
+    /// Files and folders that stay as they are.
+    pub leave: Vec<PathBuf>,
 }
 
-/// Restores the newest snapshot that is whole, and says which. The job runs as a child of this thread. It is
+impl Options {
+    /// The ids of the snapshots to try, of which there is at least one.
+    pub(super) fn candidates(&self, store: &Store) -> Result<Vec<u64>> {
+        let mut ids = self.order.clone();
+        if ids.is_empty() {
+            ids.extend(store.ids().map_err(store_failure)?.into_iter().rev());
+        }
+        let none = || Kind::NoJob.because(format_args!("{} holds no snapshot", store.path().display()));
+        if ids.is_empty() { Err(none()) } else { Ok(ids) }
+    }
+}
+
+/// A restored job, which is ended if this process dies before it waits for the job or lets it go.
+pub struct Started {
+    /// The snapshot that it runs from.
+    pub id: u64,
+    job: Restored,
+    watchdog: RestoreWatchdog,
+}
+
+impl Started {
+    /// Passes this process's signals on to the job until it ends.
+    pub fn wait(mut self) -> Result<ExitStatus> {
+        let forwarding = self.job.forward_signals(&[]);
+        drop(self.watchdog);
+        forwarding.and_then(|_forwarding| self.job.wait()).map_err(criu_failure)
+    }
+
+    /// Lets the job outlive this process.
+    pub fn into_job(self) -> Restored {
+        self.job
+    }
+}
+
+/// Restores the job of the store in `folder`, unless it still runs, as a child of this thread.
+///
+/// If a snapshot cannot be restored, the host is told why and the next is tried. After a failure the job's files are as
+/// they were found.
+///
+/// # Safety
+/// No other thread may be using the environment.
+pub unsafe fn start(host: &Arc<dyn Host>, folder: &Path, options: &Options) -> Result<Started> {
+    let (store, criu) = (open_private(folder)?, find_criu(&**host)?);
+    let record = Record::of(&store).unwrap_or_default().unwrap_or_default();
+    record.check_ended(&store)?;
+    if record.finished && store.ids().is_ok_and(|ids| !ids.is_empty()) {
+        host.note(&format_args!("the job of {} has finished; its last part runs again", folder.display()));
+    }
+    let watchdog = RestoreWatchdog::start(&**host)?;
+    // SAFETY: the caller vouches for the environment.
+    let (id, job) = unsafe { restore(host, &criu, &store, options, &watchdog) }?;
+    Ok(Started { id, job, watchdog })
+}
+
+/// [`start`] from a store that is open, without a look at its record. Returns the snapshot's id and the job, which is
 /// ended if this process dies before it has dropped `watchdog`.
 ///
 /// # Safety
 /// No other thread may be using the environment.
-pub unsafe fn restore(
+pub(crate) unsafe fn restore(
     host: &Arc<dyn Host>,
     criu: &Criu,
     store: &Store,
     options: &Options,
     watchdog: &RestoreWatchdog,
-) -> Result<Restored> {
-    let started = Instant::now();
+) -> Result<(u64, Restored)> {
     let _limit = RaisedLimit::raise();
-    let ids = options.snapshot.map_or_else(|| store.ids().map_err(store_failure), |id| Ok(vec![id]))?;
-    let mut last = Kind::NoJob.because(format_args!("{} holds no snapshot", store.path().display()));
-    for (older, &id) in ids.iter().enumerate().rev() {
+    let mut attempt = Attempt { host, criu, store, options, watchdog, started: Instant::now(), has_waited: false };
+    let mut last: Option<Failure> = None;
+    for id in options.candidates(store)? {
+        last.into_iter().for_each(|failure| host.note(&failure.and("trying the one before")));
+        let opened = store.snapshot(id);
+        let is_newer = matches!(opened, Err(gpunap_store::Error::NewerVersion { .. }));
         // SAFETY: the caller vouches for the environment.
-        let attempt = |snapshot| unsafe { attempt(host, criu, &snapshot, options, watchdog, started) };
-        match store.snapshot(id).map_err(store_failure).and_then(attempt) {
+        let failure = match opened.map_err(store_failure).and_then(|snapshot| unsafe { attempt.run(&snapshot) }) {
             Ok((restored, how)) => {
                 restored.notes().iter().for_each(|note| host.note(note));
-                host.note(&format_args!(
-                    "restored snapshot {id} from {} as process {}{how}",
-                    store.path().display(),
-                    restored.root()
-                ));
-                return Ok(restored);
+                let (folder, root) = (store.path().display(), restored.root());
+                host.note(&format_args!("restored snapshot {id} from {folder} as process {root}{how}"));
+                return Ok((id, restored));
             }
-            Err(failure) if failure.kind != Kind::Damaged => {
-                return Err(failure.during(format_args!("cannot restore snapshot {id}")));
-            }
-            Err(failure) if older > 0 => host.note(&failure.and("trying the one before")),
-            Err(failure) => last = failure,
+            Err(failure) => failure.during(format_args!("cannot restore snapshot {id}")),
+        };
+        // An older snapshot would run beside the job, or go behind what a newer gpunap has saved.
+        if is_newer || failure.kind == Kind::WrongState {
+            return Err(failure);
         }
+        attempt.has_waited |= failure.kind == Kind::Busy;
+        last = Some(failure);
     }
-    Err(last)
+    Err(last.unwrap_or_else(|| Kind::Failed.because("internal error: no snapshot was tried")))
 }
 
-/// Returns the job, and the end of a line that says how long it took.
-unsafe fn attempt(
-    host: &Arc<dyn Host>,
-    criu: &Criu,
-    snapshot: &Snapshot,
-    options: &Options,
-    watchdog: &RestoreWatchdog,
+/// What the attempts at one snapshot after another share.
+struct Attempt<'a> {
+    host: &'a Arc<dyn Host>,
+    criu: &'a Criu,
+    store: &'a Store,
+    options: &'a Options,
+    watchdog: &'a RestoreWatchdog,
     started: Instant,
-) -> Result<(Restored, String)> {
-    let metadata = Metadata::parse(snapshot.metadata())?;
-    if let Some(damage) = snapshot.quick_check().map_err(store_failure)?.into_iter().next() {
-        return Err(Kind::Damaged.because(damage));
-    }
-    if let Some(driver) = metadata.driver.as_ref().filter(|driver| driver.simulated) {
-        // The restored processes keep their settings, and have to find the same simulated devices as we do.
-        // SAFETY: the caller vouches for the environment.
-        unsafe { room::adopt_environment(driver) };
-    }
-    let (files, device_map) = std::thread::scope(|scope| {
-        let files = scope.spawn(|| snapshot.verified_files_dir().map_err(store_failure));
-        let device_map = check(host, &metadata, &options.device_map);
-        (joined(files), device_map)
-    });
-    let ((device_map, _claim), files) = (device_map?, files?);
-    let mut phases = vec![phase("check", started)];
+    /// An earlier attempt has waited in vain for a port or a lock.
+    has_waited: bool,
+}
 
-    let moved = |gpu| device_map.iter().find(|(old, _)| old == gpu).map_or(gpu, |(_, new)| new.as_str());
-    let gpus = metadata.processes.iter().flat_map(|it| &it.needs).map(|need| moved(&need.gpu).to_owned()).collect();
-    let driver = metadata.driver.clone().unwrap_or_default();
-    let _held = neighbours::hold(&driver, &gpus, &BTreeSet::new(), DEFAULT_TIMEOUT)?;
-    let _notice = notice::hold_memory_of(None)?;
-    let loading = Instant::now();
-    let (restored, filled) = std::thread::scope(|scope| {
-        let filled =
-            scope.spawn(|| fill(snapshot, &metadata, moved).map(|filled| (filled, phase("GPU data", loading))));
-        let restored = with_work_folder(|work| {
-            watchdog.watch(work);
-            let restored = criu.restore(&files, work, &metadata.tree).map_err(criu_failure)?;
-            watchdog.hold(restored.processes().iter().map(|process| process.pid as u32));
-            Ok(restored)
+impl Attempt<'_> {
+    /// Returns the job, and the end of a line that says how long it took.
+    unsafe fn run(&self, snapshot: &Snapshot) -> Result<(Restored, String)> {
+        let (host, started) = (self.host, self.started);
+        // SAFETY: the caller vouches for the environment.
+        let metadata = unsafe { machine::open(snapshot) }?;
+        let (sizes, before) = (snapshot.summary().sizes, own_io().0);
+        let all = sizes.written + sizes.reused + sizes.files;
+        let _progress = host.progress("restoring", Box::new(move || (own_io().0 - before, Some(all))));
+        let (images, placed) = std::thread::scope(|scope| {
+            let images = scope.spawn(|| snapshot.verified_files_dir().map_err(store_failure));
+            let placed = machine::place(host, &metadata, &self.options.device_map).and_then(|it| Ok((it.claim()?, it)));
+            (joined(images), placed)
         });
-        phases.push(phase("CRIU", loading));
-        restored.iter().for_each(|restored| super::mailbox::tell_restored(restored.root() as u32));
-        (restored, joined(filled))
-    });
-    let mut restored = restored?;
-    let handed = filled.and_then(|(filled, loaded)| {
-        phases.push(loaded);
-        hand_over(&**host, &restored, &metadata, &filled, &device_map, options, &mut phases).map(|()| filled.transfer)
-    });
-    let transfer = handed.inspect_err(|_| _ = restored.kill())?;
-    let how = match &metadata.driver {
-        Some(Driver { simulated: false, .. }) => {
-            let (seconds, rate) =
-                (started.elapsed().as_secs_f64(), transfer.moved_bytes as f64 / transfer.seconds.max(1e-9) / 1e9);
-            format!(
-                " in {seconds:.2} s: read {} at {rate:.1} GB/s ({})",
-                Bytes(transfer.moved_bytes),
-                phases_line(&phases)
-            )
+        let ((_claim, placement), images) = (placed?, images?);
+        let mut phases = vec![phase("check", started)];
+
+        let moved = |gpu| placement.moved(gpu);
+        let gpus = metadata.processes.iter().flat_map(|it| &it.needs).map(|need| moved(&need.gpu).to_owned()).collect();
+        let driver = metadata.driver.clone().unwrap_or_default();
+        let _held = neighbours::hold(&driver, &gpus, &BTreeSet::new(), DEFAULT_TIMEOUT)?;
+        let _notice = notice::hold_memory_of(None)?;
+        let loading = Instant::now();
+        let (restored, loaded) = std::thread::scope(|scope| {
+            let loaded = scope.spawn(|| fill(snapshot, &metadata, moved).map(|it| (it, phase("GPU data", loading))));
+            let restored = self.restore_processes(snapshot, &images, &metadata);
+            phases.push(phase("CRIU", loading));
+            restored.iter().for_each(|restored| super::mailbox::tell_restored(restored.root() as u32));
+            (restored, joined(loaded))
+        });
+        let mut restored = restored?;
+        let handed = loaded.and_then(|(loaded, took)| {
+            phases.push(took);
+            hand_over(&**host, &restored, &metadata, &loaded, &placement.device_map, self.options, &mut phases)?;
+            Ok(loaded.transfer)
+        });
+        let transfer = match handed {
+            Ok(transfer) => transfer,
+            Err(_) if has_succeeded(&mut restored) => return Ok((restored, String::new())),
+            Err(failure) => return Err(restored.roll_back().err().into_iter().fold(failure, Failure::and)),
+        };
+        if driver.simulated || metadata.driver.is_none() {
+            return Ok((restored, String::new()));
         }
-        _ => String::new(),
-    };
-    Ok((restored, how))
+        let (seconds, rate) =
+            (started.elapsed().as_secs_f64(), transfer.moved_bytes as f64 / transfer.seconds.max(1e-9) / 1e9);
+        let (bytes, phases) = (Bytes(transfer.moved_bytes), phases_line(&phases));
+        Ok((restored, format!(" in {seconds:.2} s: read {bytes} at {rate:.1} GB/s ({phases})")))
+    }
+
+    /// Puts the files back and runs CRIU, in a temporary folder that the watchdog knows of.
+    fn restore_processes(&self, snapshot: &Snapshot, images: &Path, metadata: &Metadata) -> Result<Restored> {
+        let mut builder = tempfile::Builder::new();
+        // `$TMPDIR` may be one of the job's folders that are gone.
+        let work = builder.prefix("gpunap-criu-").tempdir().or_else(|_| builder.tempdir_in("/tmp"))?;
+        self.watchdog.watch(work.path());
+        let options = RestoreOptions {
+            files: Some(&Source(snapshot)),
+            leave: &self.options.leave,
+            replaced: Some(&self.store.path().join("replaced")),
+            notify: Some(&|news| self.host.note(&news)),
+            at_once: self.has_waited,
+            ..RestoreOptions::default()
+        };
+        let restored = self.criu.restore_as(images, work.path(), &metadata.tree, options).map_err(|mut error| {
+            if let gpunap_criu::Error::Failed { log, .. } = &mut error {
+                *log = log.as_deref().and_then(|log| keep_log(log, &log_folder(self.store)));
+            }
+            criu_failure(error)
+        })?;
+        self.watchdog.hold(restored.processes().iter().map(|process| process.pid as u32));
+        Ok(restored)
+    }
+}
+
+/// Copies a log into a folder, if that can be written.
+fn keep_log(log: &Path, folder: &Path) -> Option<PathBuf> {
+    let kept = folder.join(log.file_name()?);
+    DirBuilder::new().recursive(true).mode(0o700).create(folder).ok()?;
+    let mut copy = File::options().write(true).create(true).truncate(true).mode(0o600).open(&kept).ok()?;
+    std::io::Write::write_all(&mut copy, &fs::read(log).ok()?).ok().map(|()| kept)
+}
+
+/// Whether a job that could not be given its GPU memory had no more use for it, and has ended with status 0.
+fn has_succeeded(job: &mut Restored) -> bool {
+    const EXITING: Duration = Duration::from_secs(1);
+    let started = Instant::now();
+    while job.try_wait().is_ok_and(|status| status.is_none()) && started.elapsed() < EXITING {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    // What it has left behind would wait for that memory for ever.
+    job.kill().is_ok_and(|status| status.success())
 }
 
 fn joined<T>(thread: std::thread::ScopedJoinHandle<Result<T>>) -> Result<T> {
     thread.join().unwrap_or_else(|_| Err(Kind::Failed.because("internal error")))
-}
-
-/// Checks the libraries, the driver, the GPUs and their free memory. Returns the GPUs to move between, and the claim on their room.
-fn check(
-    host: &Arc<dyn Host>,
-    metadata: &Metadata,
-    given: &[(String, String)],
-) -> Result<(Vec<(String, String)>, Claim)> {
-    metadata.processes.iter().try_for_each(|process| process.hello.check())?;
-    let refuse = |reason: String| Err(Kind::Unsupported.because(reason));
-    // A new machine may not have this gpunap's own libraries in place yet.
-    let _ = host.preload();
-    for Library { path, hash } in &metadata.libraries {
-        if !Library::at(path.clone()).is_ok_and(|found| found.hash == *hash) {
-            return refuse(format!(
-                "the job's library {path} is missing or differs; run `gpunap lib-path` of the gpunap that started the job, with the same GPUNAP_HOME"
-            ));
-        }
-    }
-    let Some(driver) = &metadata.driver else { return Ok(Default::default()) };
-    room::load_driver(&**host, driver.simulated)?;
-    let version = gpunap_driver::version()?;
-    if version != driver.version || !Path::new(&driver.path).exists() {
-        return refuse(format!(
-            "it needs the driver that it was taken with: {} for CUDA {} (this machine has CUDA {version})",
-            driver.path, driver.version
-        ));
-    }
-    let needs: Vec<&MemoryRequirement> = metadata.processes.iter().flat_map(|process| &process.needs).collect();
-    let present = Device::all()?
-        .into_iter()
-        .map(|device| Ok((device.uuid()?.to_string(), device.name()?)))
-        .collect::<Result<Vec<_>>>()?;
-    let device_map = match_gpus(&needs.iter().map(|need| (&*need.gpu, &*need.model)).collect(), &present, given)?;
-    let moved = |need: &&MemoryRequirement| MemoryRequirement {
-        gpu: device_map.iter().find(|(old, _)| *old == need.gpu).map_or(&need.gpu, |(_, new)| new).clone(),
-        ..(*need).clone()
-    };
-    let gpus = Gpus { host: host.clone(), driver: Driver { environment: Driver::own_environment(), ..driver.clone() } };
-    let claim = gpus.secure(&needs.iter().map(moved).collect::<Vec<_>>(), DEFAULT_TIMEOUT)?;
-    let stays = device_map.iter().all(|(old, new)| old == new) && given.is_empty();
-    Ok((if stays { Vec::new() } else { device_map }, claim))
-}
-
-/// Gives each recorded GPU a present one of the same model: the one that `given` names, else itself, else the first free.
-fn match_gpus(
-    recorded: &BTreeMap<&str, &str>,
-    present: &[(String, String)],
-    given: &[(String, String)],
-) -> Result<Vec<(String, String)>> {
-    let refuse = |reason: String| Err(Kind::Unsupported.because(reason));
-    // The driver's map may have to name GPUs that the job saw and did not use.
-    if !given.is_empty() && !given.iter().any(|(old, _)| recorded.contains_key(&**old)) {
-        let used = recorded.keys().copied().collect::<Vec<_>>().join(", ");
-        return refuse(format!("--device-map replaces none of the GPUs that the job ran on ({used})"));
-    }
-    for (number, (old, new)) in given.iter().enumerate() {
-        if let Some((other, _)) = given[..number].iter().find(|pair| pair.0 == *old || pair.1 == *new) {
-            return refuse(format!("--device-map names {} twice on one side", if other == old { old } else { new }));
-        }
-    }
-    let mut pairs = given.to_vec();
-    let is_taken = |pairs: &[(String, String)], gpu: &str| pairs.iter().any(|(_, new)| new == gpu);
-    for own_first in [true, false] {
-        for (&gpu, &model) in recorded {
-            let fits = |(uuid, name): &&(String, String)| {
-                !is_taken(&pairs, uuid) && if own_first { uuid == gpu } else { name == model }
-            };
-            let found = present.iter().find(fits).filter(|_| pairs.iter().all(|(old, _)| old != gpu));
-            pairs.extend(found.map(|(uuid, _)| (gpu.to_owned(), uuid.clone())));
-        }
-    }
-    for (&gpu, &model) in recorded {
-        let new = pairs.iter().find(|(old, _)| old == gpu).map(|(_, new)| new);
-        let reason = match new.map(|new| (new, present.iter().find(|(uuid, _)| uuid == new))) {
-            Some((_, Some((_, name)))) if name == model => continue,
-            Some((new, Some((_, name)))) => format!("it ran on an {model}, and {new} is an {name}"),
-            Some((new, None)) => format!("{new} is not visible here; `nvidia-smi -L` lists the GPUs"),
-            None => format!("it needs an {model} in place of {gpu}, and none is visible here"),
-        };
-        return refuse(reason);
-    }
-    Ok(pairs)
 }
 
 /// Gives the restored processes their memory, and lets them run.
@@ -236,7 +253,7 @@ fn hand_over(
     host: &dyn Host,
     restored: &Restored,
     metadata: &Metadata,
-    filled: &Filled,
+    loaded: &Filled,
     device_map: &[(String, String)],
     options: &Options,
     phases: &mut Vec<Phase>,
@@ -246,13 +263,13 @@ fn hand_over(
     let here = |driver: &Driver| Driver { environment: Driver::own_environment(), ..driver.clone() };
     let keeper = wanted.and_then(|driver| crate::keeper::attach(host, &here(driver), options.keeper_budget).ok());
     let members = in_parallel(
-        metadata.processes.iter().zip(&filled.descriptors).collect(),
+        metadata.processes.iter().zip(&loaded.descriptors).collect(),
         usize::MAX,
         |(process, descriptors)| {
-            let life = restored.pid_of(process.pid as Pid).and_then(|pid| ProcessId::of(pid as u32));
-            let life =
-                life.ok_or_else(|| Kind::Failed.because(format_args!("process {} did not come back", process.pid)))?;
-            let member = detached::wake(life, process.wake_pipe, DEFAULT_TIMEOUT)?;
+            let id = restored.pid_of(process.pid as Pid).and_then(|pid| ProcessId::of(pid as u32));
+            let id =
+                id.ok_or_else(|| Kind::Failed.because(format_args!("process {} did not come back", process.pid)))?;
+            let member = detached::wake(id, process.wake_pipe, DEFAULT_TIMEOUT)?;
             let keeper = keeper.clone().filter(|_| process.has_keeper);
             let request = Attach {
                 generation: process.generation,
@@ -268,30 +285,4 @@ fn hand_over(
     Group { root: restored.root() as u32, members: members.into_iter().collect::<Result<_>>()? }.unpause()?;
     phases.push(phase("driver restore", started));
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn pairs(list: &[(&str, &str)]) -> Vec<(String, String)> {
-        list.iter().map(|&(a, b)| (a.into(), b.into())).collect()
-    }
-
-    #[test]
-    fn a_gpu_keeps_its_place_and_a_missing_one_takes_a_free_twin() {
-        let recorded = BTreeMap::from([("a", "H100"), ("b", "H100")]);
-        let present = pairs(&[("b", "H100"), ("x", "A100"), ("y", "H100")]);
-        assert_eq!(match_gpus(&recorded, &present, &[]), Ok(pairs(&[("b", "b"), ("a", "y")])));
-        assert_eq!(match_gpus(&recorded, &present, &pairs(&[("a", "b")])), Ok(pairs(&[("a", "b"), ("b", "y")])));
-    }
-
-    #[test]
-    fn another_model_or_a_missing_gpu_is_refused() {
-        let recorded = BTreeMap::from([("a", "H100")]);
-        let refusal = |given| match_gpus(&recorded, &pairs(&[("x", "A100")]), &pairs(given)).unwrap_err().message;
-        assert!(refusal(&[]).contains("needs an H100"));
-        assert!(refusal(&[("a", "x")]).contains("x is an A100"));
-        assert!(refusal(&[("a", "z")]).contains("z is not visible"));
-    }
 }

@@ -1,7 +1,7 @@
 //! Opening stores, finding CRIU, and their errors as failures.
 
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use gpunap_criu::Criu;
@@ -26,10 +26,14 @@ pub fn store_failure(error: gpunap_store::Error) -> Failure {
 /// One of CRIU's errors, with the kind that decides the exit status.
 pub fn criu_failure(error: gpunap_criu::Error) -> Failure {
     use gpunap_criu::Error;
-    match error {
+    match &error {
         Error::Unavailable(_) | Error::Unsupported(_) => Kind::Unsupported,
         Error::Transient(_) | Error::Occupied(_) => Kind::Busy,
+        Error::StillRuns(_) => Kind::WrongState,
         Error::Damaged(_) => Kind::Damaged,
+        Error::Io { error, .. } => {
+            error.get_ref().and_then(|inner| inner.downcast_ref::<Failure>()).map_or(Kind::Failed, |it| it.kind)
+        }
         _ => Kind::Failed,
     }
     .because(error)
@@ -56,13 +60,14 @@ pub fn open_writer(folder: &Path) -> Result<Writer> {
     open().map_err(store_failure)
 }
 
-/// Runs CRIU's part with a folder for its log, which is kept if the failure names it.
-pub fn with_work_folder<T>(work: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
-    let mut folder = tempfile::Builder::new().prefix("gpunap-criu-").tempdir()?;
-    let outcome = work(folder.path());
-    let is_named = outcome.as_ref().is_err_and(|failure| failure.message.contains(&*folder.path().to_string_lossy()));
-    folder.disable_cleanup(is_named);
-    outcome
+/// Where a store keeps CRIU's log of the last dump and of the last restore that failed.
+pub fn log_folder(store: &Store) -> PathBuf {
+    store.path().join("logs")
+}
+
+/// The bytes that this process has read and written so far.
+pub fn own_io() -> (u64, u64) {
+    procfs::process::Process::myself().and_then(|process| process.io()).map_or((0, 0), |io| (io.rchar, io.wchar))
 }
 
 /// A job's exit status as a shell reports it.

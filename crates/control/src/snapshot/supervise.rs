@@ -133,7 +133,7 @@ pub fn supervise(
             host.note(&format_args!("continuing from {}", folder.display()));
             let options = restore::Options { keeper_budget, ..restore::Options::default() };
             // SAFETY: this is the only thread of ours, and the driver's do not use the environment.
-            Root::Restored(unsafe { restore::restore(host, criu, &store, &options, &watchdog) }?)
+            Root::Restored(unsafe { restore::restore(host, criu, &store, &options, &watchdog) }?.1)
         };
         let forwarding = root.forward_signals(plan.on_signal.as_slice())?;
         supervisor.record(false, Some(root.pid()));
@@ -262,7 +262,12 @@ impl Supervisor<'_> {
 
     fn snapshot(&self, pid: u32, stop: bool) -> Result<Taken> {
         let writer = self.writer()?;
-        let options = take::Options { stop, keep: Some(self.plan.keep as usize), timeout: self.plan.timeout };
+        let options = take::Options {
+            stop,
+            keep: Some(self.plan.keep as usize),
+            timeout: self.plan.timeout,
+            ..take::Options::default()
+        };
         let take = || take::take(&Job::new(self.host, pid)?, self.criu, &writer, &options);
         // A warning comes once, so a passing obstacle must not cost its snapshot.
         (0..4).fold(take(), |outcome, _| {

@@ -1,6 +1,7 @@
 //! Taking a snapshot.
 //!
 //! ```text
+//! before:      save the job's files
 //! the stall:   drain → detach → CRIU → attach → run on
 //!                      └ the keeper copies changed chunks ┘
 //! afterwards:  write CRIU's pages and the changed chunks → commit
@@ -8,10 +9,11 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpunap_criu::{Criu, Pid};
+use gpunap_criu::{Criu, DumpOptions, Pid, Uncovered};
 use gpunap_os::process::{self, ProcessId};
 use gpunap_protocol::{Bytes, Kind, Result};
 use gpunap_store::Writer;
@@ -19,8 +21,9 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::metadata::{Library, Metadata, run_of};
+use super::saved_files::Sink;
 use super::stall::Stall;
-use super::stores::{criu_failure, find_criu, open_writer, store_failure, with_work_folder};
+use super::stores::{criu_failure, find_criu, log_folder, open_writer, own_io, store_failure};
 use super::{host_copy, record};
 use crate::job::{DEFAULT_TIMEOUT, Job};
 use crate::recognise;
@@ -35,11 +38,21 @@ pub struct Options {
     pub keep: Option<usize>,
     /// How long to wait for GPU work to end, and for a process that makes no progress.
     pub timeout: Duration,
+    /// The most bytes of the job's files to copy.
+    pub file_budget: u64,
+    /// Files and folders that are not saved, and that restores leave as they are.
+    pub leave: Vec<PathBuf>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { stop: false, keep: None, timeout: DEFAULT_TIMEOUT }
+        Self {
+            stop: false,
+            keep: None,
+            timeout: DEFAULT_TIMEOUT,
+            file_budget: gpunap_criu::DEFAULT_FILE_BUDGET,
+            leave: Vec::new(),
+        }
     }
 }
 
@@ -52,6 +65,8 @@ pub struct Taken {
     stall_seconds: f64,
     write_seconds: f64,
     sizes: gpunap_store::Sizes,
+    /// The files that the job writes and the snapshot does not hold.
+    uncovered: Vec<Uncovered>,
     report: Report,
 }
 
@@ -85,20 +100,40 @@ fn supervised(pid: u32) -> Option<u32> {
 
 /// [`Job::snapshot`] into a store that is open.
 pub(super) fn take(job: &Job, criu: &Criu, writer: &Writer, options: &Options) -> Result<Taken> {
-    let taken = with_work_folder(|work| take_in(job, criu, writer, options, work))?;
+    let before = own_io().1;
+    let progress = job.host.progress("taking a snapshot", Box::new(move || (own_io().1 - before, None)));
+    let taken = add(job, criu, writer, options)?;
+    drop(progress);
+    for Uncovered { path, bytes, .. } in &taken.uncovered {
+        job.host.note(&format_args!(
+            "snapshot {} does not hold {} ({}), so it cannot be restored once the job has changed that; raise \
+             --file-budget, or exempt the file with --leave",
+            taken.id,
+            path.display(),
+            Bytes(*bytes)
+        ));
+    }
     if let Some(Err(error)) = options.keep.map(|keep| writer.prune(keep)) {
         job.host.note(&store_failure(error).during("cannot remove old snapshots"));
     }
     Ok(taken)
 }
 
-fn take_in(job: &Job, criu: &Criu, writer: &Writer, options: &Options, work: &Path) -> Result<Taken> {
+fn add(job: &Job, criu: &Criu, writer: &Writer, options: &Options) -> Result<Taken> {
     let (root, mut stall) = (job.pid(), Stall::begin(job, options.timeout)?);
     let libraries = process::tree(root).into_iter().filter_map(recognise::preload).collect::<BTreeSet<_>>();
     let libraries = libraries.into_iter().map(Library::at).collect::<Result<_>>()?;
     stall.find_keepers()?;
-    let pending = writer.begin().map_err(store_failure)?;
-    let dump = criu.prepare_dump(root as Pid, pending.files_dir(), work).map_err(criu_failure)?;
+    let sink = Arc::new(Sink(writer.begin().map_err(store_failure)?));
+    let base = sink.0.base().and_then(|(_, metadata)| Metadata::parse(metadata).ok()).map(|base| base.tree);
+    let files = DumpOptions {
+        sink: Some(sink.clone()),
+        base: base.as_ref(),
+        budget: options.file_budget,
+        leave: &options.leave,
+    };
+    let dump =
+        criu.prepare_dump_as(root as Pid, sink.0.files_dir(), &log_folder(writer), files).map_err(criu_failure)?;
     stall.end_step("prepare");
 
     let stalled = Instant::now();
@@ -116,9 +151,10 @@ fn take_in(job: &Job, criu: &Criu, writer: &Writer, options: &Options, work: &Pa
     let write = || {
         let tree = std::thread::scope(|scope| {
             let pages = scope.spawn(|| captured.write().map_err(criu_failure));
-            let chunks = host_copy::write(&pending, &stall.copies());
+            let chunks = host_copy::write(&sink.0, &stall.copies());
             chunks.and(pages.join().unwrap_or_else(|_| Err(Kind::Failed.because("internal error while writing pages"))))
         })?;
+        let uncovered = tree.uncovered().into_iter().filter(|file| file.written).collect();
         let metadata = Metadata {
             command: process::command(root),
             driver: stall.driver(),
@@ -128,9 +164,11 @@ fn take_in(job: &Job, criu: &Criu, writer: &Writer, options: &Options, work: &Pa
             stop: options.stop,
             root: run_of(root),
         };
-        pending.commit(json!(metadata)).map_err(store_failure)
+        let Sink(pending) =
+            Arc::into_inner(sink).ok_or_else(|| Kind::Failed.because("internal error: the dump goes on"))?;
+        Ok((pending.commit(json!(metadata)).map_err(store_failure)?, uncovered))
     };
-    let committed = write().map_err(|failure| stall.roll_back(failure))?;
+    let (committed, uncovered) = write().map_err(|failure| stall.roll_back(failure))?;
     stall.end_step("write");
     let write_seconds = writing.elapsed().as_secs_f64();
     if options.stop {
@@ -138,7 +176,7 @@ fn take_in(job: &Job, criu: &Criu, writer: &Writer, options: &Options, work: &Pa
         stall.stand_down();
     }
     let (id, sizes) = (committed.id, committed.sizes);
-    Ok(Taken { id, stopped: options.stop, stall_seconds, write_seconds, sizes, report: stall.report() })
+    Ok(Taken { id, stopped: options.stop, stall_seconds, write_seconds, sizes, uncovered, report: stall.report() })
 }
 
 /// Kills a process and all below it, except this one and keepers.
@@ -148,7 +186,7 @@ pub(super) fn kill_tree(root: u32) {
 
 impl Taken {
     fn written_bytes(&self) -> u64 {
-        self.sizes.written + self.sizes.files
+        self.sizes.written + self.sizes.files + self.sizes.saved_files_written
     }
 
     fn write_gb_per_s(&self) -> Option<f64> {
@@ -180,6 +218,9 @@ impl Serialize for Taken {
             "written_bytes": self.written_bytes(),
             "reused_bytes": self.sizes.reused,
             "cpu_bytes": self.sizes.files,
+            "file_bytes": self.sizes.saved_files,
+            "file_bytes_written": self.sizes.saved_files_written,
+            "uncovered": self.uncovered,
             "write_gb_per_s": self.write_gb_per_s(),
         });
         merged(json!(self.report), own).serialize(serializer)

@@ -22,7 +22,7 @@ pub trait FileSink: Send + Sync {
     fn forget(&self, name: &str);
 }
 
-/// Gives back what a [`FileSink`] took. Damage is an error of the kind [`ErrorKind::InvalidData`].
+/// Gives back what a [`FileSink`] took.
 pub trait FileSource {
     /// Makes `to` exactly the saved file.
     fn extract(&self, name: &str, to: &File) -> io::Result<()>;
