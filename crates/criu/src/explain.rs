@@ -15,8 +15,9 @@ use crate::{Pid, proc, survey, system_v};
 const PASSING: [&str; 5] = ["in-flight", "Dangling connection", "Control messages", "SCM", "Can't link remap"];
 
 /// Words in CRIU's errors, and what they mean.
-const MEANINGS: [(&str, &str); 9] = [
+const MEANINGS: [(&str, &str); 10] = [
     ("No space left", "the disk is full; free some space"),
+    ("File too large", "the limit on the size of files is too low; raise it with `ulimit -f`"),
     ("corked", "a UDP socket holds a datagram that is not finished; try again when it has been sent"),
     ("Too many open files", "the limit on open files is too low; raise it with `ulimit -n`"),
     ("Cannot allocate memory", "the machine or the control group is short of memory"),

@@ -18,8 +18,8 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use crate::Pid;
 use crate::error::checked;
 
-/// What a terminal or a scheduler sends to everything in sight. CRIU must finish what it has begun.
-const IGNORED: [c_int; 10] = [
+/// What a terminal or a scheduler sends to everything in sight, or a limit to CRIU. CRIU must finish what it has begun.
+const IGNORED: [c_int; 11] = [
     libc::SIGHUP,
     libc::SIGINT,
     libc::SIGQUIT,
@@ -27,6 +27,7 @@ const IGNORED: [c_int; 10] = [
     libc::SIGUSR1,
     libc::SIGUSR2,
     libc::SIGXCPU,
+    libc::SIGXFSZ,
     libc::SIGTSTP,
     libc::SIGTTIN,
     libc::SIGTTOU,

@@ -34,6 +34,11 @@ pub struct Tree {
 }
 
 impl Tree {
+    /// The processes that are no zombies. Version 1 of the store does not tell them apart.
+    pub fn living(&self) -> impl Iterator<Item = &Process> {
+        self.processes.iter().filter(|process| !process.zombie)
+    }
+
     /// The files whose contents were not saved, so that a restore needs them as they were.
     pub fn uncovered(&self) -> Vec<Uncovered> {
         let needed = |file: &&JobFile| {
