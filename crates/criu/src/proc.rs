@@ -1,7 +1,7 @@
 //! The few questions to `/proc` that only this crate has, and `gpunap_os::process` in CRIU's type for pids.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use gpunap_os::process;
 use procfs::process::{Stat, Status};
@@ -31,6 +31,21 @@ pub(crate) fn namespace(pid: Pid, kind: &str) -> Option<u64> {
 /// Whether a process is in another namespace of this kind than the caller.
 pub(crate) fn is_apart(pid: Pid, kind: &str) -> bool {
     namespace(pid, kind) != namespace(std::process::id() as Pid, kind)
+}
+
+/// The file system as a process sees it, which may have mounts of its own, as a service with a private `/tmp` has.
+#[derive(Default)]
+pub(crate) struct View(Option<PathBuf>);
+
+impl View {
+    pub fn of(pid: Pid) -> Self {
+        Self(is_apart(pid, "mnt").then(|| format!("/proc/{pid}/root/").into()))
+    }
+
+    /// The caller's path for one of the process's.
+    pub fn at(&self, path: &Path) -> PathBuf {
+        self.0.as_ref().map_or_else(|| path.into(), |root| root.join(path.strip_prefix("/").unwrap_or(path)))
+    }
 }
 
 pub(crate) fn threads(pid: Pid) -> impl Iterator<Item = Pid> {

@@ -170,6 +170,7 @@ pub(crate) struct ForeignFile {
 pub(crate) struct Survey {
     pub processes: Vec<Process>,
     pub files: Vec<OpenFile>,
+    pub view: proc::View,
     /// CRIU's names for what leads out of the tree.
     pub externals: HashSet<String>,
     pub foreign_files: Vec<ForeignFile>,
@@ -188,7 +189,8 @@ impl Survey {
     pub fn take(root: Pid) -> Self {
         let pids = proc::tree(root);
         let (mappings, descriptors) = (mappings(&pids), Descriptor::all(&pids));
-        let mut survey = Self { files: by_path(&descriptors, &mappings), ..Self::default() };
+        let mut survey =
+            Self { files: by_path(&descriptors, &mappings), view: proc::View::of(root), ..Self::default() };
         let mapped_memfds = mappings.iter().filter(|mapping| is_memfd(&mapping.path));
         survey.memfds = mapped_memfds.map(|mapping| (mapping.pid, mapping.inode)).collect();
         for &pid in &pids {
@@ -255,7 +257,9 @@ impl Survey {
         if let Some(mount) = mount.filter(|_| is_foreign || is_kernels(&file.target)) {
             let external = format!("file[{mount:x}:{:x}]", file.metadata.ino());
             if self.externals.insert(external.clone()) {
-                let is_file = |path: &Path| fs::metadata(path).is_ok_and(|found| found.ino() == file.metadata.ino());
+                let is_file = |path: &Path| {
+                    fs::metadata(self.view.at(path)).is_ok_and(|found| found.ino() == file.metadata.ino())
+                };
                 let name = file.target.as_os_str().as_bytes();
                 let name = name.strip_suffix(b" (deleted)").filter(|_| !is_file(&file.target)).unwrap_or(name);
                 let path = PathBuf::from(OsStr::from_bytes(name));

@@ -106,7 +106,7 @@ pub(super) fn take(job: &Job, criu: &Criu, writer: &Writer, options: &Options) -
     drop(progress);
     for Uncovered { path, bytes, .. } in &taken.uncovered {
         job.host.note(&format_args!(
-            "snapshot {} does not hold {} ({}), so it cannot be restored once the job has changed that; raise \
+            "snapshot {} does not hold {} ({}), and may not be restorable once the job has changed that; raise \
              --file-budget, or exempt the file with --leave",
             taken.id,
             path.display(),

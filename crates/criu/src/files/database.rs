@@ -11,6 +11,8 @@ pub(crate) const COMPANIONS: [&str; 4] = ["-journal", "-wal", "-shm", ".wal"];
 
 /// The byte of SQLite's index on which each connection holds a lock, also between transactions.
 const CONNECTED: i64 = 128;
+/// Where the bytes begin that SQLite locks in a database.
+const LOCKED_BYTES: i64 = 1 << 30;
 
 pub(crate) fn with_ending(path: &Path, ending: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
@@ -32,7 +34,7 @@ pub(crate) fn in_transaction(database: &Path, locks: &[Lock]) -> bool {
     let index = with_ending(database, "-shm");
     let on = |path: &Path| locks.iter().filter(|lock| lock.path == path).collect::<Vec<_>>();
     match &on(&index)[..] {
-        [] => !on(database).is_empty(),
+        [] => on(database).iter().any(|lock| lock.range.is_some_and(|(start, _)| start >= LOCKED_BYTES)),
         locks => locks.iter().any(|lock| lock.exclusive || lock.range != Some((CONNECTED, 1))),
     }
 }

@@ -1,6 +1,7 @@
 //! Sorts CRIU's entries for the frozen tree by file, and says what each file is to the job.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ffi::OsString;
 use std::fs::{self, Metadata};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
@@ -29,19 +30,9 @@ pub(crate) struct Found {
 
 impl Found {
     /// A file that no process has open.
-    pub fn closed(path: PathBuf, metadata: Metadata) -> Self {
+    pub fn closed(path: PathBuf, source: PathBuf, metadata: Metadata) -> Self {
         let (aliases, entries, passing_links, usage) = Default::default();
-        Self {
-            source: path.clone(),
-            path,
-            aliases,
-            metadata,
-            entries,
-            passing_links,
-            nameless: false,
-            holder: 0,
-            usage,
-        }
+        Self { source, path, aliases, metadata, entries, passing_links, nameless: false, holder: 0, usage }
     }
 
     /// Whether it is open for both reading and writing.
@@ -81,7 +72,7 @@ pub(crate) fn find(directory: &Path, files: &Files, survey: &Survey) -> Result<V
             None => None,
         };
         let foreign = survey.foreign_files.iter().find(|file| file.path == name && file.is_unreachable);
-        let source = link.clone().or(foreign.map(|file| file.link.clone())).unwrap_or_else(|| name.clone());
+        let source = foreign.map_or_else(|| survey.view.at(link.as_ref().unwrap_or(&name)), |file| file.link.clone());
         let metadata = match fs::metadata(&source) {
             Ok(metadata) => metadata,
             // A symbolic link that was opened with O_PATH may lead nowhere.
@@ -89,15 +80,18 @@ pub(crate) fn find(directory: &Path, files: &Files, survey: &Survey) -> Result<V
             Err(error) => return Err(Error::Transient(format!("the job's file {} is gone: {error}", name.display()))),
         };
         let lasting = match &link {
-            Some(link) => other_name(link, &metadata),
+            Some(link) => other_name(&source, &metadata).map(|other| link.with_file_name(other)),
             None => foreign.is_none().then(|| name.clone()),
         };
         let inode = (metadata.dev(), metadata.ino());
         let file = found.entry(inode).or_insert_with(|| Found {
-            source,
             nameless: true,
             // A file without a name needs one that no other has.
-            ..Found::closed(link.clone().unwrap_or_else(|| name.with_added_extension(format!("{}", inode.1))), metadata)
+            ..Found::closed(
+                link.clone().unwrap_or_else(|| name.with_added_extension(format!("{}", inode.1))),
+                source,
+                metadata,
+            )
         });
         match lasting {
             Some(path) if file.nameless => (file.path, file.nameless) = (path, false),
@@ -118,9 +112,9 @@ pub(crate) fn find(directory: &Path, files: &Files, survey: &Survey) -> Result<V
 }
 
 /// The lasting name of a file beside CRIU's temporary link to it. `sem_open` leaves semaphores in this state.
-fn other_name(link: &Path, metadata: &Metadata) -> Option<PathBuf> {
+fn other_name(link: &Path, metadata: &Metadata) -> Option<OsString> {
     let is_temporary = |name: &[u8]| name.starts_with(b"link_remap.") || name.starts_with(b".nfs");
     let mut entries = fs::read_dir(link.parent()?).ok()?.flatten();
     let entry = entries.find(|entry| entry.ino() == metadata.ino() && !is_temporary(entry.file_name().as_bytes()));
-    entry.map(|entry| entry.path())
+    entry.map(|entry| entry.file_name())
 }

@@ -9,6 +9,7 @@ use super::change::{Action, Changes, Group, Source};
 use super::places::Temporary;
 use crate::error::{Error, Result};
 use crate::images::{self, Files, Kind, regular};
+use crate::proc::View;
 use crate::tree::{Folder, Identity, Node, Role, Tree};
 use crate::{sockets, survey, watches};
 
@@ -28,8 +29,8 @@ fn with_ancestors(paths: &BTreeSet<PathBuf>) -> BTreeSet<&Path> {
 }
 
 /// Those of these paths and their ancestors that are folders, parents first.
-pub(crate) fn record(paths: BTreeSet<PathBuf>, temporary: &Temporary) -> Vec<Folder> {
-    let is_folder = |path| Some((path, fs::symlink_metadata(path).ok().filter(Metadata::is_dir)?));
+pub(crate) fn record(paths: BTreeSet<PathBuf>, temporary: &Temporary, view: &View) -> Vec<Folder> {
+    let is_folder = |path| Some((path, fs::symlink_metadata(view.at(path)).ok().filter(Metadata::is_dir)?));
     let found: BTreeMap<&Path, Metadata> = with_ancestors(&paths).into_iter().filter_map(is_folder).collect();
     let describe = |(&path, folder): (&&Path, &Metadata)| {
         let mount = found.get(path.parent()?)?.dev() != folder.dev() && !temporary.holds(path);

@@ -24,6 +24,7 @@ use super::places::{self, Exempt, Temporary};
 use super::{database, folders};
 use crate::error::{Context, Result};
 use crate::images::Files;
+use crate::proc::View;
 use crate::survey::{OpenFile, Survey, Use};
 use crate::tree::{self, Folder, Identity, JobFile, Node, Role, Tree};
 use crate::{Pid, proc};
@@ -69,6 +70,7 @@ impl Look {
 /// Saves the files of one dump.
 pub(crate) struct Saver {
     sink: Arc<dyn FileSink>,
+    view: View,
     temporary: Temporary,
     exempt: Exempt,
     budget: u64,
@@ -98,7 +100,17 @@ impl Saver {
             Some((file.node.path.clone(), look))
         });
         let (base, temporary) = (known.collect(), Temporary::of(root));
-        Self { sink, temporary, exempt, budget, spent: (0, 0), base, looks: HashMap::new(), postponed: HashMap::new() }
+        Self {
+            sink,
+            view: View::of(root),
+            temporary,
+            exempt,
+            budget,
+            spent: (0, 0),
+            base,
+            looks: HashMap::new(),
+            postponed: HashMap::new(),
+        }
     }
 
     /// Saves the files of a job that still runs.
@@ -115,15 +127,18 @@ impl Saver {
 
     /// A failure here is met again, and reported, by `describe`.
     fn visit(&mut self, files: &[OpenFile], moment: Moment) {
-        let sized = files.iter().filter_map(|file| Some((file, fs::metadata(&file.path).ok()?)));
+        let sized = files.iter().filter_map(|file| Some((file, fs::metadata(self.view.at(&file.path)).ok()?)));
         let mut sized: Vec<_> = sized.filter(|(_, metadata)| metadata.is_file()).collect();
         sized.sort_by_key(|(file, metadata)| (file.usage < Use::Written, metadata.size()));
         let open: HashSet<&Path> = files.iter().map(|file| &*file.path).collect();
         for (file, metadata) in sized {
-            let Ok(look) = self.look(&file.path, &file.path, &metadata, file.usage, moment) else { continue };
+            let Ok(look) = self.look(&file.path, &self.view.at(&file.path), &metadata, file.usage, moment) else {
+                continue;
+            };
             let companions = database::companions(&file.path).filter(|_| look.has_header && file.usage >= Use::Written);
             for path in companions.filter(|path| !open.contains(&**path)) {
-                let _ = fs::metadata(&path).map(|closed| self.look(&path, &path, &closed, Use::Written, moment));
+                let source = self.view.at(&path);
+                let _ = fs::metadata(&source).map(|closed| self.look(&path, &source, &closed, Use::Written, moment));
             }
         }
     }
@@ -210,7 +225,7 @@ impl Saver {
     pub fn describe(&mut self, images: &Path, files: &Files, survey: &Survey) -> Result<(Vec<Folder>, Vec<JobFile>)> {
         let mut found = find::find(images, files, survey)?;
         let used = folders::used(files, &[]).into_iter().chain(found.iter().map(|file| file.path.clone()));
-        let folders = folders::record(used.collect(), &self.temporary);
+        let folders = folders::record(used.collect(), &self.temporary, &self.view);
         found.retain(|file| file.metadata.is_file() || file.metadata.file_type().is_fifo());
         let databases = self.add_companions(&mut found)?;
         let companions: HashSet<PathBuf> = databases.iter().flat_map(|path| database::companions(path)).collect();
@@ -242,8 +257,13 @@ impl Saver {
             {
                 databases.insert(file.path.clone());
                 for path in companions.into_iter().filter(|path| is_written && !open.contains_key(path)) {
-                    let Some(metadata) = fs::symlink_metadata(&path).ok().filter(Metadata::is_file) else { continue };
-                    closed.push(Found { holder: file.holder, usage: Use::Written, ..Found::closed(path, metadata) });
+                    let source = self.view.at(&path);
+                    let Some(metadata) = fs::symlink_metadata(&source).ok().filter(Metadata::is_file) else { continue };
+                    closed.push(Found {
+                        holder: file.holder,
+                        usage: Use::Written,
+                        ..Found::closed(path, source, metadata)
+                    });
                 }
             }
         }
@@ -318,7 +338,7 @@ impl Saver {
                 self.sink.forget(&name(path));
             }
         }
-        note_outside_writers(tree);
+        note_outside_writers(tree, &self.view);
         Ok(())
     }
 }
@@ -343,10 +363,10 @@ fn has_settled(file: &File, identity: &Identity, usage: Use, moment: Moment) -> 
     }
 }
 
-fn note_outside_writers(tree: &mut Tree) {
+fn note_outside_writers(tree: &mut Tree, view: &View) {
     let job: Vec<Pid> = tree.processes.iter().map(|process| process.pid).collect();
     let shareable = tree.files.iter().filter(|file| !file.installed && file.role != Role::Fifo);
-    let paths: Vec<PathBuf> = shareable.map(|file| file.node.path.clone()).collect();
+    let paths: Vec<PathBuf> = shareable.map(|file| view.at(file.path())).collect();
     let holders = Holders::find(paths.iter().map(PathBuf::as_path), &job);
     // The job runs again, and may have started more processes.
     let is_outside = |&pid: &Pid| {
@@ -356,6 +376,6 @@ fn note_outside_writers(tree: &mut Tree) {
             && ProcessId::of(pid as u32).is_some()
     };
     for file in &mut tree.files {
-        file.shared_with = holders.writers(&file.node.path).find(is_outside).map(proc::describe);
+        file.shared_with = holders.writers(&view.at(file.path())).find(is_outside).map(proc::describe);
     }
 }

@@ -64,6 +64,9 @@ fn renumber(pid: Pid, runs: &[(u64, usize)], open: &BTreeMap<i32, (Numbers, Numb
             candidates.insert(address, pair);
         }
     })?;
+    if candidates.is_empty() {
+        return Ok(());
+    }
     let mut confirmed = BTreeMap::new();
     each_pair(&memory, runs, |_, (pointer, descriptor)| {
         if let Some(found) = candidates.get(&pointer) {

@@ -137,6 +137,29 @@ fn version_1_leaves_a_data_file_that_it_does_not_hold() {
     assert_eq!(job.ask("os.pread(data, 9, 0)"), "b'onetwo'");
 }
 
+#[test]
+#[ignore = "needs CRIU"]
+fn files_are_saved_as_a_job_with_mounts_of_its_own_sees_them() {
+    let mut job = Job::new();
+    fs::create_dir(job.path("private")).unwrap();
+    fs::write(job.path("private/data"), "the host's").unwrap();
+    let code = format!(
+        "
+import ctypes
+libc = ctypes.CDLL(None)
+assert libc.unshare({}) == libc.mount(None, b'/', None, {}, None) == libc.mount(b'x', b'private', b'tmpfs', 0, None) == 0
+data = open('private/data', 'w+b', buffering=0)
+data.write(b'its own')
+os.execv(sys.executable, [sys.executable, sys.argv[0], f'data = {{os.set_inheritable(data.fileno(), True) or data.fileno()}}'])",
+        libc::CLONE_NEWNS,
+        libc::MS_REC | libc::MS_PRIVATE
+    );
+    job.launch(&code, |command| command);
+    job.cycle();
+    assert_eq!(job.ask("os.pread(data, 9, 0)"), "b'its own'");
+    assert_eq!(job.read("private/data.after-snapshot"), "the host's");
+}
+
 /// Notes the size of each file that is read.
 #[derive(Default)]
 struct Sizes(Mutex<Vec<u64>>);
