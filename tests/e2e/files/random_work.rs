@@ -70,7 +70,7 @@ impl Trial {
         }
         signal(restore.pid(), libc::SIGKILL);
         self.kill_job();
-        restore.finish();
+        let _ = restore.finish();
     }
 
     /// Restores the killed job, after some restores that are killed too, and checks that no file has been lost.
