@@ -307,7 +307,7 @@ fn by_default_private_tables_stand_tracking_down(world: World) {
     // A connection's thread may linger, but one that analyses kernels would stay.
     eventually("no thread has been added", || threads() <= before);
     assert_eq!(scanned_and_moved(&job), [256, 4]);
-    assert_eq!(explain(&job)["writers"], json!([]));
+    assert_eq!(explain(&job)["kernels"]["launches"], 0);
 
     let explanation = explain_during(&world, &job, "stamp 7M 1");
     let stamp = writer(&explanation, "stamp");
