@@ -1,6 +1,7 @@
 //! One launch of one kernel from a file, in a form for people.
 
-use crate::template::{MAX_BLOCK, MAX_GRID, is_launchable};
+use crate::limits::{MAX_BLOCK, MAX_GRID};
+use crate::template::is_launchable;
 use crate::{Error, Module, Param, Tier, Write, limits};
 
 /// A range of addresses.

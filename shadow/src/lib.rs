@@ -28,6 +28,7 @@
 
 #![forbid(unsafe_code)]
 
+mod analysis;
 mod bound;
 mod container;
 mod error;
@@ -35,7 +36,7 @@ mod exec;
 mod explain;
 mod hash;
 pub mod limits;
-mod pattern;
+mod op;
 mod program;
 mod ptx;
 mod symbolic;

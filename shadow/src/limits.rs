@@ -30,3 +30,7 @@ pub const OPERATIONS: usize = 4096;
 pub const GAP_BYTES: u64 = 4096;
 /// Ranges that `explain` lists; beyond it, the smallest gaps are closed.
 pub const EXPLAINED_RANGES: u64 = 1 << 20;
+
+/// The largest extent of a grid, and of a block, along one axis.
+pub(crate) const MAX_GRID: u32 = i32::MAX as u32;
+pub(crate) const MAX_BLOCK: u32 = 1024;

@@ -1,6 +1,7 @@
 //! What a kernel writes, as a function of its launch.
 
-use crate::pattern::Pattern;
+use crate::limits::{MAX_BLOCK, MAX_GRID};
+use crate::program::pattern::Pattern;
 use crate::program::{Program, Slots};
 use crate::{Write, limits};
 
@@ -134,10 +135,6 @@ impl Template {
         Tier::Proved
     }
 }
-
-/// The largest extent of a grid, and of a block, along one axis.
-pub(crate) const MAX_GRID: u32 = i32::MAX as u32;
-pub(crate) const MAX_BLOCK: u32 = 1024;
 
 pub(crate) fn is_launchable(grid: [u32; 3], block: [u32; 3]) -> bool {
     grid.iter().all(|n| (1..=MAX_GRID).contains(n)) && block.iter().all(|n| (1..=MAX_BLOCK).contains(n))

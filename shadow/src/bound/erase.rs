@@ -1,7 +1,7 @@
 //! Removes wraps from a polynomial, and collects the checks under which that changes nothing.
 
 use super::Bounder;
-use crate::program::Op;
+use crate::op::Op;
 use crate::symbolic::{Atom, AtomId, Interval, Poly};
 
 /// A mask of this size or more only restates that an index is not negative.

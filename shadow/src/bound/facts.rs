@@ -4,7 +4,8 @@ use std::rc::Rc;
 
 use super::Bounder;
 use super::erase::Check;
-use crate::program::{Linear, Op};
+use crate::op::Op;
+use crate::program::Linear;
 use crate::symbolic::{Atom, Cond, Lit, Poly};
 
 /// The most bounds that a context keeps. The oldest go first.

@@ -3,7 +3,8 @@
 use super::Bounder;
 use super::erase::Check;
 use super::facts::ContextId;
-use crate::program::{Linear, Op};
+use crate::op::Op;
+use crate::program::Linear;
 use crate::symbolic::{Atom, Cond, Lit, Poly};
 
 /// `dividend / step`: how a compiler that unrolls `for (i = first; i < end; i += step)` counts the iterations.

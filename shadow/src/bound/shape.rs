@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::facts::ContextId;
 use super::{Bounder, fallback};
 use crate::exec::Store;
-use crate::pattern::{AXES, Axis, Pattern, Place};
 use crate::program::Linear;
+use crate::program::pattern::{AXES, Axis, Pattern, Place};
 use crate::symbolic::Poly;
 use crate::{Error, Tier, limits};
 

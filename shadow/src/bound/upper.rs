@@ -2,7 +2,8 @@
 
 use super::Bounder;
 use super::facts::ContextId;
-use crate::program::{Linear, Op};
+use crate::op::Op;
+use crate::program::Linear;
 use crate::symbolic::{Atom, AtomId, Cond, Lit, Mono, Poly};
 
 /// How many facts one bound may chain.

@@ -3,7 +3,7 @@
 use super::Step;
 use super::classify::space;
 use super::state::Value;
-use crate::program::Op;
+use crate::op::Op;
 use crate::ptx::Operand;
 use crate::symbolic::{Atom, Lit, Poly, Rewrite, origin};
 

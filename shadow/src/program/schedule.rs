@@ -5,10 +5,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::pattern::Pattern;
 use super::run::{Batch, Form, Program, Section};
 use super::{FIXED_SLOTS, Linear, Op, Operation};
 use crate::hash::FastMap;
-use crate::pattern::Pattern;
 
 /// The condition of what every launch needs.
 const ALWAYS: Linear = Linear::NONE;

@@ -10,7 +10,7 @@ use std::ops::Range;
 pub(crate) use operand::{Operand, Reg};
 pub(crate) use parse::{Function, Instruction, type_bytes};
 
-use crate::{Error, Param, Template, Tier, limits};
+use crate::{Error, Param, limits};
 use lex::{Lexer, Token};
 
 #[derive(Debug)]
@@ -61,25 +61,6 @@ impl Ptx {
                 Err(Error::NoSuchKernel { name: kernel.into(), available: self.kernels().map(String::from).collect() })
             }
         }
-    }
-
-    /// Analyses a kernel. It fails only if the kernel or its parameters cannot be found: a body that cannot be
-    /// parsed or followed gives a template of tier unknown.
-    pub fn template(&self, kernel: &str) -> Result<Template, Error> {
-        let params = self.params(kernel)?;
-        let template = match crate::exec::run(self, kernel, &params) {
-            Ok(outcome) => crate::bound::template(outcome, params),
-            Err(error) => Template::unproved(params, Tier::Unknown, error.to_string()),
-        };
-        if !self.runs && template.tier() == Tier::Proved {
-            let reason = "the device runs code built for another architecture than the PTX";
-            return Ok(Template::unproved(template.params().to_vec(), Tier::Guessed, reason.into()));
-        }
-        if template.tier() == Tier::Proved && self.source(kernel).is_some_and(|it| it.contains(".blocksareclusters")) {
-            let reason = "its launch dimensions count clusters, not blocks";
-            return Ok(Template::unproved(template.params().to_vec(), Tier::Guessed, reason.into()));
-        }
-        Ok(template)
     }
 
     /// The text of a kernel or function, if the module defines it.

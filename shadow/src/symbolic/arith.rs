@@ -1,7 +1,7 @@
 //! Wrapping, division, minimum and maximum, each simplified as far as holds for every launch.
 
 use super::{Atom, Interval, Mono, Poly, Terms, gcd, origin};
-use crate::program::Op;
+use crate::op::Op;
 
 /// The member of an integer type that is congruent to `value`.
 fn wrapped(value: i128, bits: u32, signed: bool) -> i128 {

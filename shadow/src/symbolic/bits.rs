@@ -1,7 +1,7 @@
 //! Bit operations, turned into arithmetic where the operands allow it. Results are modulo `2^bits`.
 
 use super::{Atom, Poly, Terms};
-use crate::program::Op;
+use crate::op::Op;
 
 /// The most runs of ones in a mask that is turned into a sum of fields.
 const RUNS: u32 = 4;

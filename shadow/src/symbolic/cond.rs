@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::{Atom, Poly, Rewrite, Terms, Traits};
 use crate::limits;
-use crate::program::Op;
+use crate::op::Op;
 
 /// A condition or its negation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -1,7 +1,7 @@
 //! Longer sequences that compilers emit for a simple quotient.
 
 use super::{Atom, Cond, Interval, Lit, Poly, Terms};
-use crate::program::Op;
+use crate::op::Op;
 
 impl Terms {
     fn as_quotient(&self, poly: Poly) -> Option<(Poly, Poly)> {

@@ -20,8 +20,8 @@ pub(crate) use poly::{Mono, Poly, Term};
 pub(crate) use rewrite::Rewrite;
 
 use crate::hash::FastMap;
-use crate::program::Op;
-use crate::template::{MAX_BLOCK, MAX_GRID};
+use crate::limits::{MAX_BLOCK, MAX_GRID};
+use crate::op::Op;
 use crate::{Error, limits};
 
 /// What a value may point to, as a set of flags. It tells guessed from unknown, and shared memory from global.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::program::{Linear, NONE, Slots};
+use super::{Linear, NONE, Slots};
 use crate::{Stride, Tier, Write};
 
 /// The most axes that a pattern has.
