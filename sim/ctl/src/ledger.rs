@@ -27,17 +27,21 @@ pub struct Usage {
 const RECORD: usize = 24;
 
 impl Usage {
-    /// Stores the counters for `device` in a process's file.
-    pub fn write(self, file: &File, device: usize) -> io::Result<()> {
-        let record = [self.private, self.shared, self.contexts].map(u64::to_le_bytes);
-        file.write_all_at(record.as_flattened(), (device * RECORD) as u64)
+    /// Stores the counters of the devices from `first` on in a process's file.
+    pub fn write(all: &[Self], file: &File, first: usize) -> io::Result<()> {
+        let words = all.iter().flat_map(|usage| [usage.private, usage.shared, usage.contexts]);
+        file.write_all_at(&words.flat_map(u64::to_le_bytes).collect::<Vec<_>>(), (first * RECORD) as u64)
     }
 
-    fn read(file: &File, device: usize) -> Option<Self> {
-        let mut record = [[0; 8]; 3];
-        file.read_exact_at(record.as_flattened_mut(), (device * RECORD) as u64).ok()?;
-        let [private, shared, contexts] = record.map(u64::from_le_bytes);
-        Some(Self { private, shared, contexts })
+    /// Every device's. What has not been written yet counts as nothing.
+    fn read(file: &File) -> [Self; MAX_DEVICES] {
+        let mut records = [[[0; 8]; 3]; MAX_DEVICES];
+        let _ = file.read_at(records.as_flattened_mut().as_flattened_mut(), 0);
+        records.map(|it| it.map(u64::from_le_bytes)).map(|[private, shared, contexts]| Self {
+            private,
+            shared,
+            contexts,
+        })
     }
 }
 
@@ -95,7 +99,7 @@ impl<'a> Ledger<'a> {
                 census.used[device] += bytes;
             }
             let Some(pid) = pid else { continue };
-            for (device, usage) in (0..MAX_DEVICES).map_while(|device| Some((device, Usage::read(&file, device)?))) {
+            for (device, usage) in Usage::read(&file).into_iter().enumerate() {
                 census.used[device] += usage.private;
                 if usage != Usage::default() {
                     let bytes = usage.private + usage.shared;

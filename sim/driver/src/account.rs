@@ -34,7 +34,7 @@ impl Account {
         change(&mut self.usage[device]);
         if let Some((file, _)) = &self.entry {
             // The record exists already, so overwriting it needs no space.
-            let _ = self.usage[device].write(file, on_host(device));
+            let _ = Usage::write(&[self.usage[device]], file, on_host(device));
         }
     }
 
@@ -43,7 +43,9 @@ impl Account {
         ledger.census()?;
         let name = process_name(std::process::id(), unique());
         let file = Held::new(ledger.create(&name)?)?;
-        self.usage.iter().enumerate().try_for_each(|(device, usage)| usage.write(&file, on_host(device)))?;
+        let mut all = [Usage::default(); MAX_DEVICES];
+        self.usage.iter().enumerate().for_each(|(device, usage)| all[on_host(device)] = *usage);
+        Usage::write(&all, &file, 0)?;
         self.entry = Some((file, name));
         Ok(())
     }
