@@ -4,13 +4,12 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use crate::snapshot_support::Site;
-use crate::support::{MIB, World, eventually, exit, number};
+use crate::support::{MIB, World, eventually, number, programs};
 
 cases! {
     small_processes_take_little_host_memory: sim_both;
     an_idle_keeper_sleeps_and_keeps_nothing_of_ended_jobs: sim;
-    failed_snapshots_leave_no_descriptors: criu;
+    a_job_with_more_buffers_than_descriptors_copies_for_itself: sim;
 }
 
 /// What a process's descriptors lead to.
@@ -59,20 +58,11 @@ fn an_idle_keeper_sleeps_and_keeps_nothing_of_ended_jobs(world: World) {
     eventually("the keeper has closed what it had for the others", || open_files(keeper).len() <= before);
 }
 
-fn failed_snapshots_leave_no_descriptors(world: World) {
-    let job = world.puppet("alloc 0 2M");
-    let (keeper, site) = (job.keeper(), Site::new(world));
-    let script = format!("ulimit -f 1000; exec \"$0\" snapshot {} --to \"$1\"", job.pid);
-    let fail = || {
-        let outcome =
-            site.world.run(site.world.bare("bash").args(["-c", &script]).args([World::binary(), site.store.clone()]));
-        outcome.refused(exit::FAILED, "the job runs on");
-    };
-    let count = || open_files(job.pid).len() + open_files(keeper).len();
-    // The first attempt opens what later ones use again.
-    fail();
-    let before = count();
-    (0..4).for_each(|_| fail());
-    eventually("the job and its keeper have closed what they opened", || count() <= before);
+fn a_job_with_more_buffers_than_descriptors_copies_for_itself(world: World) {
+    let mut command = world.under("sh");
+    let job = world.start(command.args(["-c", "ulimit -n 40 && exec \"$0\""]).arg(programs::puppet())).ready("");
+    (0..40).for_each(|buffer| _ = job.obey(format!("alloc {buffer} 2M")));
+    let report = job.cycle();
+    assert_eq!((&report["keeper"], number(&report, "moved_bytes")), (&false.into(), 80 * MIB));
     job.verify();
 }

@@ -14,6 +14,7 @@ use gpunap_protocol::job::Report;
 use gpunap_protocol::keeper::{self, Event, Request};
 use gpunap_protocol::{BufferSpec, Channel, Kind, MAX_DESCRIPTORS, Result, SaveSpec, Transfer};
 use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::process::{Resource, getrlimit};
 
 use super::timing::timed;
 use crate::memory::Memory;
@@ -195,6 +196,10 @@ fn connect(device: Device, memory: &mut Memory) -> Result<Channel> {
     let name = status::published().keeper.clone().ok_or_else(|| Kind::Failed.because("it has no keeper"))?;
     if !memory.own_on(device).all(|buffer| buffer.is_shareable()) {
         return Err(Kind::Unsupported.because("some memory cannot be shared by descriptor"));
+    }
+    // Finding that out by trying would cost a second save.
+    if getrlimit(Resource::Nofile).maximum.is_some_and(|most| memory.own().count() as u64 >= most) {
+        return Err(Kind::Unsupported.because("it has more buffers than it may have open files"));
     }
     let channel = keeper::connect(&name)?;
     channel.set_timeout(Some(KEEPER_SILENCE)).map(|()| channel)

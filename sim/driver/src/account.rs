@@ -39,8 +39,6 @@ impl Account {
     }
 
     fn publish(&mut self, ledger: &Ledger) -> Result {
-        // The census deletes what dead processes left behind.
-        ledger.census()?;
         let name = process_name(std::process::id(), unique());
         let file = Held::new(ledger.create(&name)?)?;
         let mut all = [Usage::default(); MAX_DEVICES];
@@ -56,6 +54,8 @@ fn with_books<T>(run: impl FnOnce(&mut Account, &Ledger) -> Result<T>) -> Result
     let mut account = lock(&ACCOUNT);
     let ledger = Ledger::lock(&settings()?.dir)?;
     if account.entry.is_none() {
+        // The census deletes what dead processes left behind.
+        ledger.census()?;
         account.publish(&ledger)?;
     }
     run(&mut account, &ledger)

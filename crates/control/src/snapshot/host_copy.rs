@@ -1,8 +1,8 @@
 //! The way of a snapshot's GPU data: into the keeper's host copy, and from there into the store.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
-use gpunap_engine::{Error, HostCopy, Pool};
+use gpunap_engine::{Error, HostCopy};
 use gpunap_protocol::keeper::{self, Request};
 use gpunap_protocol::{Channel, Failure, Result, SaveSpec, Transfer};
 use gpunap_store::{Buffers, Pending};
@@ -14,8 +14,8 @@ use super::stores::store_failure;
 pub struct HostCopies {
     /// The keeper leaves a host copy alone for as long as its connection is open.
     saves: Vec<(SaveSpec, Channel)>,
-    /// One for each of those, once the keeper has finished.
-    copies: Vec<HostCopy<Pool>>,
+    /// The files of each, once the keeper has finished. They are read only after the stall.
+    files: Vec<Vec<OwnedFd>>,
 }
 
 impl HostCopies {
@@ -39,10 +39,10 @@ impl HostCopies {
     /// Waits for the keeper. The process must not have run since it was paused.
     pub fn collect(&mut self) -> Result<Transfer> {
         let mut all = Transfer::default();
-        for (spec, save) in &self.saves {
+        for (_, save) in &self.saves {
             let (transfer, descriptors) = keeper::finish(save, &|_| {})?;
             save.send(&())?;
-            self.copies.push(HostCopy::adopt(&descriptors, spec.seed).map_err(Error::cast::<Failure>)?);
+            self.files.push(descriptors);
             all = all.beside(transfer);
         }
         Ok(all)
@@ -51,12 +51,15 @@ impl HostCopies {
 
 /// Writes the chunks that the store lacks, straight from the keeper's pool. A process's number is its place in the list.
 pub fn write(pending: &Pending, processes: &[&HostCopies]) -> Result<()> {
-    let mut all = Vec::new();
-    for (process, HostCopies { saves, copies }) in (0..).zip(processes) {
-        for (copy, (spec, _)) in copies.iter().zip(saves) {
+    let mut copies = Vec::new();
+    for (process, HostCopies { saves, files }) in (0..).zip(processes) {
+        for ((spec, _), files) in saves.iter().zip(files) {
+            let copy = HostCopy::adopt(files, spec.seed).map_err(Error::cast::<Failure>)?;
             spec.buffers.iter().try_for_each(|buffer| copy.index().chunks(buffer).map(drop))?;
-            all.push(Buffers { process, index: copy.index(), source: &copy.tier });
+            copies.push((process, copy));
         }
     }
-    pending.write_buffers(&all).map_err(store_failure)
+    let all =
+        copies.iter().map(|(process, copy)| Buffers { process: *process, index: copy.index(), source: &copy.tier });
+    pending.write_buffers(&all.collect::<Vec<_>>()).map_err(store_failure)
 }
