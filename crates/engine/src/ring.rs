@@ -98,8 +98,8 @@ impl Ring<'_> {
         );
         if let Flow::ToDevice(source) = self.flow {
             // SAFETY: the slot is idle and holds a batch.
-            source
-                .read(&slot.in_flight, unsafe { std::slice::from_raw_parts_mut(data, batch.len() * CHUNK as usize) })?;
+            let out = unsafe { std::slice::from_raw_parts_mut(data, batch.len() * CHUNK as usize) };
+            source.read(&slot.in_flight, out)?;
         }
         let locate = |at: Extent| Ok(data as u64 + at.offset);
         // SAFETY: the chunks and the list lie in the slot, which is left alone until `finish` or its drop has waited.

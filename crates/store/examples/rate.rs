@@ -47,7 +47,7 @@ fn measure(folder: &str, size: usize) -> Outcome {
 
     let start = Instant::now();
     let snapshot = writer.snapshot(id)?;
-    let extents: Vec<Extent> = snapshot.index(0).extents().collect();
+    let extents: Vec<Extent> = snapshot.chunk_index(0).extents().collect();
     let batches = extents.chunks(BATCH).zip(memory.0.chunks_mut(BATCH * CHUNK)).collect();
     try_in_parallel(batches, THREADS, |(), (at, out)| snapshot.read_extents(at, out))?;
     report("read", start);

@@ -85,7 +85,7 @@ impl Snapshot {
     }
 
     /// The chunks of a process's buffers, with this snapshot as their source.
-    pub fn index(&self, process: u32) -> &ChunkIndex {
+    pub fn chunk_index(&self, process: u32) -> &ChunkIndex {
         static EMPTY: ChunkIndex = ChunkIndex { buffers: std::collections::BTreeMap::new() };
         self.manifest.buffers.get(&process).unwrap_or(&EMPTY)
     }

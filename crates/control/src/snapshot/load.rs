@@ -45,7 +45,7 @@ fn load(
     device: Device,
 ) -> gpunap_engine::Result<(Vec<OwnedFd>, Transfer)> {
     // Before the window takes addresses for sizes that the metadata may have wrong.
-    let index = snapshot.index(process);
+    let index = snapshot.chunk_index(process);
     spec.buffers.iter().try_for_each(|buffer| index.chunks(buffer).map(drop))?;
     let primary = Primary::retain(device)?;
     let copier = GpuCopier::open(device, primary.context())?;

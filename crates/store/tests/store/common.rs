@@ -63,7 +63,7 @@ pub fn write(pending: &Pending, key: BufferKey, contents: &[u32]) -> Result<()> 
 
 /// Reads chunks of a buffer that are not zeros.
 pub fn read(snapshot: &Snapshot, key: BufferKey, chunks: &[u32]) -> Result<PageBuffer> {
-    let all = &snapshot.index(key.process).buffers[&key.id];
+    let all = &snapshot.chunk_index(key.process).buffers[&key.id];
     let at: Vec<_> = chunks.iter().map(|&chunk| all[chunk as usize].at.unwrap()).collect();
     let mut out = PageBuffer::new(at.len() * CHUNK);
     out.fill(0xEE);
@@ -97,8 +97,9 @@ pub fn restore(snapshot: &Snapshot, job: &Job) -> Result<()> {
             "{key} of snapshot {} has wrong bytes",
             snapshot.id()
         );
-        let found =
-            snapshot.index(key.process).buffers[&key.id].iter().map(|chunk| (chunk.fingerprint, chunk.at.is_some()));
+        let found = snapshot.chunk_index(key.process).buffers[&key.id]
+            .iter()
+            .map(|chunk| (chunk.fingerprint, chunk.at.is_some()));
         assert!(found.eq(contents.iter().map(|&content| (fingerprint(content), content != 0))));
     }
     Ok(())

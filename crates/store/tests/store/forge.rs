@@ -50,7 +50,8 @@ pub fn exercise(store: &Store) -> bool {
     let mut whole = snapshot.verified_files_dir().map_err(expected).is_ok();
     let mut out = vec![0; 4 * CHUNK];
     for (key, _) in snapshot.buffers() {
-        let stored: Vec<_> = snapshot.index(key.process).buffers[&key.id].iter().filter_map(|chunk| chunk.at).collect();
+        let stored: Vec<_> =
+            snapshot.chunk_index(key.process).buffers[&key.id].iter().filter_map(|chunk| chunk.at).collect();
         for batch in stored.chunks(4) {
             whole &= snapshot.read_extents(batch, &mut out[..batch.len() * CHUNK]).map_err(expected).is_ok();
         }

@@ -63,7 +63,7 @@ fn threads_read_in_any_order_and_alignment() {
     let (_folder, writer) = new_store();
     save(&writer, &job(1..=400));
     let (snapshot, mut random) = (writer.snapshot(1).unwrap(), Random(1));
-    let mut all: Vec<(u32, Extent)> = (1..).zip(snapshot.index(A.process).extents()).collect();
+    let mut all: Vec<(u32, Extent)> = (1..).zip(snapshot.chunk_index(A.process).extents()).collect();
     (0..50).for_each(|_| all.swap(random.below(400), random.below(400)));
     thread::scope(|scope| {
         for (number, share) in all.chunks(111).enumerate() {
@@ -87,7 +87,7 @@ fn one_snapshot_can_be_the_source_of_another() {
     let ((_first, from), (_second, to), job) = (new_store(), new_store(), job([1, 0, 2]));
     save(&from, &job);
     let (snapshot, pending) = (from.snapshot(1).unwrap(), to.begin().unwrap());
-    write_index(&pending, snapshot.index(A.process), &snapshot).unwrap();
+    write_index(&pending, snapshot.chunk_index(A.process), &snapshot).unwrap();
     finish(pending, &Job::new()).unwrap();
     assert_holds(&to, 1, &job);
 }
