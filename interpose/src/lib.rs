@@ -21,6 +21,7 @@ mod process;
 mod route;
 mod server;
 mod sharing;
+mod shield;
 mod status;
 
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
