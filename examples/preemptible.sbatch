@@ -11,8 +11,6 @@
 # A requeued job keeps its id, and so finds its snapshots. It also needs its libraries at the same path on every node.
 snapshots=$SLURM_SUBMIT_DIR/snapshots-$SLURM_JOB_ID
 export GPUNAP_HOME=$SLURM_SUBMIT_DIR/.gpunap
-# Even one rank listens at the node's own address, which the next node lacks.
-export NCCL_SOCKET_IFNAME=lo GLOO_SOCKET_IFNAME=lo
 
 # In the background, since a shell runs a trap only between commands.
 gpunap run --to "$snapshots" --every 30m --on-signal USR1 "$@" &

@@ -11,9 +11,13 @@ use crate::{Pid, proc, spawn};
 const FORWARDED: [c_int; 7] =
     [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH];
 
+/// The signals with which somebody asks a job to end.
+const REQUESTS: [c_int; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+
 static ROOT: AtomicI32 = AtomicI32::new(0);
 static DETACHED: AtomicBool = AtomicBool::new(false);
 static LEADS_SESSION: AtomicBool = AtomicBool::new(false);
+static TOLD_TO_END: AtomicBool = AtomicBool::new(false);
 
 /// Forwards signals while it lives, then puts the previous handlers back. There can be one at a time.
 #[must_use]
@@ -28,10 +32,21 @@ impl Forwarding {
         Self::start(child, detached, except)
     }
 
+    /// Whether somebody asks a job to end with this signal.
+    pub fn is_request_to_end(signal: c_int) -> bool {
+        REQUESTS.contains(&signal)
+    }
+
+    /// Whether such a signal has come for the job since the last call.
+    pub fn take_request_to_end(&self) -> bool {
+        TOLD_TO_END.swap(false, SeqCst)
+    }
+
     /// A `detached` root leads a process group that this process's terminal does not reach.
     pub(crate) fn start(root: Pid, detached: bool, except: &[c_int]) -> io::Result<Self> {
         ROOT.compare_exchange(0, root, SeqCst, SeqCst).map_err(|_| io::Error::other("they go to another job"))?;
         DETACHED.store(detached, SeqCst);
+        TOLD_TO_END.store(false, SeqCst);
         LEADS_SESSION.store(spawn::session() == std::process::id() as Pid, SeqCst);
         let mut forwarding = Self { previous: Vec::new() };
         let signals = FORWARDED.into_iter().chain(detached.then_some(libc::SIGTSTP));
@@ -73,6 +88,9 @@ extern "C" fn forward(signal: c_int, details: *mut libc::siginfo_t, _context: *m
     unsafe {
         let errno = *libc::__errno_location();
         let from_terminal = (*details).si_code == libc::SI_KERNEL;
+        if REQUESTS.contains(&signal) && (from_terminal || (*details).si_pid() != root) {
+            TOLD_TO_END.store(true, SeqCst);
+        }
         if signal == libc::SIGTSTP {
             // The kernel discards SIGTSTP for a group with no parent in its session.
             libc::kill(-root, libc::SIGSTOP);

@@ -1,7 +1,7 @@
 //! Snapshots that a job asks for itself. The job's side is `python/gpunap/_mailbox.py`.
 //!
 //! CRIU has to run outside the job, and the job must hold nothing that leads outside while it does. So a process that
-//! wants a snapshot makes an empty memfd, rings the supervisor's doorbell with a datagram, and watches the memfd:
+//! wants a snapshot makes an empty memfd, sends a datagram to the supervisor's request socket, and watches the memfd:
 //!
 //! | It holds | Meaning |
 //! |---|---|
@@ -9,12 +9,12 @@
 //! | [`TAKEN_UP`] | The snapshot is being taken. This is what the snapshot saves |
 //! | that, and a line of JSON | The outcome, as `gpunap snapshot --json` prints it; or in a restored copy, `{"restored":true}` |
 //!
-//! Anybody can ring, but only the job's own processes are searched for mailboxes.
+//! Anybody can send one, but only the job's own processes are searched for mailboxes.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 
@@ -27,28 +27,22 @@ const LINK: &str = "/memfd:gpunap-mailbox (deleted)";
 const TAKEN_UP: &[u8] = b" ";
 
 /// The supervisor's socket. Its name has the pid namespace of the job's root, and the root's pid there.
-pub struct Doorbell {
+pub struct RequestSocket {
     socket: UnixDatagram,
     root: u32,
 }
 
-impl Doorbell {
+impl RequestSocket {
     pub fn of(root: u32) -> Result<Self> {
-        let status = fs::read(format!("/proc/{root}/status")).unwrap_or_default();
-        let own_pid = String::from_utf8_lossy(&status)
-            .lines()
-            .find_map(|line| line.strip_prefix("NSpid:")?.split_whitespace().last()?.parse().ok());
-        let mut salt = [0; 8];
-        socket::random(&mut salt)?;
-        let namespace = fs::metadata(format!("/proc/{root}/ns/pid")).map_or(0, |namespace| namespace.ino());
-        let (own_pid, salt) = (own_pid.unwrap_or(root), u64::from_ne_bytes(salt));
-        let name = format!("gpunap/supervisor/{namespace}/{own_pid}/{salt:016x}");
+        let (namespace, own_pid) =
+            (process::namespace(root, "pid").unwrap_or(0), process::own_pid(root).unwrap_or(root));
+        let name = format!("gpunap/supervisor/{namespace}/{own_pid}/{}", random_name()?);
         let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
         socket.set_nonblocking(true)?;
         Ok(Self { socket, root })
     }
 
-    /// Takes up the requests that wait, if the bell has rung.
+    /// Takes up the requests that wait, if a datagram has come.
     pub fn requests(&self) -> Requests {
         if self.socket.recv(&mut [0]).is_err() {
             return Requests::default();
@@ -57,6 +51,13 @@ impl Doorbell {
         waiting.retain(|mailbox| mailbox.write_all_at(TAKEN_UP, 0).is_ok());
         Requests(waiting)
     }
+}
+
+/// A part of a socket's name that nobody can guess.
+pub fn random_name() -> Result<String> {
+    let mut bytes = [0; 8];
+    socket::random(&mut bytes)?;
+    Ok(format!("{:016x}", u64::from_ne_bytes(bytes)))
 }
 
 /// Requests that have been taken up. One snapshot serves them all.
@@ -86,11 +87,11 @@ pub fn tell_restored(root: u32) {
 /// The job's mailboxes that hold `len` bytes.
 fn mailboxes(root: u32, len: usize) -> Vec<File> {
     let is_mailbox = |link: &Path| fs::read_link(link).is_ok_and(|target| target == Path::new(LINK));
-    let folders = process::tree(root).into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")));
-    let links = folders.flatten().flatten().map(|entry| entry.path()).filter(|link| is_mailbox(link));
+    let links = process::tree(root).into_iter().flat_map(process::descriptors);
     // The descriptor may have been reused since it was looked at, so what has been opened is checked again.
     links
-        .flat_map(|link| File::options().read(true).write(true).open(link))
+        .filter(|(_, target)| target == Path::new(LINK))
+        .flat_map(|(link, _)| File::options().read(true).write(true).open(link))
         .filter(|file| is_mailbox(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref()))
         .filter(|file| file.metadata().is_ok_and(|metadata| metadata.len() == len as u64))
         .collect()

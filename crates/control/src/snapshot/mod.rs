@@ -1,6 +1,7 @@
 //! Snapshots: a whole job, CPU and GPU, in a store.
 
 pub mod check;
+mod history;
 mod host_copy;
 mod load;
 mod machine;

@@ -1,5 +1,6 @@
 //! Whose a store is. It holds the snapshots of one job, since a restore takes the newest and pruning the oldest.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use gpunap_os::process;
@@ -7,6 +8,7 @@ use gpunap_protocol::{Kind, Result};
 use gpunap_store::Store;
 use serde::{Deserialize, Serialize};
 
+use super::history::History;
 use super::metadata::{Metadata, Run, run_of};
 use super::stores::store_failure;
 use crate::recognise;
@@ -21,6 +23,13 @@ pub struct Record {
     pub finished: bool,
     /// The root process that last ran it.
     pub running: Option<Run>,
+    /// The working folder in which it was started.
+    pub directory: Option<String>,
+    /// A hash of each variable that it was started with.
+    pub(super) environment: Option<BTreeMap<String, String>>,
+    /// The name by which its processes know their supervisor, whichever that is.
+    pub(super) token: String,
+    pub(super) history: History,
 }
 
 impl Record {
@@ -36,10 +45,10 @@ impl Record {
     /// Fails if the job still runs, so that no second copy takes its files.
     pub fn check_ended(&self, store: &Store) -> Result<()> {
         match &self.running {
-            Some((life, _)) if run_of(life.pid) == self.running => Err(Kind::WrongState.because(format_args!(
+            Some((root, _)) if run_of(root.pid) == self.running => Err(Kind::WrongState.because(format_args!(
                 "the job of {} still runs as process {}",
                 store.path().display(),
-                life.pid
+                root.pid
             ))),
             _ => Ok(()),
         }

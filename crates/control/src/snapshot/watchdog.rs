@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use gpunap_criu::{RESTORE_LOG, RESTORE_PID_FILE};
 use gpunap_os::process::{self, ProcessId};
+use gpunap_os::threads::without_signals;
 use gpunap_protocol::{Failure, Result};
 use serde::{Deserialize, Serialize};
 
@@ -36,11 +37,12 @@ enum News {
 pub struct RestoreWatchdog(Child);
 
 impl RestoreWatchdog {
-    /// Starts it, out of reach of signals to this process's group.
+    /// Starts it in a group of its own, with signals blocked: a scheduler sends them to every process.
     pub fn start(host: &dyn Host) -> Result<Self> {
         let mut command = Command::new(host.command()?);
         command.arg0("gpunap").arg("watch-restore").env_remove("LD_PRELOAD").process_group(0);
-        let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        let child = without_signals(|| command.spawn());
         child.map(Self).map_err(|error| Failure::from(error).during("cannot start a helper process"))
     }
 
@@ -72,17 +74,13 @@ impl Drop for RestoreWatchdog {
 
 /// The second process's whole work.
 pub fn serve() -> Result<()> {
-    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2] {
-        // SAFETY: ignoring a signal is always sound. A scheduler sends these to every process.
-        unsafe { libc::signal(signal, libc::SIG_IGN) };
-    }
     let mut last = News::Dismissed;
     for line in std::io::stdin().lock().lines().map_while(std::result::Result::ok) {
         last = serde_json::from_str(&line).unwrap_or(last);
     }
     match last {
         News::Working(work) => clear_after_criu(&work),
-        News::Restored(lives) => lives.into_iter().filter(|life| life.is_alive()).for_each(|life| kill_tree(life.pid)),
+        News::Restored(all) => all.into_iter().filter(|it| it.is_alive()).for_each(|it| kill_tree(it.pid)),
         News::Dismissed => {}
     }
     Ok(())
@@ -108,20 +106,17 @@ fn clear_after_criu(work: &Path) {
 /// The processes that have a file open for writing.
 fn holders(file: &Path) -> Vec<u32> {
     let Ok(file) = file.canonicalize() else { return Vec::new() };
-    let writes = |link: PathBuf| {
-        fs::read_link(&link).is_ok_and(|target| target == file)
-            && link.symlink_metadata().is_ok_and(|link| link.mode() & libc::S_IWUSR != 0)
+    let writes = |(link, target): (PathBuf, PathBuf)| {
+        target == file && link.symlink_metadata().is_ok_and(|link| link.mode() & libc::S_IWUSR != 0)
     };
-    let holds =
-        |pid: &u32| fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().any(|fd| writes(fd.path()));
-    process::all().into_iter().filter(holds).collect()
+    process::all().into_iter().filter(|&pid| process::descriptors(pid).into_iter().any(writes)).collect()
 }
 
 /// The process in a pid file, unless it is younger than the file: another restore may have taken the pid since.
 fn named_in(file: &Path) -> Option<u32> {
     /// Both times are in clock ticks.
     const ROUNDING: Duration = Duration::from_millis(20);
-    let life = ProcessId::of(fs::read_to_string(file).ok()?.trim().parse().ok()?)?;
+    let named = ProcessId::of(fs::read_to_string(file).ok()?.trim().parse().ok()?)?;
     let written = fs::metadata(file).ok()?.modified().ok()?.elapsed().unwrap_or_default();
-    (life.age()? + ROUNDING >= written).then_some(life.pid)
+    (named.age()? + ROUNDING >= written).then_some(named.pid)
 }
