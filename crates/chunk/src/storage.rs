@@ -85,7 +85,12 @@ pub unsafe fn copy<E: From<Error>>(
         // SAFETY: the caller vouches for the extents.
         return unsafe { sink.write_gathered(to, &mapped) };
     }
-    scratch.resize(from.iter().map(|at| at.len as usize).sum(), 0);
+    // Page-aligned, for direct I/O.
+    const PAGE: usize = 4096;
+    let len = from.iter().map(|at| at.len as usize).sum();
+    scratch.resize(len + PAGE, 0);
+    let start = scratch.as_ptr().addr().wrapping_neg() % PAGE;
+    let scratch = &mut scratch[start..][..len];
     source.read(from, scratch)?;
     // SAFETY: as above.
     unsafe { sink.write(to, scratch) }

@@ -3,11 +3,15 @@
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use gpunap_chunk::{ChunkIndex, SaveSpec, Seed, Transfer};
+use gpunap_chunk::{ChunkIndex, Extent, SaveSpec, Seed, Transfer};
 use gpunap_kernels::Key;
+use gpunap_os::threads::{try_in_parallel, workers};
 
 use crate::moves::Progress;
-use crate::{GpuCopier, Pool, Result, Tier, Window, load, save};
+use crate::{CHUNK, Error, GpuCopier, Pool, Result, Tier, Window, load, save};
+
+/// Chunks that go from one tier to another in one call: 4 MiB.
+const BATCH: usize = 64;
 
 /// The chunks in a tier, and which is which.
 pub struct HostCopy<T: ?Sized = dyn Tier> {
@@ -77,6 +81,32 @@ impl HostCopy {
         let report = saved.inspect_err(|_| self.clear())?;
         self.generation = spec.generation;
         Ok(Transfer { host_bytes: self.tier.host_bytes(), seconds: started.elapsed().as_secs_f64(), ..report })
+    }
+
+    /// The same save in another tier, which must be empty. This one stays as it is, and the GPU is not needed.
+    pub fn copy_to<T: Tier>(&self, mut tier: T, progress: Progress) -> Result<(HostCopy<T>, Transfer)> {
+        let started = Instant::now();
+        let from: Vec<Extent> = self.index.extents().collect();
+        let tracked_bytes = self.index.buffers.values().map(|chunks| chunks.len() as u64 * CHUNK).sum();
+        let moved_bytes = from.len() as u64 * CHUNK;
+        tier.expect(moved_bytes);
+        let to = tier.reserve(&from.iter().map(|at| at.len).collect::<Vec<_>>())?;
+        try_in_parallel(from.chunks(BATCH).zip(to.chunks(BATCH)).collect(), workers(), |scratch, (from, to)| {
+            // SAFETY: the extents have just been reserved, and each is in one batch.
+            unsafe { gpunap_chunk::copy((&self.tier, from), (&tier, to), scratch) }?;
+            progress(from.len() as u64 * CHUNK);
+            Ok::<(), Error>(())
+        })?;
+        let mut index = self.index.clone();
+        let stored = index.buffers.values_mut().flatten().filter_map(|chunk| chunk.at.as_mut());
+        stored.zip(to).for_each(|(at, to)| *at = Extent { codec: at.codec, ..to });
+        tier.publish(&index)?;
+        let (zero_bytes, host_bytes, seconds) =
+            (tracked_bytes - moved_bytes, tier.host_bytes(), started.elapsed().as_secs_f64());
+        progress(zero_bytes);
+        let Self { seed, generation, has_unscanned, .. } = *self;
+        let report = Transfer { tracked_bytes, moved_bytes, zero_bytes, host_bytes, seconds, ..Transfer::default() };
+        Ok((HostCopy { index, seed, generation, has_unscanned, tier }, report))
     }
 
     /// Fills the buffers that `window` shows. With `check`, every chunk's fingerprint must then be as saved.

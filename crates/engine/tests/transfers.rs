@@ -147,6 +147,25 @@ fn a_shared_pool_outlasts_its_maker() {
 }
 
 #[test]
+fn a_copy_goes_from_tier_to_tier_and_a_failure_leaves_it_whole() {
+    let disk = || {
+        let file = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let _ = rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::DIRECT);
+        DiskFile::new(file)
+    };
+    let mut gpu = Gpu::with(&contents());
+    let first: &mut HostCopy = &mut HostCopy::new(pinned_pool());
+    gpu.save(first).unwrap();
+    assert_eq!(first.copy_to(Broken::default(), &|_| {}).err().unwrap().to_string(), "cannot write");
+    let (second, report) = first.copy_to(disk(), &|_| {}).unwrap();
+    assert_eq!((chunks(&report), report.host_bytes), ([119, 0, 9], 0));
+    let (mut third, fresh) = (HostCopy::copy_to(&second, disk(), &|_| {}).unwrap().0, Gpu::new());
+    fresh.load(&mut third, true).unwrap();
+    assert!(fresh.holds(&contents()));
+    assert_eq!(gpu.save(&mut third).unwrap().moved_bytes, 0);
+}
+
+#[test]
 fn a_prediction_counts_only_against_the_save_before() {
     let (mut gpu, mut copy) = (Gpu::with(&contents()), HostCopy::new(Pool::private(None)));
     gpu.predict(Method::ScanPredicted, 2..5);

@@ -1,6 +1,7 @@
 //! What gpunap needs from Linux.
 
 pub mod descriptors;
+pub mod files;
 pub mod memory;
 #[cfg(feature = "proc")]
 pub mod process;

@@ -1,12 +1,13 @@
 //! Pack files: raw chunks, moved with direct I/O where the file system and the memory allow it.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, IoSlice};
+use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use gpunap_os::files::write_all_at;
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::{Errno, retry_on_intr};
@@ -140,21 +141,6 @@ impl Pack {
         }
         file.sync_all().doing("sync", &self.path)
     }
-}
-
-fn write_all_at(file: &File, parts: &[&[u8]], mut offset: u64) -> io::Result<()> {
-    let mut slices: Vec<IoSlice> =
-        parts.iter().filter(|part| !part.is_empty()).map(|part| IoSlice::new(part)).collect();
-    let mut rest = &mut slices[..];
-    while !rest.is_empty() {
-        let written = retry_on_intr(|| rustix::io::pwritev(file, rest, offset))?;
-        if written == 0 {
-            return Err(ErrorKind::WriteZero.into());
-        }
-        IoSlice::advance_slices(&mut rest, written);
-        offset += written as u64;
-    }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use gpunap_os::descriptors::Guarded;
 use gpunap_os::threads::{self, in_parallel};
 use gpunap_protocol::job::Report;
 use gpunap_protocol::keeper::{self, Event, Request};
-use gpunap_protocol::{BufferSpec, Channel, Kind, MAX_DESCRIPTORS, Result, SaveSpec, Transfer};
+use gpunap_protocol::{BufferSpec, Channel, Failure, Kind, MAX_DESCRIPTORS, Result, SaveSpec, Transfer};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::process::{Resource, getrlimit};
 
@@ -137,6 +137,27 @@ impl HostCopies {
         Ok(all)
     }
 
+    /// Moves all that is saved to unnamed files in `folder`, with no CUDA call. After a failure nothing has changed.
+    #[allow(dead_code)]
+    pub fn move_to_disk(&mut self, folder: BorrowedFd) -> Result<Transfer> {
+        let (mut moved, mut all) = (Cache::default(), Transfer::default());
+        for (&device, Saved { spec, kept }) in &self.saved {
+            let file = DiskFile::new(unnamed_file(folder)?);
+            let copied = match (kept, self.cache.0.get(&device)) {
+                (Some(kept), _) => adopt(kept, spec).and_then(|copy| HostCopy::copy_to(&copy, file, &status::advance)),
+                (None, Some(copy)) => copy.copy_to(file, &status::advance),
+                (None, None) => Err(missing()),
+            };
+            let (copy, transfer) = copied.map_err(Error::cast::<Failure>)?;
+            moved.0.insert(device, Box::new(copy));
+            all = Transfer { seconds: all.seconds + transfer.seconds, ..all.beside(transfer) };
+        }
+        (self.cache, self.is_on_disk) = (moved, true);
+        self.saved.values_mut().for_each(|saved| saved.kept = None);
+        forget_in_keeper();
+        Ok(all)
+    }
+
     /// Loads in this process, all of these GPUs at once. The copy of a keeper that cannot load it is read directly.
     pub fn load_here(&mut self, memory: &Memory, gpus: &[(Device, Context)], check: bool) -> Result<Transfer> {
         let mut own: BTreeMap<_, _> = self.cache.0.iter_mut().collect();
@@ -150,15 +171,21 @@ impl HostCopies {
                 copy.load(&copier, &mut window(device, memory, &spec.buffers)?, check, &status::advance)
             };
             match (kept, own) {
-                (Some(kept), _) => {
-                    let descriptors: Vec<BorrowedFd> = kept.iter().map(|descriptor| descriptor.as_fd()).collect();
-                    Ok(Transfer { host_bytes: 0, ..load(&mut HostCopy::adopt(&descriptors, spec.seed)?)? })
-                }
+                (Some(kept), _) => Ok(Transfer { host_bytes: 0, ..load(&mut adopt(kept, spec)?)? }),
                 (None, Some(copy)) => load(copy),
-                (None, None) => Err(gpunap_chunk::Error::Damaged("the host copy is missing".into()).into()),
+                (None, None) => Err(missing()),
             }
         }))
     }
+}
+
+/// Opens a keeper's host copy for reading.
+fn adopt(kept: &[Guarded<OwnedFd>], spec: &SaveSpec) -> gpunap_engine::Result<HostCopy<Pool>> {
+    HostCopy::adopt(&kept.iter().map(|descriptor| descriptor.as_fd()).collect::<Vec<_>>(), spec.seed)
+}
+
+fn missing() -> Error {
+    gpunap_chunk::Error::Damaged("the host copy is missing".into()).into()
 }
 
 fn sum(outcomes: Vec<gpunap_engine::Result<Transfer>>) -> Result<Transfer> {

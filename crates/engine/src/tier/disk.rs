@@ -5,6 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gpunap_chunk::{ChunkSink, ChunkSource, Error, Extent, Result, runs};
+use gpunap_os::files::write_all_at;
 
 use super::Tier;
 use super::slots::{SLAB, Slots, file_offset, punch};
@@ -46,8 +47,20 @@ impl ChunkSink for DiskFile {
     unsafe fn write(&self, at: &[Extent], data: &[u8]) -> Result<()> {
         runs(at)
             .try_for_each(|(run, bytes)| self.file.write_all_at(&data[bytes], file_offset(&run[0])))
-            .map_err(|error| Error::Failed(format!("cannot write to the disk: {error}")))
+            .map_err(unwritable)
     }
+
+    unsafe fn write_gathered(&self, at: &[Extent], mut data: &[&[u8]]) -> Result<()> {
+        runs(at)
+            .try_for_each(|(run, _)| {
+                write_all_at(&self.file, data.split_off(..run.len()).unwrap_or_default(), file_offset(&run[0]))
+            })
+            .map_err(unwritable)
+    }
+}
+
+fn unwritable(error: std::io::Error) -> Error {
+    Error::Failed(format!("cannot write to the disk: {error}"))
 }
 
 impl Tier for DiskFile {
