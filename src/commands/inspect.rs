@@ -44,11 +44,24 @@ struct Row {
     written_bytes: u64,
     zero_bytes: u64,
     cpu_bytes: u64,
-    /// In the job's own files.
-    file_bytes: u64,
-    uncovered: Vec<Uncovered>,
+    /// Version 1 of the store does not say.
+    #[serde(flatten)]
+    files: Option<Files>,
     /// What is known to be wrong without reading the data.
     problems: Vec<String>,
+}
+
+/// The job's own files.
+#[derive(Serialize)]
+struct Files {
+    file_bytes: u64,
+    uncovered: Vec<Uncovered>,
+}
+
+impl Row {
+    fn uncovered(&self) -> impl Iterator<Item = &Uncovered> {
+        self.files.iter().flat_map(|files| &files.uncovered)
+    }
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -74,13 +87,13 @@ fn row(info: SnapshotInfo) -> Row {
     row.time = Some(summary.unix_time_ns / 1_000_000_000);
     (row.gpu_bytes, row.written_bytes) = (summary.sizes.buffers(), summary.sizes.written);
     (row.zero_bytes, row.cpu_bytes) = (summary.sizes.zero, summary.sizes.files);
-    row.file_bytes = summary.sizes.saved_files;
     match Metadata::parse(&summary.metadata) {
         Ok(metadata) => {
             let needs = metadata.processes.iter().flat_map(|process| &process.needs);
             row.gpus = needs.map(|need| format!("{} ({})", need.model, need.gpu)).collect();
             (row.command, row.processes) = (metadata.command, metadata.tree.processes.len());
-            row.uncovered = metadata.tree.uncovered();
+            let files = Files { file_bytes: summary.sizes.saved_files, uncovered: metadata.tree.uncovered() };
+            row.files = metadata.tree.lists_all_files().then_some(files);
             row.driver = metadata.driver.map(|driver| driver.path);
         }
         Err(failure) => row.problems.push(failure.message),
@@ -111,7 +124,13 @@ impl fmt::Display for Contents {
             "ID", "TIME (UTC)", "PROCESSES", "GPU DATA", "NEW OF IT", "CPU DATA", "FILES"
         )?;
         for row in &self.snapshots {
-            let [gpu, new, cpu, files] = [row.gpu_bytes, row.written_bytes, row.cpu_bytes, row.file_bytes].map(Bytes);
+            let [gpu, new, cpu, files] = [
+                row.gpu_bytes,
+                row.written_bytes,
+                row.cpu_bytes,
+                row.files.as_ref().map_or(0, |files| files.file_bytes),
+            ]
+            .map(Bytes);
             let time = row.time.map(utc).unwrap_or_default();
             write!(
                 f,
@@ -119,12 +138,12 @@ impl fmt::Display for Contents {
                 row.id, row.processes
             )?;
             row.problems.iter().try_for_each(|problem| write!(f, "\n{:8}{problem}", ""))?;
-            for Uncovered { path, bytes, written, .. } in row.uncovered.iter().filter(|file| !file.installed) {
+            for Uncovered { path, bytes, written, .. } in row.uncovered().filter(|file| !file.installed) {
                 let how = if *written { "written" } else { "read" };
                 write!(f, "\n{:8}not covered: {} ({}, {how})", "", path.display(), Bytes(*bytes))?;
             }
         }
-        match newest.uncovered.iter().filter(|file| file.installed).count() {
+        match newest.uncovered().filter(|file| file.installed).count() {
             0 => Ok(()),
             count => write!(f, "\nnot covered either: {count} installed programs and libraries, which --json lists"),
         }

@@ -101,7 +101,8 @@ impl Site {
 
     /// Changes a snapshot's metadata, under valid checksums.
     pub fn edit_metadata(&self, id: u64, edit: impl FnOnce(&mut Value)) {
-        reseal(&self.store.join(format!("snapshots/{id}/manifest")), 2, |payload| {
+        let manifest = self.store.join(format!("snapshots/{id}/manifest"));
+        reseal(&manifest, fs::read(&manifest).unwrap()[8].into(), |payload| {
             let end = 20 + u32::from_le_bytes(payload[16..20].try_into().unwrap()) as usize;
             let mut metadata = serde_json::from_slice(&payload[20..end]).unwrap();
             edit(&mut metadata);

@@ -172,13 +172,17 @@ impl PreparedDump {
         }
         let tables = images::descriptor_tables(&self.images, &Image::read(&self.images, pstree::FILE)?)?;
         let outside = streams::find_outside(&files, &tables, &survey);
-        let (directories, files) = self.saver.describe(&self.images, &files, &survey)?;
-        let Survey { processes, locks, .. } = survey;
-        let tree = Tree { processes, outside, directories, files, locks, frozen, boot, settings, dropped };
-        tracing::debug!("described the job's files");
-        // If this fails, the next attempt has no buffers and leaves the memory to CRIU.
-        let pages = Pages::capture(&self.images, &tree.processes, &diverted, self.buffers.take().unwrap_or_default());
+        // If the copying fails, the next attempt has no buffers and leaves the memory to CRIU.
+        let buffers = self.buffers.take().unwrap_or_default();
+        let (pages, described) = thread::scope(|scope| {
+            let pages = scope.spawn(|| Pages::capture(&self.images, &survey.processes, &diverted, buffers));
+            let described = self.saver.describe(&self.images, &files, &survey);
+            (pages.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), described)
+        });
+        let ((directories, files), Survey { processes, locks, .. }) = (described?, survey);
         let pages = pages.map_err(|error| Error::Transient(error.to_string()))?;
+        let tree = Tree { processes, outside, directories, files, locks, frozen, boot, settings, dropped };
+        tracing::debug!("took the job's memory and described its files");
         self.worker.finish(&mut || ())?;
         Ok((tree, pages))
     }

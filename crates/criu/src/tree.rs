@@ -39,6 +39,11 @@ impl Tree {
         self.processes.iter().filter(|process| !process.zombie)
     }
 
+    /// Whether it knows of all the job's files, which version 1 of the store does not.
+    pub fn lists_all_files(&self) -> bool {
+        self.frozen != 0
+    }
+
     /// The files whose contents were not saved, so that a restore needs them as they were.
     pub fn uncovered(&self) -> Vec<Uncovered> {
         let needed = |file: &&JobFile| {

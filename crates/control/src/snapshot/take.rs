@@ -217,7 +217,7 @@ impl Serialize for Taken {
             "stall_seconds": self.stall_seconds,
             "written_bytes": self.written_bytes(),
             "reused_bytes": self.sizes.reused,
-            "cpu_bytes": self.sizes.files,
+            "cpu_bytes": self.sizes.files + self.sizes.saved_files_written,
             "file_bytes": self.sizes.saved_files,
             "file_bytes_written": self.sizes.saved_files_written,
             "uncovered": self.uncovered,

@@ -147,7 +147,11 @@ impl<'a> Planner<'a, '_> {
 
     fn refuse_uncovered<T>(&self, file: &JobFile, now: Option<&Metadata>) -> Result<T> {
         if now.is_none_or(|now| !now.is_file()) {
-            return self.refuse(file, "is gone, and the snapshot does not hold it", "put it back and restore again");
+            let advice = match file.role {
+                Role::Log { .. } => format!("put it back, or have it start empty: --leave {}", file.path().display()),
+                _ => "put it back and restore again".into(),
+            };
+            return self.refuse(file, "is gone, and the snapshot does not hold it", &advice);
         }
         let advice = match file.installed {
             true => "install the version that the job ran with".into(),
@@ -382,7 +386,9 @@ impl<'a> Planner<'a, '_> {
         }
         // Any other file may be renamed over a good one when the job has finished it.
         let is_output = file.ids.iter().any(|id| self.situation.redirection.outputs.contains(id));
-        if !is_log || !is_output && self.reason_to_leave(file).is_none() {
+        let is_named_so =
+            file.path().extension().is_some_and(|ending| ["log", "out", "err"].iter().any(|it| ending == *it));
+        if !is_log || !is_output && !is_named_so && self.reason_to_leave(file).is_none() {
             return self.refuse_uncovered(file, now);
         }
         self.plan
