@@ -61,7 +61,7 @@ class Slot:
             self.begin()
 
     def end(self, how: str) -> None:
-        finished = Path(f"{self.name}-finished-{self.generation}")
+        finished = Path(f"{self.name}-finished-{how}-{self.generation}")
         if how == "folder":
             os.replace(self.folder / self.file, self.folder / "result")
             shutil.rmtree(finished, ignore_errors=True)
@@ -119,7 +119,8 @@ def main() -> None:
         steps += 1
         if limit is None:
             hold(worker.name)
-            time.sleep(0.0005)
+            if steps % 20 == 0:
+                time.sleep(0.008)
             hold("nothing")
     for worker in workers:
         worker.end("file")
