@@ -105,8 +105,8 @@ def hold(busy: str) -> None:
     """Waits while it is told to, and says what it has changed since it last looked."""
     if os.readlink(sys.argv[2]) == "hold":
         print("holding", busy, flush=True)
-    while os.readlink(sys.argv[2]) == "hold":
-        time.sleep(0.01)
+        while os.readlink(sys.argv[2]) == "hold":
+            time.sleep(0.01)
 
 
 def main() -> None:
