@@ -28,10 +28,9 @@ struct Trial {
 
 impl Trial {
     fn new(world: World, seed: u64, arguments: &str) -> (Self, Job) {
-        // Commands that are killed leave CRIU's log behind.
-        let logs = world.path("logs");
-        fs::create_dir(&logs).unwrap();
-        let site = Site::new(world.with("TMPDIR", logs));
+        let temporary = world.path("tmp");
+        fs::create_dir(&temporary).unwrap();
+        let site = Site::new(world.with("TMPDIR", temporary));
         let job = site.start(site.trainer("", arguments));
         let step = site.spin(&job);
         let span = Duration::from_secs_f64(site.snapshot(&job, "")["seconds"].as_f64().unwrap());
@@ -87,6 +86,7 @@ impl Trial {
             }
         }
         self.site.snapshot(&job, "");
+        assert_eq!(fs::read_dir(self.site.world.path("tmp")).unwrap().count(), 0, "temporary files are left");
     }
 }
 

@@ -121,6 +121,11 @@ impl History {
         before.is_some()
     }
 
+    /// The job has asked for a snapshot itself, which shows that it has moved on, however short its run was.
+    pub fn note_progress(&mut self) {
+        self.crash = None;
+    }
+
     /// The last crash, unless this run has got past it.
     fn crash_ahead(&self) -> Option<Crash> {
         let lasted = self.run.from.and_then(|id| self.snapshots.get(&id)?.lasted);
@@ -265,6 +270,9 @@ mod tests {
         assert_eq!(model.run(5).crash(2), (2, 0));
         assert_eq!(model.run(100).crash(KILLED), (2, 0));
         assert_eq!(model.save(1, &[1]).crash(KILLED), (3, 0));
+        assert_eq!(model.run(60).crash(1), (3, 0));
+        model.save(1, &[1]).history.note_progress();
+        assert_eq!(model.crash(1), (4, 0));
     }
 
     #[test]

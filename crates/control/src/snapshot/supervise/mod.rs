@@ -230,6 +230,9 @@ impl Supervisor<'_> {
                     true => last::insist(&job, self.plan.timeout, || self.snapshot(&job, true)),
                     false => self.snapshot(&job, false),
                 });
+                if requests.any() && outcome.is_ok() {
+                    self.claim.record.history.note_progress();
+                }
                 requests.answer(&outcome);
                 match outcome {
                     Ok(taken) => {
