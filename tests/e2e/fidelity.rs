@@ -11,6 +11,7 @@ cases! {
     green_contexts_leave_memory_to_their_primary_one: sim, gpu;
     ipc_flags_are_checked: sim, gpu;
     the_peers_of_an_opener_reach_what_it_opens: sim;
+    a_peer_without_a_path_does_not_hinder_an_opener: sim;
     memory_has_the_abilities_that_it_would_have: sim, gpu;
     hidden_abilities_are_denied: sim, gpu;
     each_ability_is_hidden_alone: sim;
@@ -35,6 +36,8 @@ fn expect(answers: &str, wanted: &[&str]) {
 
 fn marked_memory_makes_copies_and_fills_wait(world: World) {
     let wanted = [
+        "at first / cuMemsetD8_v2(marked, 0, 64) || mark(marked, 1): 0 waits",
+        "at first / mark(earlier, 1): 0 returns early",
         "marked / cuMemsetD8_v2(marked + 9, 0, 64): 0 waits",
         "marked / cuMemcpyDtoD_v2(marked, plain, 64): 0 waits",
         "marked / cuMemsetD32Async(marked, 0, 64, NULL): 0 returns early",
@@ -59,6 +62,12 @@ fn ipc_flags_are_checked(world: World) {
 fn the_peers_of_an_opener_reach_what_it_opens(world: World) {
     let answers = compare(world.with("GPUNAP_SIM_DEVICES", "2"), "ipc");
     expect(&answers, &["opened with flags 1 / increment(load_increment(), address, NULL) ?: cuCtxSynchronize(): 0"]);
+}
+
+fn a_peer_without_a_path_does_not_hinder_an_opener(world: World) {
+    let world = world.without_keeper().with("GPUNAP_SIM_DEVICES", "3").with("GPUNAP_SIM_LINKS", "chain");
+    let answers = world.run(world.under(programs::linked(source!("fidelity.c"), &[])).arg("chain")).ok();
+    assert_eq!(answers.lines().filter(|line| line.ends_with(": 0")).count(), 3, "{answers}");
 }
 
 fn memory_has_the_abilities_that_it_would_have(world: World) {
@@ -120,7 +129,7 @@ fn expect_free(job: &Job) {
 }
 
 fn registered_memory_stays_until_it_is_deregistered(world: World) {
-    let job = pinner(&world, "fail");
+    let job = pinner(&world, "fail; on-demand");
     expect_free(&job);
     for (way, end, reason) in [
         ("verbs", "deregister", "RDMA"),

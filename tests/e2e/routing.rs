@@ -13,6 +13,7 @@ cases! {
     a_cudarc_program_is_caught: sim, gpu;
     the_static_runtime_is_caught: gpu;
     the_shared_runtime_is_caught: gpu;
+    other_libraries_may_be_absent_or_there_twice: sim;
     the_table_covers_cuda_13: sim;
     the_table_covers_this_driver: sim, gpu;
 }
@@ -85,6 +86,11 @@ fn catch_runtime(world: &World, options: &[&str]) {
     lines.extend(["ready".into(), job.ask("check")]);
     assert_eq!(lines.last().unwrap(), "0 wrong, errors 0 0");
     assert_eq!(lines, plain.finish().ok().lines().collect::<Vec<_>>());
+}
+
+fn other_libraries_may_be_absent_or_there_twice(world: World) {
+    let cards = ["-Wl,-soname,one", "-Wl,-soname,two"].map(|name| programs::card(&[name]));
+    world.run(world.under(programs::linked(source!("prober.c"), &[])).args(cards)).ok();
 }
 
 fn the_table_covers_cuda_13(world: World) {

@@ -10,7 +10,11 @@ volatile uint32_t *card_window(void) { return latest; }
 
 static void *pin(Address address, size_t size) { return gpunap_simulated_pin(&latest, address, size) ? NULL : latest; }
 
-void *ibv_reg_mr(void *domain, Address address, size_t size, int access) { return pin(address, size); }
+void *ibv_reg_mr(void *domain, Address address, size_t size, int access) {
+    static char paged_on_demand;
+    return !address && size == SIZE_MAX ? &paged_on_demand : pin(address, size);
+}
+
 int ibv_dereg_mr(void *region) { return gpunap_simulated_unpin(region); }
 
 void *ibv_reg_mr_ex(void *domain, const uint64_t *attributes) { return pin(attributes[4], attributes[0]); }

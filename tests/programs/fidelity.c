@@ -77,6 +77,9 @@ static void memops(void) {
     WAITS(NULL, cuMemsetD8_v2(marked, 0, 64));
     WAITS(NULL, cuMemsetD8_v2(marked, 0, 64) || mark(marked, 1));
     WAITS(NULL, mark(untouched, 1));
+    Address earlier = allocate(BULK);
+    MUST(cuMemsetD8_v2(earlier, 0, 64) || cuCtxSynchronize());
+    WAITS(NULL, mark(earlier, 1));
     topic = "marked";
     show_attribute("an allocation", SYNC_MEMOPS, marked + BULK - 1);
     copies(marked, plain);
@@ -177,6 +180,28 @@ static void ipc(void) {
     MUST(write(line[1], &handle, sizeof handle) != sizeof handle || wait(&status) < 0 || status);
 }
 
+/* In a chain of three devices the middle one opens memory of the last, and has the first as a peer. */
+static void ipc_in_a_chain(void) {
+    int line[2], status;
+    IpcHandle handle;
+    Address address;
+    topic = "in a chain";
+    MUST(pipe(line));
+    if (!fork()) {
+        MUST(close(line[1]) || read(line[0], &handle, sizeof handle) != sizeof handle);
+        Handle opener = use_device(1), peer = use_device(0);
+        MUST(cuCtxEnablePeerAccess(opener, 0) || cuCtxSetCurrent(opener));
+        SHOW(cuIpcOpenMemHandle_v2(&address, handle, 1));
+        SHOW(increment(load_increment(), address, NULL) ?: cuCtxSynchronize());
+        MUST(cuCtxSetCurrent(peer));
+        SHOW(cuCtxDisablePeerAccess(opener) ?: cuCtxEnablePeerAccess(opener, 0));
+        exit(0);
+    }
+    use_device(2);
+    MUST(cuIpcGetMemHandle(&handle, allocate(BULK)));
+    MUST(write(line[1], &handle, sizeof handle) != sizeof handle || wait(&status) < 0 || status);
+}
+
 static int create(int handle_types, int usage, Address *address) {
     uint64_t handle;
     Properties properties = device_memory(0);
@@ -214,6 +239,7 @@ int main(int count, char **words) {
     setlinebuf(stdout);
     MUST(count != 2);
     if (!strcmp(words[1], "ipc")) return ipc(), 0;
+    if (!strcmp(words[1], "chain")) return ipc_in_a_chain(), 0;
     start();
     if (!strcmp(words[1], "memops")) memops();
     else if (!strcmp(words[1], "green")) green_contexts();

@@ -3,6 +3,7 @@
  *
  *   tie WAY, untie WAY        see tie() and untie()
  *   fail                      a registration that the card refuses
+ *   on-demand                 a registration of the whole address space, which pins nothing
  *   verify                    checks both buffers, and that a write from the other end of the tie arrives
  *   capable, export-fabric    makes the first buffer anew, capable of a fabric handle; answers with the driver's result
  *   export-event, open-event HEX, close-event, query-event
@@ -107,6 +108,7 @@ int main(int count, char **words) {
         if (IS(name, "tie")) tie(text);
         else if (IS(name, "untie")) untie(text);
         else if (IS(name, "fail")) MUST(CARD(ibv_reg_mr)(0, tied, 100 * SIZE, 0) != 0);
+        else if (IS(name, "on-demand")) MUST(!CARD(ibv_reg_mr)(0, 0, SIZE_MAX, 64));
         else if (IS(name, "verify")) verify();
         else if (IS(name, "capable")) use_vmm(FABRIC);
         else if (IS(name, "export-fabric")) sprintf(value, "%d", cuMemExportToShareableHandle(&handle, memory, FABRIC, 0));

@@ -4,7 +4,7 @@ use gpunap_driver::{Access, Context, Device, Physical, Properties, Reservation, 
 
 use super::{capture, code_of, give, written};
 use crate::call::Call;
-use crate::memory::{Allocation, Buffer, Mapping, Memory, Tie, Untracked, memory};
+use crate::memory::{Allocation, Buffer, Mapping, Memory, Tie, Unfinished, Untracked, memory};
 
 /// The driver packs allocations up to this size into shared pages, and gives larger ones whole pages as VMM does.
 const SMALL: u64 = 1 << 20;
@@ -104,7 +104,7 @@ pub(super) fn present(
         opened,
         closing: false,
         sync_memops: false,
-        unfinished: None,
+        unfinished: Unfinished::default(),
         _addresses: addresses,
     });
     let mut mapping =

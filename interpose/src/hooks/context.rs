@@ -67,6 +67,7 @@ pub unsafe fn destroy_green(call: &Call) -> i32 {
     let device = green.enter().ok().and_then(|_current| Context::current()).map(|(_, device)| device);
     // Struck out first: once it is gone, another thread may be given the same handle.
     let primary = memory().greens.remove(&green);
+    memory().unfinished().for_each(|it| it.release(green));
     let result = device.map_or_else(|| call.forward(), |device| release_primary(call, device));
     match result {
         code::SUCCESS => crate::dirty::handles::context_ended(green),
@@ -101,6 +102,9 @@ fn end(call: &Call, context: Context, is_gone: impl FnOnce(Context) -> bool) -> 
     let result = call.forward();
     if result == code::SUCCESS && is_gone(context) {
         let mut memory = memory();
+        let greens: Vec<_> = memory.greens.extract_if(.., |_, primary| *primary == context).collect();
+        let has_ended = |it| it == context || greens.iter().any(|&(green, _)| green == it);
+        memory.unfinished().for_each(|it| it.forget(has_ended));
         let still_there =
             |(address, id): &(u64, u64)| memory.mappings.get(address).is_some_and(|mapping| mapping.buffer == *id);
         let freed: Vec<u64> = owned.into_iter().filter(still_there).map(|(address, _)| address).collect();
@@ -110,7 +114,6 @@ fn end(call: &Call, context: Context, is_gone: impl FnOnce(Context) -> bool) -> 
         memory.peers.retain(|&(owner, user), _| owner != context && user != context);
         memory.contexts.remove(&context);
         memory.pins.events.retain(|_, event| event.context != Some(context));
-        let greens: Vec<_> = memory.greens.extract_if(.., |_, primary| *primary == context).collect();
         drop(memory);
         greens.into_iter().for_each(|(green, _)| crate::dirty::handles::context_ended(green));
         capture::context_ended(context, &freed);
@@ -155,6 +158,8 @@ unsafe fn change_peer(call: &Call, enable: bool) -> i32 {
     code_of(owned_by(memory, owner).into_iter().try_for_each(|(address, id)| {
         let is_remote = memory.buffers.get(&id).is_some_and(|buffer| buffer.device != device);
         let Some(mapping) = memory.mappings.get_mut(&address).filter(|_| is_remote) else { return Ok(()) };
-        set_access(address, mapping.size, &[access]).map(|()| mapping.grant(access))
+        let outcome = set_access(address, mapping.size, &[access]).map(|()| mapping.grant(access));
+        // What has been opened by CUDA IPC may be on a third GPU, to which this one has no path.
+        if mapping.allocation.as_ref().is_some_and(|it| it.opened > 0) { Ok(()) } else { outcome }
     }))
 }

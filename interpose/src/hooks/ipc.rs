@@ -4,7 +4,7 @@
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpunap_driver::{Context, Device, Physical, Properties, Uuid, code};
+use gpunap_driver::{Access, Context, Device, Physical, Properties, Result, Uuid, code, set_access};
 use gpunap_os::descriptors::Guarded;
 
 use super::{alloc, capture, code_of, give, written};
@@ -68,13 +68,20 @@ pub unsafe fn open(call: &Call) -> i32 {
     let opened = reopen(exporter, context).ok_or(()).or_else(|()| {
         let descriptor = sharing::fetch_when_back(exporter).map_err(|_| code::INVALID_HANDLE)?;
         let uuid = Uuid((u128::from(uuid_high) << 64 | u128::from(uuid_low)).to_le_bytes());
-        let import = || {
+        let import = || -> Result<u64> {
             let device = Device::find(uuid)?.unwrap_or(user);
             let mut buffer =
                 Buffer::new(device, padded, Properties::ordinary(device), Physical::import(descriptor.as_fd())?);
             (buffer.exporter, buffer.descriptor) = (Some(exporter), Some(Guarded::high(descriptor)));
             let memory = &mut *memory();
-            alloc::present(memory, buffer, context, size, memory.users(context, user))
+            let address = alloc::present(memory, buffer, context, size, vec![user])?;
+            // A peer of the opener need not have a path to the exporter's GPU, and then goes without.
+            for access in memory.users(context, user).into_iter().filter(|&peer| peer != user).map(Access::full) {
+                if set_access(address, padded, &[access]).is_ok() {
+                    memory.mappings.entry(address).and_modify(|mapping| mapping.grant(access));
+                }
+            }
+            Ok(address)
         };
         import().map_err(|error| error.code)
     });

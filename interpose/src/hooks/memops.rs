@@ -1,7 +1,7 @@
 //! `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS`, which VMM memory lacks: copies and fills that are synchronous by name return
 //! only when they are done, so that another device may then look at the memory.
 
-use gpunap_driver::{Context, Result, code, sys};
+use gpunap_driver::{Context, code, sys};
 
 use super::{capture, code_of};
 use crate::call::Call;
@@ -26,28 +26,22 @@ pub unsafe fn wait(call: &Call) -> i32 {
         Some(kind) if kind.starts_with("Peer") || kind.starts_with("DtoA") => [first, third],
         Some(_) => [first, second],
     };
-    let (mut ledger, mut is_marked) = (memory(), false);
-    for address in addresses {
-        if let Some(allocation) = ledger.allocation_at_mut(address) {
-            is_marked |= allocation.sync_memops;
-            allocation.unfinished = Context::current().map(|(context, _)| context).filter(|_| !allocation.sync_memops);
-        }
-    }
+    let (mut ledger, stream) = (memory(), capture::stream_of(call, 0));
+    let is_marked = addresses.iter().any(|&it| ledger.allocation_at(it).is_some_and(|(_, it)| it.sync_memops));
+    let mut event_at = |address| {
+        let allocation = ledger.allocation_at_mut(address).filter(|_| !is_marked)?;
+        // SAFETY: pthread_self cannot fail.
+        let thread = if call.is_per_thread() { unsafe { libc::pthread_self() } } else { 0 };
+        Some(allocation.unfinished.event((Context::current()?.0, thread)))
+    };
+    let events = [event_at(addresses[0]), (addresses[1] != addresses[0]).then(|| event_at(addresses[1])).flatten()];
     drop(ledger);
-    if !is_marked {
+    // An operation that cannot be waited for later is waited for now.
+    if !is_marked && events.into_iter().flatten().try_for_each(|event| event?.record(stream)).is_ok() {
         return code::SUCCESS;
     }
     // SAFETY: the default streams always exist.
-    code_of(capture::relaxed(|| unsafe { sys::cuStreamSynchronize(capture::stream_of(call, 0)) }))
-}
-
-/// Waits for the copies and fills that were made in `context` before their memory was marked.
-pub(super) fn finish(context: Context) -> Result<()> {
-    const LEGACY_STREAM: sys::Handle = 1;
-    // Waiting in that stream would spoil a capture, and a context that has ended has no work left.
-    let Some(_current) = context.enter().ok().filter(|_| !capture::is_active()) else { return Ok(()) };
-    // SAFETY: the stream always exists, and comes after every thread's own.
-    unsafe { sys::cuStreamSynchronize(LEGACY_STREAM) }
+    code_of(capture::relaxed(|| unsafe { sys::cuStreamSynchronize(stream) }))
 }
 
 /// `cuMemcpyDtoA(array, offset, address, size)`, the one such copy that writes no tracked memory.

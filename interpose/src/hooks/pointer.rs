@@ -3,7 +3,7 @@
 
 use gpunap_driver::code;
 
-use super::{code_of, give, memops, written};
+use super::{capture, code_of, give, written};
 use crate::call::Call;
 use crate::memory::{Buffer, Mapping, Memory, memory};
 
@@ -81,9 +81,9 @@ pub unsafe fn set_attribute(call: &Call) -> i32 {
     };
     // SAFETY: the application's value, which the driver too reads as an int.
     allocation.sync_memops = unsafe { (value as *const u32).read_unaligned() } != 0;
-    let unfinished = allocation.unfinished.take_if(|_| allocation.sync_memops);
+    let unfinished = allocation.sync_memops.then(|| std::mem::take(&mut allocation.unfinished));
     drop(memory);
-    code_of(unfinished.map_or(Ok(()), memops::finish))
+    code_of(unfinished.map_or(Ok(()), |unfinished| capture::relaxed(|| unfinished.wait())))
 }
 
 fn is_padding(memory: &Memory, address: u64) -> bool {

@@ -22,8 +22,10 @@ fn in_ledger<T>(work: impl FnOnce(&mut Memory) -> Option<T>) -> Option<T> {
 
 /// Makes a call that pins a range. `holder` tells from its result what it has made, unless it has failed.
 fn pin_range(call: &Call, tie: Tie, address: u64, size: u64, holder: impl FnOnce(u64) -> Option<Holder>) -> u64 {
+    // On-demand paging of the whole address space follows the host's page tables, and pins nothing.
+    let is_implicit = (address, size) == (0, u64::MAX);
     // Host memory is none of gpunap's business, and does not wait for a resume.
-    if in_ledger(|memory| memory.parts(address, size).pop()).is_none() {
+    if is_implicit || in_ledger(|memory| memory.parts(address, size).pop()).is_none() {
         return call.forward_wide();
     }
     let inside = gate::enter();

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use gpunap_driver::{Access, Context, Device, Physical, Properties, Reservation, code};
 use gpunap_os::descriptors::Guarded;
 
-use super::{Origin, Tie, marks};
+use super::{Origin, Tie, Unfinished, marks};
 
 /// Physical memory. It lives as long as the application has a handle to it or a mapping of it.
 pub struct Buffer {
@@ -71,8 +71,8 @@ pub struct Allocation {
     /// Whether its last opening has been closed, so that it goes once the GPU is done with it.
     pub closing: bool,
     pub sync_memops: bool,
-    /// The context of its last synchronous copy or fill, if that may have returned early.
-    pub unfinished: Option<Context>,
+    /// What setting `sync_memops` has to wait for.
+    pub unfinished: Unfinished,
     pub _addresses: Reservation,
 }
 

@@ -1,6 +1,9 @@
 //! Memory with the driver's own handles that is shared with who knows whom. It rules a checkpoint out.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use gpunap_driver::{Properties, sys};
 
 /// See the module. Such memory lasts while there is a handle to it or a mapping of it.
 pub struct Foreign {
@@ -17,6 +20,13 @@ struct Mapping {
     handle: u64,
     size: u64,
     shared: bool,
+    on_host: bool,
+}
+
+impl Mapping {
+    fn gpu_bytes(&self) -> u64 {
+        if self.on_host { 0 } else { self.size }
+    }
 }
 
 impl Foreign {
@@ -27,10 +37,10 @@ impl Foreign {
         !self.multicast.is_empty()
     }
 
-    /// The size of the mappings of other shared memory, if there is any such memory.
+    /// The GPU bytes in the mappings of other shared memory, if there is any such memory.
     pub fn untraceable(&self) -> Option<u64> {
         let is_memory = |handle: &u64| !self.multicast.contains(handle);
-        let mapped = self.mappings.values().filter(|it| it.shared && is_memory(&it.handle)).map(|it| it.size);
+        let mapped = self.mappings.values().filter(|it| it.shared && is_memory(&it.handle)).map(Mapping::gpu_bytes);
         mapped.reduce(|sum, size| sum + size).or(self.handles.keys().any(is_memory).then_some(0))
     }
 
@@ -52,9 +62,9 @@ impl Foreign {
         below.take_while(move |(start, it)| **start + it.size > address).map(|(&start, it)| (start, it.id))
     }
 
-    /// The size of a mapping, unless it is gone or counts as shared anyway.
+    /// The GPU bytes of a mapping, unless it is gone or counts as shared anyway.
     pub fn private_size(&self, start: u64, id: u64) -> Option<u64> {
-        self.mappings.get(&start).filter(|it| it.id == id && !it.shared).map(|it| it.size)
+        self.mappings.get(&start).filter(|it| it.id == id && !it.shared).map(Mapping::gpu_bytes)
     }
 
     pub fn import(&mut self, handle: u64) {
@@ -80,10 +90,22 @@ impl Foreign {
     }
 
     pub fn map(&mut self, address: u64, size: u64, handle: u64, id: u64) {
-        self.mappings.insert(address, Mapping { id, handle, size, shared: self.handles.contains_key(&handle) });
+        let on_host = !self.multicast.contains(&handle) && is_on_host(handle);
+        self.mappings
+            .insert(address, Mapping { id, handle, size, shared: self.handles.contains_key(&handle), on_host });
     }
 
     pub fn unmap(&mut self, address: u64, size: u64) {
         self.mappings.extract_if(address..address.saturating_add(size), |_, _| true).for_each(drop);
     }
+}
+
+/// Whether the driver says that a handle's memory is the host's.
+fn is_on_host(handle: u64) -> bool {
+    /// The host, one of its NUMA nodes, and the nearest of those.
+    const HOST: RangeInclusive<i32> = 2..=4;
+    let mut properties = Properties::default();
+    // SAFETY: a valid place, and the driver checks the handle.
+    let outcome = unsafe { sys::cuMemGetAllocationPropertiesFromHandle(&mut properties, handle) };
+    outcome.is_ok() && HOST.contains(&properties.location.kind)
 }

@@ -6,6 +6,7 @@ pub mod marks;
 mod pins;
 mod renewal;
 mod ties;
+mod unfinished;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -20,6 +21,7 @@ use gpunap_protocol::job::State;
 use pins::Pins;
 pub use pins::{Event, Holder, Object, Part};
 pub use ties::Tie;
+pub use unfinished::Unfinished;
 
 use crate::dirty;
 use crate::status;
@@ -201,6 +203,11 @@ impl Memory {
     pub fn allocation_at_mut(&mut self, address: u64) -> Option<&mut Allocation> {
         let (start, _) = self.mapping_at(address)?;
         self.mappings.get_mut(&start)?.allocation.as_mut()
+    }
+
+    /// The unfinished copies and fills of every allocation.
+    pub fn unfinished(&mut self) -> impl Iterator<Item = &mut Unfinished> {
+        self.mappings.values_mut().filter_map(|mapping| Some(&mut mapping.allocation.as_mut()?.unfinished))
     }
 
     /// The mappings that overlap `size` bytes from `address`, and their starts.

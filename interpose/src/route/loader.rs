@@ -1,6 +1,6 @@
 //! The dynamic loader's own `dlsym` and `dlvsym`, which ours hide, and what else it is asked.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// The signature of `dlsym`.
@@ -115,6 +115,13 @@ pub fn object_at(address: usize) -> Option<libc::Dl_info> {
         let mut info: libc::Dl_info = std::mem::zeroed();
         (libc::dladdr(address as *const c_void, &mut info) != 0).then_some(info)
     }
+}
+
+/// The loader's name for the file that holds `address`.
+pub fn file_at(address: usize) -> Option<CString> {
+    let name = Some(object_at(address)?.dli_fname).filter(|name| !name.is_null())?;
+    // SAFETY: the name of a loaded file is a C string.
+    Some(unsafe { CStr::from_ptr(name) }.into())
 }
 
 /// Whether `address` lies in this library.

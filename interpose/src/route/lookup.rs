@@ -92,7 +92,7 @@ unsafe extern "C" fn look_up_versioned(
 /// What the application gets in place of that which `find` finds from `handle`.
 fn replace(name: &CStr, handle: *mut c_void, find: impl Fn(*mut c_void) -> *mut c_void) -> *mut c_void {
     let (found, number) = (find(handle) as usize, number_of(name));
-    let of_library = number.filter(|&number| matches!(ENTRIES[number].class, Class::Library(_)));
+    let of_library = number.filter(|&number| matches!(ENTRIES[number].class, Class::Library(..)));
     if found == 0 {
         return std::ptr::null_mut();
     }

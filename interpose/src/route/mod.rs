@@ -46,7 +46,8 @@ pub enum Class {
     /// It hands out entry points, for which the application gets stubs.
     Lookup,
     /// It belongs to another library than the driver. A hook does it at once, and returns what that would.
-    Library(unsafe fn(&Call) -> u64),
+    /// The number is what it returns if the library is absent.
+    Library(unsafe fn(&Call) -> u64, i32),
 }
 
 /// A row of the table.
@@ -179,11 +180,11 @@ unsafe extern "C" fn dispatch(arguments: &Arguments, number: u32) -> u64 {
     let class = entry.map_or(Class::Writes, |entry| entry.class);
     let target = match class {
         _ if number & LINKED == 0 => real::in_driver(index),
-        Class::Library(_) => real::in_library(index, arguments.caller()),
+        Class::Library(..) => real::in_library(index, arguments.caller()),
         _ => real::next(index),
     };
     let Some(target) = target else {
-        return (if real::is_loaded() { code::NOT_FOUND } else { code::NOT_INITIALIZED }) as u64;
+        return absent(class) as u64;
     };
     // SAFETY: the caller vouches for the arguments, and `target` is that entry point.
     let call = unsafe { Call::new(arguments, target, entry.map_or(c"", |entry| entry.name)) };
@@ -193,7 +194,7 @@ unsafe extern "C" fn dispatch(arguments: &Arguments, number: u32) -> u64 {
     let result = match class {
         _ if fork::is_child() => return call.forward_wide(),
         // SAFETY: as above. These hooks catch their own panics, since no error value suits them all.
-        Class::Library(hook) => return unsafe { hook(&call) },
+        Class::Library(hook, _) => return unsafe { hook(&call) },
         Class::Ungated(hook) => run(hook),
         Class::Lookup => run(lookup::get_proc_address),
         class => match (gate::enter_or_refuse(), class) {
@@ -211,6 +212,20 @@ unsafe extern "C" fn dispatch(arguments: &Arguments, number: u32) -> u64 {
         },
     };
     result as u64
+}
+
+/// Fails a call of a function that only gpunap defines, as after a weak reference, in the way of its own library.
+#[cold]
+fn absent(class: Class) -> i32 {
+    match class {
+        Class::Library(_, failure) => {
+            // SAFETY: it is this thread's errno.
+            unsafe { *libc::__errno_location() = libc::ENOSYS };
+            failure
+        }
+        _ if real::is_loaded() => code::NOT_FOUND,
+        _ => code::NOT_INITIALIZED,
+    }
 }
 
 /// Makes a call, and shows it to dirty tracking as its class says. That goes for a call within another one too.

@@ -1,13 +1,13 @@
 //! The functions behind the stubs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CStr, CString, c_void};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{OnceLock, RwLock};
 
 use gpunap_driver::SONAME;
 
-use super::loader::{find, find_from, loaded, object_at};
+use super::loader::{file_at, find, find_from, loaded, object_at};
 use super::table::{ENTRIES, HARMLESS};
 use super::{Entry, STUBS};
 
@@ -89,9 +89,22 @@ pub fn next(number: usize) -> Option<usize> {
 /// global scope: Python loads extensions, and what they need, outside it.
 #[cold]
 pub fn in_library(number: usize, caller: usize) -> Option<usize> {
-    let name = ENTRIES.get(number)?.name;
-    // SAFETY: the loader's name for a file whose code is running is a C string.
-    let of_caller = || find_from(unsafe { CStr::from_ptr(object_at(caller)?.dli_fname) }, name);
+    // Never waited for: a forked child may find it locked for good.
+    static FOUND: RwLock<BTreeMap<(usize, usize), usize>> = RwLock::new(BTreeMap::new());
+    FOUND.try_read().ok().and_then(|found| found.get(&(number, caller)).copied()).or_else(|| {
+        let address = search(ENTRIES.get(number)?.name, caller)?;
+        // These handles stay open, so that neither address can come to mean other code.
+        let _ = [address, caller].map(|code| file_at(code).and_then(|file| loaded(&file)));
+        let _ = FOUND.try_write().map(|mut found| found.insert((number, caller), address));
+        Some(address)
+    })
+}
+
+/// The default version of `name`, looked for as the loader would: in the global scope, and then in the caller's.
+fn search(name: &CStr, caller: usize) -> Option<usize> {
+    let from_file_at = |address| find_from(&file_at(address)?, name);
+    // Before glibc 2.36 RTLD_NEXT gives the oldest version, which in libibverbs takes other structures.
+    let global = find(libc::RTLD_NEXT as usize, name).and_then(from_file_at);
     // After a tail call the caller's file is unknown.
     let anywhere = || {
         let maps = std::fs::read("/proc/thread-self/maps").ok()?;
@@ -99,7 +112,7 @@ pub fn in_library(number: usize, caller: usize) -> Option<usize> {
         let mut files = code.filter_map(|line| CString::new(&line[line.iter().position(|&byte| byte == b'/')?..]).ok());
         files.find_map(|file| find_from(&file, name))
     };
-    find(libc::RTLD_NEXT as usize, name).or_else(of_caller).or_else(anywhere)
+    global.or_else(|| from_file_at(caller)).or_else(anywhere)
 }
 
 /// What to hand out in place of `address`: a stub if it is a function of the driver that needs one.

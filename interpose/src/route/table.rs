@@ -18,6 +18,12 @@ pub const HARMLESS: &str = "
     cuCheckpointOperationComplete
 ";
 
+const NULL: i32 = 0;
+/// `IBV_REREG_MR_ERR_INPUT`.
+const REGION_UNCHANGED: i32 = -1;
+/// `CU_FILE_DRIVER_NOT_INITIALIZED`.
+const NO_STORAGE: i32 = 5001;
+
 entry_points! {
     Lookup => cuGetProcAddress cuGetProcAddress_v2;
     Hook(context::init) => cuInit;
@@ -80,17 +86,17 @@ entry_points! {
     Hook(ipc::open_event) => cuIpcOpenEventHandle;
     Hook(ipc::destroy_event) => cuEventDestroy cuEventDestroy_v2;
 
-    Library(rdma::register) => ibv_reg_mr ibv_reg_mr_iova ibv_reg_mr_iova2 mlx5dv_devx_umem_reg;
-    Library(rdma::register_described) => ibv_reg_mr_ex;
-    Library(rdma::register_umem_described) => mlx5dv_devx_umem_reg_ex;
-    Library(rdma::register_again) => ibv_rereg_mr;
-    Library(rdma::deregister) => ibv_dereg_mr mlx5dv_devx_umem_dereg;
-    Library(rdma::register_for_storage) => cuFileBufRegister;
-    Library(rdma::deregister_for_storage) => cuFileBufDeregister;
-    Library(rdma::pin::<5>) => gdr_pin_buffer;
-    Library(rdma::pin::<4>) => gdr_pin_buffer_v2;
-    Library(rdma::unpin) => gdr_unpin_buffer;
-    Library(rdma::unpin_all) => gdr_close;
+    Library(rdma::register, NULL) => ibv_reg_mr ibv_reg_mr_iova ibv_reg_mr_iova2 mlx5dv_devx_umem_reg;
+    Library(rdma::register_described, NULL) => ibv_reg_mr_ex;
+    Library(rdma::register_umem_described, NULL) => mlx5dv_devx_umem_reg_ex;
+    Library(rdma::register_again, REGION_UNCHANGED) => ibv_rereg_mr;
+    Library(rdma::deregister, libc::ENOSYS) => ibv_dereg_mr mlx5dv_devx_umem_dereg;
+    Library(rdma::register_for_storage, NO_STORAGE) => cuFileBufRegister;
+    Library(rdma::deregister_for_storage, NO_STORAGE) => cuFileBufDeregister;
+    Library(rdma::pin::<5>, libc::ENOSYS) => gdr_pin_buffer;
+    Library(rdma::pin::<4>, libc::ENOSYS) => gdr_pin_buffer_v2;
+    Library(rdma::unpin, libc::ENOSYS) => gdr_unpin_buffer;
+    Library(rdma::unpin_all, libc::ENOSYS) => gdr_close;
 
     Ungated(trust::export_table) => cuGetExportTable;
     Launch(launches::plain, 0) => cuLaunchKernel cuLaunchKernel_ptsz;

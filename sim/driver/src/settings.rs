@@ -12,6 +12,15 @@ use crate::error::{INVALID_VALUE, Result};
 pub struct Settings {
     pub dir: PathBuf,
     machine: Machine,
+    /// Whether only devices with neighbouring ordinals have a path to each other.
+    chain: bool,
+}
+
+impl Settings {
+    /// Whether one device can reach the other's memory.
+    pub fn has_path(&self, from: usize, to: usize) -> bool {
+        !self.chain || from.abs_diff(to) <= 1
+    }
 }
 
 impl Deref for Settings {
@@ -33,5 +42,10 @@ fn read() -> Result<Settings> {
         Some(dir) => std::path::absolute(dir)?,
         None => gpunap_simctl::default_dir()?,
     };
-    Ok(Settings { dir, machine: Machine::from_environment().map_err(|_| INVALID_VALUE)? })
+    let chain = match env::var("GPUNAP_SIM_LINKS").as_deref() {
+        Ok("chain") => true,
+        Ok("all" | "") | Err(_) => false,
+        Ok(_) => return Err(INVALID_VALUE),
+    };
+    Ok(Settings { dir, chain, machine: Machine::from_environment().map_err(|_| INVALID_VALUE)? })
 }

@@ -11,6 +11,7 @@ use crate::devices::device;
 use crate::error::{INVALID_CONTEXT, INVALID_VALUE, NOT_SUPPORTED, Result, UNSUPPORTED_LIMIT, ensure, valid};
 use crate::error::{PEER_ACCESS_ALREADY_ENABLED, PEER_ACCESS_NOT_ENABLED, PEER_ACCESS_UNSUPPORTED};
 use crate::module;
+use crate::settings::settings;
 use crate::space::space;
 use crate::stream::{self, capture};
 use crate::table::{Handle, lock, new_handle};
@@ -228,7 +229,8 @@ entry_points! {
     fn cuCtxEnablePeerAccess @ 4000: (peer: Handle, flags: u32) {
         let (context, peer) = (Context::current()?, Context::get(peer)?);
         ensure(flags == 0, INVALID_VALUE)?;
-        ensure(context.device != peer.device, PEER_ACCESS_UNSUPPORTED)?;
+        let has_path = settings()?.has_path(context.device, peer.device);
+        ensure(context.device != peer.device && has_path, PEER_ACCESS_UNSUPPORTED)?;
         ensure(lock(&context.peers).insert(peer.id), PEER_ACCESS_ALREADY_ENABLED)
     }
 

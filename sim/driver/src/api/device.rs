@@ -100,6 +100,7 @@ entry_points! {
     }
 
     fn cuDeviceCanAccessPeer @ 4000: (can: Out<i32>, ordinal: i32, peer: i32) {
-        can.set((device(ordinal)? != device(peer)?).into())
+        let (from, to) = (device(ordinal)?, device(peer)?);
+        can.set((from != to && settings()?.has_path(from, to)).into())
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::abi::{In, Out, entry_points};
 use crate::block::{Block, Name};
-use crate::error::{INVALID_VALUE, NOT_SUPPORTED, Result, ensure, valid};
+use crate::error::{INVALID_DEVICE, INVALID_VALUE, NOT_SUPPORTED, Result, ensure, valid};
 use crate::multicast::{Multicast, OBJECTS};
 use crate::properties::{FABRIC, Location, ON_DEVICE, PINNED, POSIX_DESCRIPTOR, Properties};
 use crate::settings::settings;
@@ -121,6 +121,11 @@ entry_points! {
         let grants = (0..count).map(read).collect::<Result<Vec<_>>>()?;
         let mut space = space();
         for start in whole_mappings(&mut space, start, len)? {
+            if let Kind::Mapped { block, .. } = &space.starting_at(start)?.kind {
+                let settings = settings()?;
+                let reaches = |&(device, flags): &(usize, u8)| flags == 0 || settings.has_path(device, block.device);
+                ensure(grants.iter().all(reaches), INVALID_DEVICE)?;
+            }
             if let Kind::Mapped { access, .. } | Kind::Multicast { access, .. } = &mut space.starting_at(start)?.kind {
                 grants.iter().for_each(|&(device, flags)| access[device] = flags);
             }
