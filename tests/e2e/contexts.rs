@@ -11,6 +11,7 @@ cases! {
     memory_that_is_shared_with_an_outsider_stays: sim_both, gpu;
     memory_that_is_shared_within_the_job_leaves: sim, gpu;
     jobs_that_keep_their_contexts_take_turns: sim_both, gpu;
+    a_suspended_job_sinks_step_by_step: sim_both, gpu;
     a_full_gpu_leaves_it_suspended: sim_both;
     a_restored_neighbour_is_idle_while_gpunap_works: sim;
     a_restored_neighbour_that_does_not_drain_is_left_alone: sim;
@@ -43,7 +44,8 @@ fn the_buffers_leave_and_the_driver_restores_nothing(world: World) {
 }
 
 fn work_that_passes_no_gate_waits_for_the_memory(world: World) {
-    let job = world.puppet("alloc 0 8M; launch 0; learn-to-sneak");
+    // On a GPU it gets past the gate without a private table, so nothing tells dirty tracking to distrust its proofs.
+    let job = world.with("GPUNAP_DIRTY", "scan").puppet("alloc 0 8M; launch 0; learn-to-sneak");
     for _ in 0..2 {
         job.suspend(KEEP);
         assert_eq!(job.obey("sneak 0"), "0");
@@ -112,6 +114,27 @@ fn jobs_that_keep_their_contexts_take_turns(world: World) {
         out.verify();
     }
     assert_eq!([&out, &incoming].map(|job| job.status()["driver_restored"].take()), [false, false]);
+}
+
+fn a_suspended_job_sinks_step_by_step(world: World) {
+    let job = world.puppet("alloc 0 6M; fill 0 0 2M 0; vmm 1 2M; alloc 2 1000; launch 0; stack 2048");
+    job.suspend(KEEP);
+    for options in ["", KEEP] {
+        job.gpunap(&format!("suspend {options}")).refused(exit::WRONG_STATE, "suspended already");
+    }
+    assert!(job.suspend("--free-context")["context_stays"] == false && !job.is_on_gpu());
+    job.gpunap("suspend --free-context").refused(exit::WRONG_STATE, "suspended already");
+    job.gpunap("suspend --to /proc").refused(exit::FAILED, "cannot create a file");
+    job.suspend(&format!("--to {}", world.path("disk").display()));
+    eventually("its host memory is free", || job.status()["host_bytes"] == 0);
+    assert_eq!(number(&job.resume(""), "checked_bytes"), 8 * MIB);
+    assert_eq!(job.obey("verify; stack; managed 3 1M; stack"), "2048");
+
+    job.suspend("");
+    job.gpunap("suspend --free-context").refused(exit::UNSUPPORTED, "managed memory");
+    assert_eq!(job.suspend(&format!("--to {}", world.path("disk").display()))["context_stays"], true);
+    job.resume("");
+    job.verify();
 }
 
 fn a_full_gpu_leaves_it_suspended(world: World) {

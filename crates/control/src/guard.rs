@@ -25,6 +25,8 @@ pub enum Contexts {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Purpose {
     Suspend(Contexts),
+    /// Taking a suspended job further away.
+    Sink(Contexts),
     /// With `force`, processes that share memory with the job may be missing.
     Resume {
         force: bool,
@@ -39,12 +41,12 @@ pub enum Purpose {
 impl Purpose {
     /// Whether the job is on the GPU when the operation begins.
     pub fn takes_off(self) -> bool {
-        !matches!(self, Self::Resume { .. } | Self::SwitchIn)
+        matches!(self, Self::Suspend(_) | Self::Snapshot | Self::Lock)
     }
 
-    /// What it does with the contexts of a job that it takes off the GPU.
+    /// What it does with the contexts of a job that it takes away from the GPU.
     pub fn contexts(self) -> Contexts {
-        if let Self::Suspend(contexts) = self { contexts } else { Contexts::Free }
+        if let Self::Suspend(contexts) | Self::Sink(contexts) = self { contexts } else { Contexts::Free }
     }
 
     /// The states that it starts from, and the one in which a process needs nothing done.
@@ -53,6 +55,7 @@ impl Purpose {
             Self::Suspend(_) => (&[State::Running, State::Paused], Some(State::Suspended)),
             Self::Resume { .. } => (&[State::Suspended, State::Paused], Some(State::Running)),
             Self::SwitchIn => (&[State::Suspended], Some(State::Running)),
+            Self::Sink(_) => (&[State::Suspended], None),
             Self::Snapshot | Self::Lock => (&[State::Running], None),
         }
     }
@@ -136,7 +139,7 @@ pub fn decide<'a>(
         (Contexts::Keep, None) => return Ok(Decision::Keep),
         (Contexts::Keep, Some(Member { pid, .. })) => {
             return Err(Kind::Unsupported.because(format_args!(
-                "process {pid} was started by an earlier gpunap, whose library cannot keep its context"
+                "process {pid} was started by an earlier gpunap, whose library lacks that option"
             )));
         }
         _ => {

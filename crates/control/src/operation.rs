@@ -61,7 +61,10 @@ impl Operation {
         tracing::info!(pid = group.root, processes = group.members.len(), ?purpose, "begin");
         guard::admit(&mut group, purpose)?;
         // Before any gate closes as well as after: a refusal should not disturb the job.
-        let decision = if purpose.takes_off() { guard::predict(&group, purpose.contexts())? } else { Decision::Free };
+        let decision = match purpose {
+            Purpose::Resume { .. } | Purpose::SwitchIn => Decision::Free,
+            _ => guard::predict(&group, purpose.contexts())?,
+        };
         group.set_timeout(timeout);
         Ok(Self {
             gpus: Gpus { host: host.clone(), driver: group.driver() },

@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use gpunap_protocol::job::SuspendOptions;
+use gpunap_protocol::job::{Request, State, SuspendOptions};
 use gpunap_protocol::{Kind, Result};
 
 use crate::guard::{Contexts, Purpose};
@@ -37,16 +37,33 @@ impl Default for Suspend {
 
 impl Job {
     /// Moves the job's GPU state to the host. After a failure it runs on, or the failure says where it is.
+    ///
+    /// A job that is suspended already goes further: [`Contexts::Free`] frees the contexts that it has kept, and
+    /// [`Suspend::to`] moves its data to disk.
     pub fn suspend(&self, how: &Suspend) -> Result<Report> {
         let started = Instant::now();
         let folder = how.to.as_deref().map(open_folder).transpose()?;
-        let purpose = Purpose::Suspend(how.contexts);
-        let mut operation = Operation::begin(&self.host, self.group()?, purpose, how.timeout, started)?;
+        let group = self.group()?;
+        let frees = how.contexts == Contexts::Free && group.members.iter().any(|member| member.status.context_stays);
+        if (frees || folder.is_some()) && group.members.iter().all(|member| member.status.state == State::Suspended) {
+            let purpose = Purpose::Sink(if frees { Contexts::Free } else { Contexts::Keep });
+            return sink(Operation::begin(&self.host, group, purpose, how.timeout, started)?, frees, folder);
+        }
+        let mut operation = Operation::begin(&self.host, group, Purpose::Suspend(how.contexts), how.timeout, started)?;
         let options = SuspendOptions { full: how.full, check: how.check, streaming: true, ..SuspendOptions::default() };
         match operation.pause().and_then(|()| operation.unload(&options, folder.as_ref().map(File::as_fd))) {
             Ok(parts) => Ok(operation.report("suspended", parts)),
             Err(failure) => Err(operation.roll_back(failure, "the job runs on")),
         }
+    }
+}
+
+fn sink(mut operation: Operation, free_context: bool, folder: Option<File>) -> Result<Report> {
+    let (request, folder) = (Request::Sink { free_context }, folder.as_ref().map(File::as_fd));
+    let held = if free_context { operation.hold_neighbours(Default::default()) } else { Ok(()) };
+    match held.and_then(|()| operation.group.all(|member| member.ask_with(&request, folder))) {
+        Ok(parts) => Ok(operation.report("suspended", parts)),
+        Err(failure) => Err(failure.and("the job stays suspended")),
     }
 }
 

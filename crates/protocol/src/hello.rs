@@ -26,7 +26,7 @@ pub struct Hello {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Feature {
-    /// [`crate::job::SuspendOptions::keep_context`].
+    /// [`crate::job::SuspendOptions::keep_context`] and [`crate::job::Request::Sink`].
     KeepContext,
     /// [`crate::job::Request::Diagnose`] and [`crate::job::Request::Log`].
     Diagnostics,

@@ -48,6 +48,12 @@ pub enum Request {
     /// Takes a paused process off the GPU. Answers with a [`Report`]. One descriptor may come along: a folder that is
     /// to hold the data in place of memory.
     Suspend(SuspendOptions),
+    /// Takes a suspended process further away. Answers with a [`Report`]. One descriptor may come along: a folder that
+    /// its host copy is to move to.
+    Sink {
+        /// Whether contexts that it has kept leave the GPU now.
+        free_context: bool,
+    },
     /// Brings a suspended process back, paused. Answers with a [`Report`]. After `RestoreContext`, one descriptor may
     /// come along: a pipe that stays open while another job is making room. Its keeper then takes the room as it appears.
     Resume(ResumeOptions),

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use gpunap_driver::Device;
 use gpunap_protocol::Channel;
-use gpunap_protocol::job::MemoryRequirement;
+use gpunap_protocol::job::{MemoryRequirement, Report};
 
 use super::contexts::{Contexts, Route};
 use super::drained::{Drained, Gpu};
 use super::ending::Watch;
 use super::host_copy::{Cache, HostCopies};
 use crate::memory::Memory;
+use crate::status;
 
 /// What a resume wants free beyond the estimate of the driver's state, if the GPU had that much to spare before.
 pub const MARGIN: u64 = 256 << 20;
@@ -38,6 +39,13 @@ impl Away {
     pub fn new(route: Route, cache: Cache) -> Self {
         let (copies, contexts) = (HostCopies::new(cache), Contexts::new(route));
         Self { copies, contexts, check_due: false, drop_cache: false, loads: None, watch: None }
+    }
+
+    /// Adds to the report of a suspend what is left on the GPU.
+    pub fn with_what_stays(&self, report: Report) -> Report {
+        let context_stays = self.contexts.route == Route::Keep;
+        let stayed = if context_stays { status::published().stays.clone() } else { Vec::new() };
+        Report { context_stays, stayed, ..report }
     }
 
     /// The memory that the process needs on each of its GPUs to come back.

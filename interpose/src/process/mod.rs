@@ -10,6 +10,7 @@ mod fence;
 mod host_copy;
 mod residence;
 mod resume;
+mod sink;
 mod snapshot;
 pub mod spares;
 pub mod staging;

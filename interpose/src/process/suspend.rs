@@ -181,9 +181,8 @@ impl Process {
         let mut published = status::published();
         published.host_bytes = report.transfer.host_bytes;
         published.checkpoints += 1;
-        report.context_stays = away.contexts.route == Route::Keep;
-        report.stayed = if report.context_stays { published.stays.clone() } else { Vec::new() };
-        Ok(report)
+        drop(published);
+        Ok(away.with_what_stays(report))
     }
 }
 

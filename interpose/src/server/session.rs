@@ -97,6 +97,7 @@ impl Session<'_> {
                 self.act("pause", |it| it.pause(limit(timeout_ms), may_keep_context, channel))
             }
             Request::Suspend(options) => self.act("suspend", |it| it.suspend(&options, descriptor)),
+            Request::Sink { free_context } => self.act("sink", |it| it.sink(free_context, descriptor)),
             Request::Resume(options) => self.act("resume", |it| it.resume(options, descriptor)),
             Request::RestoreContext { reserve } => {
                 self.act("restore context", |it| it.restore_context(reserve, descriptor))
