@@ -61,7 +61,9 @@ impl Fence {
         if let Some(known) = self.side_contexts.get(&device) {
             return Ok(known.context());
         }
-        let context = self.side_contexts.entry(device).insert_entry(Created::new(device)?).get().context();
+        let created = Created::new(device)?;
+        let context = created.context();
+        self.side_contexts.insert(device, created);
         // The engine's kernels use no stack, and the stacks are half of a context.
         let _ = self.unless_stuck(|| context.enter()?.set_stack_limit(0));
         Ok(context)
