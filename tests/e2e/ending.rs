@@ -5,6 +5,7 @@ use crate::support::{Job, MIB, World, programs, signal};
 cases! {
     it_gets_its_memory_back_for_its_last_steps: sim, gpu;
     without_room_its_calls_fail: sim;
+    without_the_memory_that_it_shared_its_calls_fail: sim;
     without_a_keeper_its_calls_fail: sim;
     after_a_resume_its_handler_is_as_it_was: sim;
 }
@@ -39,6 +40,16 @@ fn it_gets_its_memory_back_for_its_last_steps(world: World) {
 fn without_room_its_calls_fail(world: World) {
     let world = world.with("GPUNAP_SIM_MEMORY", (64 * MIB).to_string());
     assert_eq!(last_words(&world, || world.start(&mut world.plain(programs::puppet())).ready("hog")), ["refused"; 3]);
+}
+
+fn without_the_memory_that_it_shared_its_calls_fail(world: World) {
+    let (job, [exporter, importer]) = world.launcher();
+    exporter.obey("alloc 0 4M");
+    importer.obey(format!("open 0 4M {}; catch-term", exporter.obey("export 0")));
+    job.suspend("");
+    [exporter.pid, importer.pid].into_iter().for_each(|pid| signal(pid, libc::SIGTERM));
+    importer.send("verify");
+    assert!(job.finish().success());
 }
 
 fn without_a_keeper_its_calls_fail(world: World) {

@@ -14,6 +14,8 @@ cases! {
     several_processes_come_back_to_the_gpu_that_they_filled: sim_both;
     several_processes_that_fill_their_gpu_are_snapshotted: criu;
     two_resumes_do_not_count_on_the_same_room: sim_both;
+    a_command_that_loses_the_race_leaves_the_job_alone: sim;
+    a_rollback_without_room_lets_no_process_run_alone: sim;
     room_that_cannot_be_measured_is_no_room: sim;
     a_process_whose_main_thread_has_exited_lives: sim;
     the_timeout_binds_the_command: sim;
@@ -23,6 +25,7 @@ cases! {
     a_loss_is_not_called_none: sim;
     a_job_that_exits_is_said_to_have_ended: sim;
     a_lost_job_is_shown_as_lost: criu;
+    a_constructor_that_waits_at_the_gate_holds_nothing_up: criu;
     the_library_alone_suspends_and_resumes: sim;
 }
 
@@ -75,6 +78,38 @@ fn two_resumes_do_not_count_on_the_same_room(world: World) {
     first.suspend("");
     second.resume("");
     second.verify();
+}
+
+fn a_command_that_loses_the_race_leaves_the_job_alone(world: World) {
+    let (job, ranks) = world.launcher::<2>();
+    ranks.iter().for_each(|rank| _ = rank.obey("alloc 0 4M"));
+    // The loser has found the first process running, and waits for the second one's status.
+    let stuck = Fault::hang().call("cuDeviceGetCount").arm(ranks.iter().map(|rank| rank.pid).max().unwrap()).unwrap();
+    let loser = world.begin(&mut world.command(&format!("suspend {}", job.pid)));
+    assert!(stuck.wait(PATIENCE).is_some());
+    let first = ranks.iter().min_by_key(|rank| rank.pid).unwrap();
+    first.suspend("");
+    drop(stuck);
+    assert!(!loser.finish().status.success());
+    assert_eq!(first.state(), "suspended");
+}
+
+fn a_rollback_without_room_lets_no_process_run_alone(world: World) {
+    let world = world.without_keeper().with("GPUNAP_SIM_MEMORY", (96 * MIB).to_string());
+    let (job, [leaving, failing]) = world.launcher();
+    [&leaving, &failing].iter().for_each(|rank| _ = rank.obey("alloc 0 16M"));
+    let squatter = world.start(&mut world.plain(programs::puppet())).ready("");
+    let faults = [Fault::hang().call("cuMemUnmap"), Fault::fail(999).call("cuCheckpointProcessLock")];
+    let [stuck, _failing] = faults.map(|fault| fault.arm(failing.pid).unwrap());
+    let command = world.begin(&mut world.command(&format!("suspend {}", job.pid)));
+    eventually("one has left", || stuck.hit().is_some() && leaving.state() == "suspended");
+    squatter.obey("alloc 0 16M; hog; free 0");
+    drop(stuck);
+    command.finish().refused(exit::FAILED, "nothing is lost");
+    assert_eq!(states(&job), ["suspended"; 2]);
+    squatter.obey("unhog");
+    job.resume("");
+    [leaving, failing].iter().for_each(Job::verify);
 }
 
 fn room_that_cannot_be_measured_is_no_room(world: World) {
@@ -204,6 +239,24 @@ fn a_lost_job_is_shown_as_lost(world: World) {
     assert!(!command.finish().status.success());
     eventually("it is shown as lost", || job.state() == "failed");
     job.gpunap("resume").refused(exit::FAILED, "has lost its GPU state");
+}
+
+/// It holds the dynamic loader's lock meanwhile.
+fn a_constructor_that_waits_at_the_gate_holds_nothing_up(world: World) {
+    let source = r#"#include "driver.h"
+        __attribute__((constructor)) static void spin(void) {
+            for (puts("in"); access(getenv("STOP"), F_OK); usleep(1000)) cuCtxSynchronize();
+        }"#;
+    let (library, stop) = (programs::linked(("spinner.c", source), &["-shared"]), world.path("stop"));
+    let job = world.clone().with("STOP", &stop).puppet("alloc 0 4M");
+    job.send(format!("dlopen {}", library.display()));
+    assert!([job.line(), job.line()].contains(&"in".into()));
+    job.cycle();
+    job.suspend("--keep-context");
+    job.resume("");
+    Site::new(world).snapshot(&job, "");
+    std::fs::write(stop, "").unwrap();
+    job.obey("calm; verify");
 }
 
 fn the_library_alone_suspends_and_resumes(world: World) {

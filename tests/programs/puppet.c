@@ -22,12 +22,15 @@
  *   block, unblock                 queues GPU work that does not end until then
  *   capture, end-capture
  *   hog, unhog                     takes all free GPU memory
+ *   catch-term                     handles TERM, by doing nothing
+ *   dlopen PATH                    loads a library, in a thread of its own
  *   stack [BYTES]                  sets the stack limit, and answers with it
  */
 #include "driver.h"
 #include "gpunap.h"
 
 #include <fcntl.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
 
@@ -247,6 +250,10 @@ static void hog(void) {
 
 #define IS(word) !strcmp(name, word)
 
+static void do_nothing(int number) { (void)number; }
+
+static void *load_library(void *path) { return dlopen(path, RTLD_NOW); }
+
 /* The commands that name no buffer. Returns whether it was one. */
 static int obey_plain(const char *name, uint64_t a, uint64_t b, const char *text) {
     static volatile uint32_t *latch;
@@ -258,6 +265,10 @@ static int obey_plain(const char *name, uint64_t a, uint64_t b, const char *text
     if (IS("verify")) {
         for (struct Buffer *each = buffers; each < buffers + BUFFERS; each++)
             if (each->mapped) enter(each->device), compare(each, each->address);
+    } else if (IS("catch-term")) {
+        signal(SIGTERM, do_nothing);
+    } else if (IS("dlopen")) {
+        pthread_create(&threads[running++], NULL, load_library, strdup(text));
     } else if (IS("sync")) {
         SAY("ok %d", cuCtxSynchronize());
     } else if (IS("withdraw")) {

@@ -74,5 +74,5 @@ pub fn attach(member: &Member, request: Attach, descriptors: &[OwnedFd]) -> Resu
         member.channel()?.send_descriptors(&descriptors.iter().map(AsFd::as_fd).collect::<Vec<BorrowedFd>>())
     };
     send().map_err(|failure| member.name_in(failure))?;
-    member.answer(member.patience)
+    member.answer(member.patience_with_driver())
 }

@@ -131,8 +131,13 @@ impl Member {
         self.answer(match *request {
             Request::Pause { timeout_ms, .. } => Duration::from_millis(timeout_ms) + ANSWER,
             Request::Lock { timeout_ms } => Duration::from_millis(timeout_ms) + self.patience,
-            _ => self.patience + Duration::from_secs(self.status.driver_bytes / SLOWEST_DRIVER),
+            _ => self.patience_with_driver(),
         })
+    }
+
+    /// How long a request that may include one of the driver's steps may go without progress.
+    pub fn patience_with_driver(&self) -> Duration {
+        self.patience.saturating_add(Duration::from_secs(self.status.driver_bytes / SLOWEST_DRIVER))
     }
 
     /// Waits for an answer, for as long as the process makes progress and `patience` beyond.

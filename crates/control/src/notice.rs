@@ -5,7 +5,14 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use gpunap_os::process;
+use gpunap_protocol::job::Driver;
 use gpunap_protocol::{Result, socket};
+
+/// The topic for something about one GPU of the machine that a driver sees.
+pub fn about_gpu(subject: &str, driver: &Driver, gpu: &str) -> String {
+    let identity = format!("{} {} {gpu}", driver.simulated, driver.machine());
+    format!("{subject}/{:016x}", xxhash_rust::xxh3::xxh3_64(identity.as_bytes()))
+}
 
 /// A posted notice. Dropping it takes it down.
 pub struct Notice {

@@ -14,6 +14,7 @@ use gpunap_protocol::{Failure, Kind, Result};
 use crate::group::Group;
 use crate::guard::{self, Contexts, Decision, Purpose};
 use crate::host::Host;
+use crate::member::Member;
 use crate::neighbours::{self, Held};
 use crate::pause;
 use crate::report::{Report, phase};
@@ -120,17 +121,23 @@ impl Operation {
 
     /// Takes the paused job off the GPU. The data goes into `folder` if there is one.
     pub fn unload(&self, options: &SuspendOptions, folder: Option<BorrowedFd>) -> Result<Parts> {
-        let inside: BTreeSet<u32> = self.paused.iter().map(|paused| paused.sharing.own_pid).collect();
         let free_context = self.purpose.contexts() == Contexts::Free;
         self.group.all(|member| {
-            let (own_pid, peers) = (member.status.sharing.own_pid, &member.status.sharing.peers);
-            let held = self.paused.iter().filter(|it| it.sharing.own_pid == own_pid).flat_map(|it| &it.sharing.peers);
-            let keep_context = (self.decision != Decision::Free).then(|| KeepContext {
-                outsiders: peers.iter().chain(held).copied().filter(|peer| !inside.contains(peer)).collect(),
-                tied: self.paused.iter().flat_map(|it| &it.tied).filter(|it| it.pid == own_pid).cloned().collect(),
-            });
+            let keep_context = (self.decision != Decision::Free).then(|| self.what_stays_in(member));
             member.ask_with(&Request::Suspend(SuspendOptions { keep_context, free_context, ..options.clone() }), folder)
         })
+    }
+
+    /// What a member that keeps its context has to leave where it is for the sake of others.
+    fn what_stays_in(&self, member: &Member) -> KeepContext {
+        let own = &member.status.sharing;
+        let when_paused = self.paused.iter().map(|it| &it.sharing).filter(|it| it.own_pid == own.own_pid);
+        let peers: BTreeSet<u32> = when_paused.chain([own]).flat_map(|it| &it.peers).copied().collect();
+        let inside = guard::sharing(&self.group).map(|it| it.own_pid).collect();
+        KeepContext {
+            outsiders: peers.difference(&inside).copied().collect(),
+            tied: self.paused.iter().flat_map(|it| &it.tied).filter(|it| it.pid == own.own_pid).cloned().collect(),
+        }
     }
 
     /// Brings the job back to the GPU, paused, or leaves it suspended. While a GPU is too full, it tries again for as
@@ -182,7 +189,9 @@ impl Operation {
             let Ok(status) = member.ask::<job::Status>(&Request::Status) else { return Ok(()) };
             match status.state {
                 State::Paused => {
-                    let undo = SuspendOptions { undo: true, ..SuspendOptions::default() };
+                    // One that has no resume to undo is suspended in the way that is safe for every job.
+                    let keep_context = Some(self.what_stays_in(member));
+                    let undo = SuspendOptions { undo: true, keep_context, ..SuspendOptions::default() };
                     member.ask::<job::Report>(&Request::Suspend(undo)).map(drop)
                 }
                 State::Suspended => member.ask(&Request::RollBackContext).or(Ok(())),
@@ -193,6 +202,12 @@ impl Operation {
             Ok(_) => failure,
             Err(second) => failure.and(format_args!("{} could not be suspended again: {second}", self.group.root)),
         }
+    }
+
+    /// Waits for other operations on the job's GPUs, which could not hold it while it had no socket.
+    pub fn await_other_operations(&mut self) {
+        let gpus = self.group.gpus();
+        self.held.iter_mut().for_each(|held| held.await_others(&self.gpus.driver, &gpus, self.timeout));
     }
 
     /// Lets the job, and then its neighbours, run.
@@ -224,23 +239,33 @@ impl Operation {
         if !self.purpose.takes_off() {
             return self.suspend_again(failure);
         }
+        // Until the pause has succeeded, wherever the job is now is another command's doing.
+        if self.paused.is_empty() {
+            return self.aftermath(failure, runs);
+        }
         let lost = self.group.refresh();
         let resumed = match self.group.any_is(State::Suspended) {
-            true => self.load(ResumeOptions::default(), FREEING).map(drop),
+            true => self.load(ResumeOptions::default(), FREEING).map(drop).map_err(|it| self.suspend_again(it)),
             false => Ok(()),
         };
         let failure = match resumed.and_then(|()| self.unpause()) {
-            // A process that another command has is none of this one's business.
-            Err(second) if second.kind != Kind::Busy => failure.and(second),
-            _ => failure,
+            Err(second) => failure.and(second),
+            Ok(()) => failure,
         };
-        if lost > 0 { failure } else { self.aftermath(failure, runs) }
+        match lost {
+            0 => self.aftermath(failure, runs),
+            _ if failure.kind != Kind::Timeout => failure,
+            _ => failure.and(format_args!(
+                "if it is suspended once it goes on, `gpunap resume {}` brings it back",
+                self.group.root
+            )),
+        }
     }
 
     /// Adds to a failure where the job is now, and what to do about it.
     pub fn aftermath(&mut self, failure: Failure, runs: &str) -> Failure {
         let is_whole = self.group.refresh() == 0 && !self.group.members.is_empty() && !self.group.any_is(State::Failed);
-        if !is_whole || failure.kind == Kind::Busy {
+        if !is_whole || matches!(failure.kind, Kind::Busy | Kind::WrongState) {
             failure
         } else if self.group.members.iter().all(|member| member.status.state == State::Running) {
             failure.and(runs)

@@ -12,7 +12,7 @@ use gpunap_protocol::job::{Driver, MemoryRequirement};
 use gpunap_protocol::{Bytes, Failure, Kind, Result, socket};
 
 use crate::host::{self, Host};
-use crate::notice::{Board, Notice};
+use crate::notice::{self, Board, Notice};
 
 /// Loads and initialises the kind of driver that a job has, for good. The job's own word for its path is not trusted.
 pub fn load_driver(host: &dyn Host, simulated: bool) -> Result<()> {
@@ -103,8 +103,7 @@ pub(crate) enum Shortage {
 
 impl Gpus {
     fn topic(&self, gpu: &str) -> String {
-        let identity = format!("{} {} {gpu}", self.driver.simulated, self.driver.machine());
-        format!("room/{:016x}", xxhash_rust::xxh3::xxh3_64(identity.as_bytes()))
+        notice::about_gpu("room", &self.driver, gpu)
     }
 
     /// Posts a claim, whether or not the memory is there.

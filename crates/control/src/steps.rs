@@ -18,9 +18,9 @@ use crate::job::{DEFAULT_TIMEOUT, Job};
 use crate::member::Member;
 use crate::notice::Notice;
 use crate::operation::Operation;
-use crate::recognise;
 use crate::resume::Resume;
 use crate::room::{self, Gpus};
+use crate::{neighbours, recognise};
 
 const FOR_EVER: Duration = Duration::from_millis(u32::MAX as u64);
 
@@ -117,7 +117,7 @@ impl Target {
         self.restore_and(device_map, || Ok(()))
     }
 
-    /// The room stays claimed during `then`.
+    /// The room stays claimed, and the neighbours held, during `then`.
     fn restore_and(&self, device_map: &[(Uuid, Uuid)], then: impl FnOnce() -> Outcome<()>) -> Outcome<()> {
         self.refuse_if_taken()?;
         let is_ours = recognise::is_locked(self.pid) && self.state()? == ProcessState::Checkpointed;
@@ -126,7 +126,9 @@ impl Target {
                 let moved = device_map.iter().find(|(old, _)| old.to_string() == need.gpu);
                 need.gpu = moved.map_or(need.gpu.clone(), |(_, new)| new.to_string());
             }
-            Gpus { host: self.host.clone(), driver }.secure(&needs, DEFAULT_TIMEOUT)
+            let gpus = needs.iter().map(|need| need.gpu.clone()).collect();
+            let claim = Gpus { host: self.host.clone(), driver: driver.clone() }.secure(&needs, DEFAULT_TIMEOUT)?;
+            neighbours::hold(&driver, &gpus, &[self.pid].into(), DEFAULT_TIMEOUT).map(|held| (claim, held))
         };
         let _claim = is_ours.then(|| self.status()).flatten().map(secure).transpose()?;
         let driver = self.driver()?;

@@ -46,6 +46,12 @@ pub fn look_for_profiler() {
     }
 }
 
+/// Asking the driver whether it is the simulated one would take the loader's lock.
+pub fn host_gpus() -> Vec<Uuid> {
+    let simulated = status::published().driver.simulated;
+    gpunap_driver::host_gpus(simulated)
+}
+
 /// How the contexts leave.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Route {
@@ -69,8 +75,8 @@ pub struct Contexts {
     stack_bytes: BTreeMap<Device, u64>,
     /// The host memory that the driver took at its checkpoint.
     pub staging_bytes: u64,
-    /// The host's GPUs at that time, and those to move between at the restore.
-    host_gpus: Vec<Uuid>,
+    /// For a snapshot: the host's GPUs at that time, and those to move between at the restore.
+    pub host_gpus: Vec<Uuid>,
     pub device_map: Vec<(Uuid, Uuid)>,
 }
 
@@ -172,7 +178,6 @@ impl Contexts {
         }
         if self.state == ProcessState::Locked && self.route != Route::Lock {
             let outcome;
-            self.host_gpus = gpunap_driver::host_gpus(gpunap_driver::is_simulated());
             (outcome, self.staging_bytes) = staging::with_huge_pages(|| Process::this().checkpoint());
             self.step(outcome.map_err(Failure::from), ProcessState::Checkpointed)?;
         }
@@ -188,7 +193,7 @@ impl Contexts {
     pub fn restore(&mut self) -> Result<()> {
         if self.are_checkpointed() {
             let is_moving = !self.device_map.is_empty();
-            let now = if is_moving { gpunap_driver::host_gpus(gpunap_driver::is_simulated()) } else { Vec::new() };
+            let now = if is_moving { host_gpus() } else { Vec::new() };
             let device_map = gpunap_driver::complete_device_map(&self.device_map, &self.host_gpus, &now);
             let restored = self.step(Process::this().restore(&device_map).map_err(Failure::from), ProcessState::Locked);
             // Not a shortage that can be waited out.

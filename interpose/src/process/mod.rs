@@ -73,6 +73,9 @@ impl Process {
         if self.away().is_ok_and(|(_, away)| away.contexts.have_failed()) {
             self.state.fail();
         }
+        if let State::Suspended(_, away) | State::Failed(_, away) = &mut self.state {
+            away.watch.get_or_insert_with(ending::Watch::start);
+        }
         let (mut needs, mut context_stays) = (Vec::new(), false);
         if let State::Suspended(drained, away) | State::Snapshotting(drained, away) | State::Locked(drained, away) =
             &self.state
@@ -81,9 +84,10 @@ impl Process {
             context_stays = away.contexts.route == Route::Keep;
         }
         let state = self.shown();
-        status::set_state(state);
         let mut published = status::published();
         (published.needs, published.context_stays) = (needs, context_stays);
+        drop(published);
+        status::set_state(state);
         state
     }
 

@@ -8,7 +8,7 @@ use gpunap_os::threads::catch;
 use gpunap_protocol::job::{Attach, Detached, Exported, MemoryRequirement, Report, ResumeOptions};
 use gpunap_protocol::{Channel, Failure, Kind, Method, Result};
 
-use super::contexts::Route;
+use super::contexts::{self, Route};
 use super::host_copy::{self, Cache};
 use super::state::State;
 use super::suspend::unmap_and_leave;
@@ -54,6 +54,7 @@ impl Process {
         let (drained, away) = self.away()?;
         let left = catch(|| {
             let mut report = Report::default();
+            away.contexts.host_gpus = contexts::host_gpus();
             timed(&mut report, "shrink stacks", || away.contexts.shrink_stacks(&drained.contexts, false));
             unmap_and_leave(drained, away, memory, &mut report)?;
             // A restored copy starts with no buffer on the GPU.

@@ -113,14 +113,12 @@ impl Server {
         };
         let keeper = status::published().keeper.clone();
         self.sessions.retain(|(thread, _)| !thread.is_finished());
-        let is_suspended = status::state() == State::Suspended;
-        if is_suspended {
-            ending::tend();
-        }
-        if is_suspended && self.sessions.is_empty() {
+        let state = status::state();
+        ending::tend();
+        if state == State::Suspended && self.sessions.is_empty() {
             spares::top_up();
         }
-        let must_tick = keeper.is_some() || is_suspended || !self.sessions.is_empty();
+        let must_tick = keeper.is_some() || state != State::Running || !self.sessions.is_empty();
         let mut watched = [PollFd::new(&**listener, PollFlags::IN), PollFd::new(&*self.wakes, PollFlags::IN)];
         let _ = rustix::event::poll(&mut watched, Timespec::try_from(TICK).ok().filter(|_| must_tick).as_ref());
         let [is_called, is_woken] = watched.map(|it| !it.revents().is_empty());

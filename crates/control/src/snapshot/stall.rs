@@ -9,7 +9,7 @@ use gpunap_os::process::{self, ProcessId};
 use gpunap_os::threads::in_parallel;
 use gpunap_protocol::job::{self, Attach, Driver, Exported, MemoryRequirement, State};
 use gpunap_protocol::keeper::{self, Request};
-use gpunap_protocol::{Channel, Failure, Kind, Result};
+use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
 
 use super::host_copy::HostCopies;
 use super::metadata::Process;
@@ -22,6 +22,7 @@ use crate::notice::{self, Notice};
 use crate::operation::Operation;
 use crate::recognise;
 use crate::report::Report;
+use crate::room::Gpus;
 
 /// See the module. After a failure of any step, call [`Self::roll_back`].
 pub struct Stall {
@@ -92,8 +93,11 @@ impl Stall {
 
     /// Fails if a process has begun to use CUDA since the pause, and so is in the dump with its GPU state.
     pub fn check_no_latecomer(&self) -> Result<()> {
-        let (known, now) = (self.operation.group.pids(), Group::find_any(self.operation.group.root)?.pids());
-        now.difference(&known).next().map_or(Ok(()), |late| {
+        let (known, names) = (self.operation.group.pids(), socket::job_names());
+        let mut others = process::tree(self.operation.group.root).into_iter().filter(|pid| !known.contains(pid));
+        let late = others
+            .find(|&pid| socket::connect_among(pid, &names).is_some() || recognise::uses_cuda_without_preload(pid));
+        late.map_or(Ok(()), |late| {
             Err(Kind::Busy.because(format_args!("process {late} has just begun to use CUDA; try again")))
         })
     }
@@ -102,6 +106,7 @@ impl Stall {
     pub fn release(&mut self) -> Result<()> {
         self.attach()?;
         self.collect()?;
+        self.operation.await_other_operations();
         self.operation.unpause()?;
         // What fails from now on is no reason to touch the job.
         self.operation.group.members.iter_mut().for_each(Member::hang_up);
@@ -172,7 +177,8 @@ impl Stall {
     /// Brings the processes that have left back to the GPU. They stay paused.
     fn attach(&mut self) -> Result<()> {
         let room_checked = detached::has_room(&self.operation.gpus, &self.driver_needs());
-        self.step("attach", |own, member| own.attach(member, room_checked))
+        let gpus = self.operation.gpus.clone();
+        self.step("attach", |own, member| own.attach(member, &gpus, room_checked))
     }
 
     /// Takes one step in all processes at once.
@@ -232,7 +238,7 @@ impl SnapshotMember {
         Ok(())
     }
 
-    fn attach(&mut self, member: &mut Member, room_checked: bool) -> Result<()> {
+    fn attach(&mut self, member: &mut Member, gpus: &Gpus, room_checked: bool) -> Result<()> {
         let Some(exported) = self.exported.as_ref().filter(|_| self.may_be_detached) else { return Ok(()) };
         // A process that refused to detach still has this connection, and takes orders from no other.
         let status = member.channel().and_then(|channel| channel.ask::<job::Status>(&job::Request::Status));
@@ -242,6 +248,9 @@ impl SnapshotMember {
         }
         let keeper = member.status.keeper.is_some().then(|| self.keeper.0.clone());
         *member = detached::wake(self.process, exported.wake_pipe, member.patience)?;
+        // Its answer to the detach may have been lost, and with it its needs.
+        let has_own_room = || detached::has_room(gpus, &detached::driver_needs(&member.status.needs));
+        let room_checked = room_checked && (!self.needs.is_empty() || has_own_room());
         let request = Attach { generation: exported.generation, keeper, room_checked, ..Attach::default() };
         self.report.phases.extend(detached::attach(member, request, &self.descriptors)?.phases);
         self.may_be_detached = false;
