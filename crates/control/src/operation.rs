@@ -149,7 +149,7 @@ impl Operation {
         loop {
             let needs: Vec<MemoryRequirement> = self.group.needs().cloned().collect();
             self.claim = self.gpus.claim(&needs)?;
-            let ask = !(std::mem::take(&mut keeper_first) && !self.gpus.has_rival(&needs, &self.claim));
+            let ask = !std::mem::take(&mut keeper_first) || self.gpus.has_rival(&needs, &self.claim);
             let room = if ask && !options.force { self.gpus.check(&needs, Some(&self.claim)) } else { Ok(()) };
             let pause = match room.map(|()| self.load_now(ResumeOptions { room_checked: ask, ..options }, None)) {
                 Err(Shortage::Claimed(_)) if started.elapsed() < wait.max(self.timeout) => room::back_off,

@@ -51,8 +51,9 @@ impl NewPacks {
     /// Takes the disk space of one pack's slots at once.
     pub fn allocate(&self, segment: u16) -> Result<()> {
         let index = usize::from(segment - self.first);
-        let slots = self.slots.lock().checksums[index].len();
-        self.packs[index].allocate(slots as u32)
+        // Held throughout, or a stale count could cut what another thread has written since.
+        let slots = self.slots.lock();
+        self.packs[index].allocate(slots.checksums[index].len() as u32)
     }
 
     /// Makes the packs durable in their full sizes, and gives each one's checksums.

@@ -138,7 +138,6 @@ impl HostCopies {
     }
 
     /// Moves all that is saved to unnamed files in `folder`, with no CUDA call. After a failure nothing has changed.
-    #[allow(dead_code)]
     pub fn move_to_disk(&mut self, folder: BorrowedFd) -> Result<Transfer> {
         let (mut moved, mut all) = (Cache::default(), Transfer::default());
         for (&device, Saved { spec, kept }) in &self.saved {

@@ -8,6 +8,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use gpunap_chunk::{ChunkIndex, ChunkRef, Codec, Error, Extent, Fingerprint, Result};
+use gpunap_os::threads::try_in_parallel;
 
 use super::slots::{SLOTS, file_offset};
 use crate::CHUNK;
@@ -15,26 +16,33 @@ use crate::CHUNK;
 /// The slot of a chunk of zeros.
 const NO_SLOT: u32 = u32::MAX;
 
+/// The chunks that one thread writes at a time. With few changes, writing the index is much of a save.
+const PART: usize = 32 * 1024;
+
 pub(super) fn write(file: &File, index: &ChunkIndex) -> io::Result<()> {
-    let (mut written, mut bytes) = (0, Vec::new());
-    let mut flush = |bytes: &mut Vec<u8>, from: usize| {
-        if bytes.len() >= from {
-            file.write_all_at(bytes, written)?;
-            written += bytes.len() as u64;
-            bytes.clear();
-        }
-        Ok::<u64, io::Error>(written)
-    };
-    let slot = |at @ Extent { codec: Codec::Raw, .. }| (file_offset(&at) / CHUNK) as u32;
-    for (id, chunks) in &index.buffers {
-        bytes.extend_from_slice([*id, chunks.len() as u64].map(u64::to_le_bytes).as_flattened());
-        chunks.iter().for_each(|chunk| bytes.extend_from_slice(&chunk.at.map_or(NO_SLOT, slot).to_le_bytes()));
-        for part in chunks.chunks(4096) {
-            part.iter().for_each(|chunk| bytes.extend_from_slice(&chunk.fingerprint.to_bytes()));
-            flush(&mut bytes, 256 << 10)?;
-        }
+    let (mut parts, mut end) = (Vec::new(), 0);
+    for (&id, chunks) in &index.buffers {
+        parts.extend((0..chunks.len().max(1)).step_by(PART).map(|first| (end, id, &chunks[..], first)));
+        end += 16 + 36 * chunks.len();
     }
-    file.set_len(flush(&mut bytes, 0)?)
+    file.set_len(end as u64)?;
+    let slot = |at @ Extent { codec: Codec::Raw, .. }| (file_offset(&at) / CHUNK) as u32;
+    let write_part = |bytes: &mut Vec<u8>, (start, id, all, first): (usize, u64, &[ChunkRef], usize)| {
+        let part = &all[first..all.len().min(first + PART)];
+        bytes.clear();
+        if first == 0 {
+            bytes.extend_from_slice([id, all.len() as u64].map(u64::to_le_bytes).as_flattened());
+        }
+        part.iter().for_each(|chunk| bytes.extend_from_slice(&chunk.at.map_or(NO_SLOT, slot).to_le_bytes()));
+        let (slots_at, split) = (start + 16 + 4 * (first + part.len()) - bytes.len(), bytes.len());
+        part.iter().for_each(|chunk| bytes.extend_from_slice(&chunk.fingerprint.to_bytes()));
+        if part.len() == all.len() {
+            return file.write_all_at(bytes, start as u64);
+        }
+        file.write_all_at(&bytes[..split], slots_at as u64)?;
+        file.write_all_at(&bytes[split..], (start + 16 + 4 * all.len() + 32 * first) as u64)
+    };
+    try_in_parallel(parts, (end / (4 << 20)).clamp(1, 4), write_part).map(drop)
 }
 
 /// Reads the index of a pool of so many slabs.
@@ -72,6 +80,19 @@ fn parse_buffer(rest: &mut &[u8], slots_in_pool: u32) -> Option<(u64, Vec<ChunkR
 mod tests {
     use super::super::memory_file;
     use super::*;
+
+    #[test]
+    fn buffers_of_several_parts_read_back() {
+        let chunk = |n: usize| ChunkRef {
+            fingerprint: Fingerprint([n as u64, 1, 2, 3]),
+            at: (n % 3 != 1).then(|| Extent::raw(0, (n % SLOTS) as u32)),
+        };
+        let buffer = |(id, len): (u64, usize)| (id, (0..len).map(chunk).collect());
+        let index = ChunkIndex { buffers: [(1, 5), (2, 7 * PART + 9), (3, PART), (4, 1)].map(buffer).into() };
+        let file = memory_file::plain().unwrap();
+        write(&file, &index).unwrap();
+        assert!(read(&file, 1) == Ok(index));
+    }
 
     #[test]
     fn the_form_is_that_of_version_1_and_damage_is_refused() {
