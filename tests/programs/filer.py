@@ -64,8 +64,11 @@ class Slot:
         finished = Path(f"{self.name}-finished-{how}-{self.generation}")
         if how == "folder":
             os.replace(self.folder / self.file, self.folder / "result")
-            shutil.rmtree(finished, ignore_errors=True)
-            self.folder.rename(finished)
+            while self.folder.exists():
+                shutil.rmtree(finished, ignore_errors=True)
+                # After a restore between these two steps, the folder is there again.
+                with contextlib.suppress(OSError):
+                    self.folder.rename(finished)
         elif how == "file":
             os.replace(self.folder / self.file, finished)
         else:

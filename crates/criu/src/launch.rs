@@ -7,6 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::path::Path;
 
 use gpunap_os::process;
+use rustix::process::{WaitId, WaitIdOptions, waitid};
 
 use crate::error::{Context, Error, Result};
 use crate::files::sqlite::Moved;
@@ -71,7 +72,7 @@ impl Launch<'_> {
             move_root(&mut processes, pstree::SESSION, session);
             move_root(&mut processes, pstree::GROUP, group);
         }
-        match self.attempt(&processes, None) {
+        match self.attempt(&processes, None, &mut Vec::new()) {
             Ok(notes) => Ok(Some(Restored::new(self.tree, Some, detached, None, notes))),
             Err(error) => {
                 reap_failed(self.root());
@@ -94,8 +95,10 @@ impl Launch<'_> {
         let mut namespace = Namespace::create(last_pid)?;
         let pid_file = self.work.join(RESTORE_PID_FILE);
         fs::write(&pid_file, namespace.init.to_string()).cannot(|| format!("write {}", pid_file.display()))?;
-        let outcome = self.attempt(&processes, Some(&namespace));
-        let members = namespace.members();
+        // A job that has ended by now shows no namespace any more.
+        let mut members = Vec::new();
+        let outcome = self.attempt(&processes, Some(&namespace), &mut members);
+        members.extend(namespace.members());
         let outside = |own_pid| members.iter().find(|(inside, _)| *inside == own_pid).map(|(_, outside)| *outside);
         let lost = || Err(io::Error::from(ErrorKind::NotFound)).cannot(|| "find the restored job".into());
         let notes = outcome.and_then(|notes| outside(root).map_or_else(lost, |_| Ok(notes))).inspect_err(|_| {
@@ -106,8 +109,13 @@ impl Launch<'_> {
         Ok(Restored::new(self.tree, outside, true, Some(namespace), notes))
     }
 
-    /// Runs CRIU, and returns what the user should hear.
-    fn attempt(&self, processes: &Image, namespace: Option<&Namespace>) -> Result<Vec<String>> {
+    /// Runs CRIU, and returns what the user should hear. `restored` gets each process's own pid and the caller's for it.
+    fn attempt(
+        &self,
+        processes: &Image,
+        namespace: Option<&Namespace>,
+        restored: &mut Vec<(Pid, Pid)>,
+    ) -> Result<Vec<String>> {
         let mut files = self.files.clone();
         let postponed = kernel_files::adapt(&mut files, self.tree, &ids(processes).collect(), namespace.is_some());
         files.write(self.overlay)?;
@@ -122,7 +130,6 @@ impl Launch<'_> {
             (Log::of_restore(self.work.join(RESTORE_LOG))?, namespace.map_or(Place::CallersGroup, Namespace::place));
         let mut worker = Worker::restore(self.criu, self.overlay, log, &arguments, self.held, place)?;
 
-        // Each process's own pid, and the caller's for it.
         let members = || match namespace {
             Some(namespace) => namespace.members(),
             None if is_child(self.root()) => proc::tree(self.root()).into_iter().map(|pid| (pid, pid)).collect(),
@@ -142,8 +149,18 @@ impl Launch<'_> {
             }
         };
         let outcome = worker.reach("post-restore", &mut watch).and_then(|()| {
-            let notes = self.complete(&members(), &postponed)?;
-            worker.finish(&mut watch).map(|()| notes)
+            *restored = members();
+            let notes = self.complete(restored, &postponed)?;
+            let root = restored.iter().find(|(own_pid, _)| *own_pid == self.root()).map(|(_, pid)| *pid);
+            match worker.finish(&mut watch) {
+                // CRIU lets the threads go one by one, and the first may end the job before the last is free.
+                Err(Error::Failed { cause, .. })
+                    if cause.contains("Unable to detach") && root.is_some_and(has_exited) =>
+                {
+                    Ok(notes)
+                }
+                finished => finished.map(|()| notes),
+            }
         });
         match (outcome, stuck) {
             (Err(Error::Failed { action, log, .. }), Some(cause)) => Err(Error::Failed { action, cause, log }),
@@ -163,6 +180,14 @@ impl Launch<'_> {
         }
         Ok(notes)
     }
+}
+
+/// Whether a child that CRIU has just killed had exited by itself before. It is left to be collected.
+fn has_exited(child: Pid) -> bool {
+    let ended = rustix::process::Pid::from_raw(child).map(|child| {
+        rustix::io::retry_on_intr(|| waitid(WaitId::Pid(child), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT))
+    });
+    matches!(ended, Some(Ok(Some(status))) if status.exited())
 }
 
 fn is_child(pid: Pid) -> bool {

@@ -114,3 +114,20 @@ fn kill_reaches_children_whose_parent_has_died() {
     restored.kill().unwrap();
     assert!(matches!(state(child), None | Some('Z')));
 }
+
+#[test]
+#[ignore = "needs CRIU"]
+fn a_job_that_ends_while_criu_lets_its_threads_go_has_its_own_status() {
+    let mut job =
+        Job::start("[threading.Thread(target=time.sleep, args=(1000,), daemon=True).start() for _ in range(200)]");
+    job.tell("open('waiting', 'w').close() or [os._exit(7) for _ in iter(int, 1) if os.path.exists('end')]");
+    eventually("the job to wait", || job.path("waiting").exists().then_some(()));
+    let snapshot = job.dump();
+    job.kill_original();
+    fs::write(job.path("end"), "").unwrap();
+    for in_namespace in [true, false] {
+        let restored = job.restore(&snapshot);
+        assert_eq!((restored.in_namespace(), restored.wait().unwrap().code()), (in_namespace, Some(7)));
+        job.kill();
+    }
+}
