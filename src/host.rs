@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpunap_control::names::Names;
 use gpunap_control::{Host, Job, Measure, Result};
 
-use crate::libraries::{PRELOAD, simulated_driver};
+use crate::libraries::{PRELOAD, home, simulated_driver};
 use crate::output;
 use crate::progress::Bar;
 
@@ -43,9 +44,31 @@ pub fn host() -> Arc<dyn Host> {
     Arc::new(Command)
 }
 
-/// The job whose root has this pid.
-pub fn job(pid: u32) -> Result<Job> {
-    Job::new(&host(), pid)
+/// A job, as the command line gives it.
+#[derive(Clone)]
+pub enum Target {
+    Pid(u32),
+    Name(String),
+}
+
+impl Target {
+    /// The pid of its root.
+    pub fn pid(&self) -> Result<u32> {
+        match self {
+            Self::Pid(pid) => Ok(*pid),
+            Self::Name(name) => names()?.find(name),
+        }
+    }
+}
+
+/// The job itself.
+pub fn job(target: &Target) -> Result<Job> {
+    Job::new(&host(), target.pid()?)
+}
+
+/// The names of this user's jobs.
+pub fn names() -> Result<Names> {
+    Ok(Names::below(&home()?))
 }
 
 /// Has a limit on file size give an error, where it would kill this process. Its children are not affected.

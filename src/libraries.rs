@@ -94,8 +94,15 @@ pub fn make_private(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// The first of those folders that can be used.
+pub fn home() -> Result<PathBuf> {
+    let home = homes().into_iter().find(|home| make_private(home).is_ok());
+    let none = || Kind::Failed.because("gpunap has no folder to write to; set GPUNAP_HOME to one of your own");
+    Ok(std::path::absolute(home.ok_or_else(none)?)?)
+}
+
 /// Where to try, best first.
-pub fn homes() -> Vec<PathBuf> {
+fn homes() -> Vec<PathBuf> {
     let set = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     if let Some(chosen) = set("GPUNAP_HOME") {
         // No shell expands a tilde in quotes or in a unit file.

@@ -47,8 +47,7 @@ pub fn to_stderr(verbosity: u8) -> Result<()> {
 
 /// Logs to the file that all keepers of this user share, and returns its path.
 pub fn to_keeper_file() -> Option<PathBuf> {
-    let home = libraries::homes().into_iter().find(|home| libraries::make_private(home).is_ok())?;
-    let path = std::path::absolute(home).ok()?.join("keeper.log");
+    let path = libraries::home().ok()?.join("keeper.log");
     let file = path.clone();
     start(filter(LevelFilter::INFO).ok()?, move || open(&file));
     Some(path)

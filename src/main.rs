@@ -44,6 +44,8 @@ enum Command {
     Resume(resume::Args),
     /// Hand the GPU from one job to another
     Switch(switch::Args),
+    /// Put one endpoint in front of many model servers, and wake each for its requests
+    Serve(commands::serve::Args),
     /// Save a whole job to a folder while it keeps running
     Snapshot(commands::snapshot::Args),
     /// Bring a job back from a snapshot, and wait for it
@@ -102,6 +104,7 @@ impl Command {
             Self::Suspend(args) => suspend::run(args),
             Self::Resume(args) => resume::run(args),
             Self::Switch(args) => switch::run(args),
+            Self::Serve(args) => commands::serve::run(args),
             Self::Snapshot(args) => commands::snapshot::run(args),
             Self::Restore(args) => restore::run(args),
             Self::Inspect(args) => inspect::run(args),

@@ -8,6 +8,7 @@ mod cores;
 mod cycle;
 mod demo;
 mod effects;
+mod endpoint;
 mod harness;
 mod job;
 mod launcher;

@@ -15,7 +15,8 @@ use crate::workload::Gpu;
 use crate::{Doing, Result};
 
 const HUGE_PAGES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/huge_pages.so"));
-const SCRIPTS: [(&str, &str); 9] = [
+const SCRIPTS: [(&str, &str); 10] = [
+    ("front.py", include_str!("../workloads/front.py")),
     ("finetune.py", include_str!("../workloads/finetune.py")),
     ("ranks.py", include_str!("../workloads/ranks.py")),
     ("charts.py", include_str!("../workloads/charts.py")),

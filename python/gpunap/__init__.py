@@ -1,8 +1,8 @@
 """Checkpoint and restore for unmodified CUDA programs.
 
 A job is a process that was started with `gpunap run`, and all below it. `suspend`, `resume`, `snapshot` and `status`
-run the `gpunap` command on one; `snapshot_self` is for the job itself. `gpunap.torch` makes PyTorch's checkpoints
-smaller.
+run the `gpunap` command on one, given its pid or its name; `snapshot_self` is for the job itself. `gpunap.torch` makes
+PyTorch's checkpoints smaller.
 """
 
 import os
@@ -34,7 +34,7 @@ __all__ = [
 
 
 def suspend(
-    pid: int,
+    pid: int | str,
     *,
     keep_context: bool = False,
     free_context: bool = False,
@@ -55,7 +55,7 @@ def suspend(
     return build(Transfer, answer)
 
 
-def resume(pid: int, *, check: bool = False, drop_cache: bool = False, wait: float | None = None) -> Transfer:
+def resume(pid: int | str, *, check: bool = False, drop_cache: bool = False, wait: float | None = None) -> Transfer:
     """Brings a suspended job back to the GPU.
 
     `check` proves that every chunk is as it was. `drop_cache` gives the host copy back. `wait` is the seconds to wait
@@ -65,18 +65,24 @@ def resume(pid: int, *, check: bool = False, drop_cache: bool = False, wait: flo
 
 
 def snapshot(
-    pid: int, to: str | os.PathLike[str], *, stop: bool = False, keep: int | None = None, timeout: float | None = None
+    pid: int | str,
+    to: str | os.PathLike[str],
+    *,
+    stop: bool = False,
+    keep: int | None = None,
+    timeout: float | None = None,
 ) -> Snapshot:
     """Saves another job to the folder `to`, and returns when the snapshot is durable.
 
     The job runs on, unless `stop` is set. `keep` then removes all but that many snapshots.
     """
-    if pid in _mailbox.lineage():
+    pids = [process.pid for process in status(pid)] if isinstance(pid, str) else [pid]
+    if set(pids) & set(_mailbox.lineage()):
         raise Unsupported("a job cannot be saved from within; use gpunap.snapshot_self() under `gpunap run --to DIR`")
     return build(Snapshot, _command.run("snapshot", pid, to=to, stop=stop, keep=keep, timeout=_seconds(timeout)))
 
 
-def status(pid: int | None = None) -> list[Process]:
+def status(pid: int | str | None = None) -> list[Process]:
     """The CUDA processes of a job, or of every job that this user may see."""
     rows = _command.run("status", pid)["processes"]
     return [build(Process, row, blockers=tuple(blocker["message"] for blocker in row["blockers"])) for row in rows]

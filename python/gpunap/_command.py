@@ -25,7 +25,7 @@ def find() -> str:
     return found
 
 
-def run(verb: str, pid: int | None, **options: object) -> dict[str, Any]:
+def run(verb: str, pid: int | str | None, **options: object) -> dict[str, Any]:
     """Runs a subcommand, with the options that are neither None nor False."""
     words = [find(), verb, "--json"]
     for name, value in options.items():

@@ -45,10 +45,14 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Process:
-    """A process that uses CUDA under gpunap. `blockers` says what rules the driver's checkpoint out."""
+    """A process that uses CUDA under gpunap.
+
+    `job` is its job's name, if that has one. `blockers` says what rules the driver's checkpoint out.
+    """
 
     pid: int
     name: str
+    job: str | None
     state: Literal["running", "paused", "suspending", "suspended", "resuming", "snapshotting", "locked", "failed"]
     tracked_bytes: int
     driver_bytes: int

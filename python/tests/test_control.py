@@ -37,6 +37,14 @@ class Control(Case):
         gpunap.resume(job.pid)
         self.assertEqual(job("values(data, 8 * MIB)"), "[7]")
 
+    def test_a_name_stands_for_the_pid(self):
+        name = f"job-{os.getpid()}"
+        job = self.start("--name", name)
+        self.assertEqual(gpunap.suspend(name).pid, job.pid)
+        self.assertEqual([(process.job, process.state) for process in gpunap.status(name)], [(name, "suspended")])
+        gpunap.resume(name)
+        self.assertRaisesRegex(gpunap.NoJob, "no job is named", gpunap.snapshot, name + "x", self.store)
+
     def test_a_job_can_suspend_and_resume_itself(self):
         job = self.start()
         self.assertEqual(job("gpunap.suspend(os.getpid()).moved_bytes"), str(8 * MIB))

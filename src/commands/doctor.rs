@@ -3,7 +3,7 @@
 use gpunap_control::Result;
 use gpunap_control::health::{self, Diagnosis, Finding, Verdict};
 
-use crate::host::host;
+use crate::host::{Target, host};
 use crate::output::Format;
 
 #[derive(clap::Args)]
@@ -15,15 +15,19 @@ Examples:
 It fails if something blocks a suspend. Warnings are about speed, snapshots, and what a suspend leaves on the GPU.")]
 pub struct Args {
     /// A job to check as well: this process and all below it
-    #[arg(value_parser = super::pid)]
-    pid: Option<u32>,
+    #[arg(value_name = "PID|NAME", value_parser = super::target)]
+    job: Option<Target>,
     #[command(flatten)]
     format: Format,
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let pid = match args.job.as_ref().map(Target::pid).transpose() {
+        Ok(pid) => pid,
+        Err(failure) => return args.format.show(Err::<&str, _>(failure)),
+    };
     // SAFETY: this is the only thread.
-    let mut diagnosis = unsafe { health::diagnose(&host(), args.pid) };
+    let mut diagnosis = unsafe { health::diagnose(&host(), pid) };
     let failure = diagnosis.failure.take();
     args.format.show_as(Ok(diagnosis), text)?;
     failure.map_or(Ok(()), Err)

@@ -11,6 +11,7 @@ use gpunap_protocol::{Bytes, Kind, Method, Result};
 use gpunap_shadow::{Tier, limits};
 use serde::Serialize;
 
+use crate::host::Target;
 use crate::output::Format;
 
 /// How many writers or ranges the text lists. The JSON has all.
@@ -23,7 +24,7 @@ Examples:
   gpunap explain saxpy.ptx --kernel saxpy --grid 4 --block 256 --args 1000,0x40000000,0x7f0000000000,0x7f0000200000")]
 pub struct Args {
     /// A job; or with --kernel, a PTX, fatbin or cubin file
-    #[arg(value_name = "PID|FILE")]
+    #[arg(value_name = "PID|NAME|FILE")]
     target: PathBuf,
     /// The kernel's name, as the PTX has it
     #[arg(long, value_name = "NAME", requires_all = ["grid", "block"])]
@@ -64,15 +65,17 @@ pub fn run(args: Args) -> Result<()> {
         (Some(kernel), Some(grid), Some(block)) => {
             args.format.show(launch(&args.target, kernel, grid, block, &args.args.unwrap_or_default().0))
         }
-        _ => args.format.show(job(pid(&args.target))),
+        _ => args.format.show(target(&args.target).pid().and_then(job)),
     }
 }
 
-/// Anything but a pid is a mistake in the command line, and ends the command as clap does.
-fn pid(target: &Path) -> u32 {
-    super::pid(&target.to_string_lossy()).unwrap_or_else(|_| {
+/// Anything but a job is a mistake in the command line, and ends the command as clap does.
+fn target(target: &Path) -> Target {
+    let is_meant = |job: &Target| job.pid().is_ok() || !target.is_file() && target.extension().is_none();
+    super::target(&target.to_string_lossy()).ok().filter(is_meant).unwrap_or_else(|| {
         let target = target.display();
-        let advice = format!("{target} is not a process id; for a file, give --kernel, --grid and --block\n");
+        let advice =
+            format!("{target} is not a process id or a job's name; for a file, give --kernel, --grid and --block\n");
         clap::Error::raw(clap::error::ErrorKind::ValueValidation, advice).exit()
     })
 }
@@ -174,7 +177,7 @@ fn job(pid: u32) -> Result<Overview> {
         launch_shares: Shares::of(explanation.kernels),
         explanation,
     };
-    let answers = crate::host::job(pid)?.ask(&Request::Explain, gpunap_control::DEFAULT_TIMEOUT)?;
+    let answers = crate::host::job(&Target::Pid(pid))?.ask(&Request::Explain, gpunap_control::DEFAULT_TIMEOUT)?;
     Ok(Overview { processes: answers.into_iter().map(describe).collect() })
 }
 

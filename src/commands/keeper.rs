@@ -2,7 +2,7 @@
 
 use gpunap_control::Result;
 
-use crate::host::{host, job};
+use crate::host::{Target, host, job};
 use crate::{log, output};
 
 const EXAMPLE: &str = "Example:\n  gpunap suspend 4242 && gpunap keeper release 4242";
@@ -14,8 +14,8 @@ pub enum Command {
     #[command(after_help = EXAMPLE)]
     Release {
         /// The job
-        #[arg(value_parser = super::pid)]
-        pid: u32,
+        #[arg(value_name = "PID|NAME", value_parser = super::target)]
+        job: Target,
     },
     /// Become the keeper
     #[command(hide = true)]
@@ -31,9 +31,10 @@ pub enum Command {
 pub fn run(command: Command) -> Result<()> {
     match command {
         Command::Serve { name, sim, budget } => gpunap_keeper::serve(host(), &name, sim, budget, log::to_keeper_file),
-        Command::Release { pid } => {
-            job(pid)?.release_keeper()?;
-            output::line(format_args!("the keeper of {pid} holds no GPU memory"));
+        Command::Release { job: target } => {
+            let job = job(&target)?;
+            job.release_keeper()?;
+            output::line(format_args!("the keeper of {} holds no GPU memory", job.pid()));
             Ok(())
         }
     }

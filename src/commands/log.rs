@@ -2,19 +2,19 @@
 
 use gpunap_control::Result;
 
-use crate::host::job;
+use crate::host::{Target, job};
 use crate::output;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  gpunap log 4242")]
 pub struct Args {
     /// The job: this process and all below it
-    #[arg(value_parser = super::pid)]
-    pid: u32,
+    #[arg(value_name = "PID|NAME", value_parser = super::target)]
+    job: Target,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let job = job(args.pid)?;
+    let job = job(&args.job)?;
     for (pid, lines) in job.log()? {
         lines.iter().for_each(|line| output::line(format_args!("{pid} {line}")));
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use gpunap_control::{Kind, Result, Resume};
 use gpunap_protocol::units;
 
-use crate::host::job;
+use crate::host::{Target, job};
 use crate::output::{Format, advise_timeout};
 use crate::progress;
 
@@ -16,8 +16,8 @@ Examples:
   gpunap resume 4242 --wait=10m    when the GPU is still taken")]
 pub struct Args {
     /// The job: this process and all below it
-    #[arg(value_parser = super::pid)]
-    pid: u32,
+    #[arg(value_name = "PID|NAME", value_parser = super::target)]
+    job: Target,
     /// Prove that every chunk is as it was
     #[arg(long)]
     check: bool,
@@ -43,7 +43,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let Args { check, drop_cache, force, timeout, .. } = args;
     let how = Resume { check, drop_cache, force, wait: args.spaced_wait.or(args.wait).unwrap_or_default(), timeout };
-    let outcome = job(args.pid).and_then(|job| progress::showing(&job, "resuming", || job.resume(&how)));
+    let outcome = job(&args.job).and_then(|job| progress::showing(&job, "resuming", || job.resume(&how)));
     args.format.show(outcome.map_err(|failure| match failure.kind {
         Kind::NoGpuMemory if how.wait.is_zero() => failure.and("make room, or use `gpunap resume --wait`"),
         Kind::NoGpuMemory => failure.and("make room, or wait longer"),

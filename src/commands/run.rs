@@ -23,10 +23,13 @@ const STOPPED: i32 = 75;
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  gpunap run -- vllm serve MODEL
+  gpunap run --name chat -- vllm serve MODEL
   gpunap run --every 5m --to ckpt --restart 3 -- python train.py
   gpunap run --sim -- ./driver_api_program")]
 pub struct Args {
+    /// A name for the job, which other commands take in place of its pid
+    #[arg(long, value_parser = super::name)]
+    name: Option<String>,
     /// Use the simulated driver instead of a GPU
     #[arg(long)]
     sim: bool,
@@ -120,6 +123,9 @@ static NOTE_SIGPIPE: extern "C" fn() = {
 
 /// Becomes the program, so that its pid, signals, streams and exit status are its own; or with `--to`, supervises it.
 pub fn run(args: Args) -> Result<()> {
+    if let Some(name) = &args.name {
+        crate::host::names()?.give(name, std::process::id())?;
+    }
     let (host, Plan { to, every, keep, restart, on_signal, timeout, files }) = (host(), args.plan);
     let launch = Launch {
         command: args.command,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpunap_control::snapshot::take::Options;
 use gpunap_protocol::{Result, units};
 
-use crate::host::job;
+use crate::host::{Target, job};
 use crate::output::{Format, advise_timeout};
 
 #[derive(clap::Args)]
@@ -16,8 +16,8 @@ Example:
   gpunap snapshot $! --to ckpt")]
 pub struct Args {
     /// The job: this process and all below it
-    #[arg(value_parser = super::pid)]
-    pid: u32,
+    #[arg(value_name = "PID|NAME", value_parser = super::target)]
+    job: Target,
     /// The store: a new or empty folder, or one with earlier snapshots
     #[arg(long, value_name = "DIR", value_parser = super::folder::parser())]
     to: PathBuf,
@@ -63,5 +63,5 @@ pub fn run(args: Args) -> Result<()> {
         timeout: args.timeout,
         ..args.files.options()
     };
-    args.format.show(job(args.pid).and_then(|job| job.snapshot(&args.to, &options)).map_err(advise_timeout))
+    args.format.show(job(&args.job).and_then(|job| job.snapshot(&args.to, &options)).map_err(advise_timeout))
 }

@@ -7,7 +7,7 @@ use gpunap_os::process;
 use gpunap_protocol::job::State;
 use gpunap_protocol::{Bytes, Result};
 
-use crate::host::{host, job};
+use crate::host::{Target, host, job, names};
 use crate::output::Format;
 
 #[derive(clap::Args)]
@@ -18,8 +18,8 @@ Examples:
   gpunap status --prometheus > gpunap.tmp && mv gpunap.tmp gpunap.prom")]
 pub struct Args {
     /// The job: this process and all below it [default: every job that you may see]
-    #[arg(value_parser = super::pid)]
-    pid: Option<u32>,
+    #[arg(value_name = "PID|NAME", value_parser = super::target)]
+    job: Option<Target>,
     /// Print metrics in Prometheus's text format
     #[arg(long, conflicts_with = "json")]
     prometheus: bool,
@@ -28,13 +28,19 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let overview = args.pid.map_or_else(|| Ok(status::everyone(&*host())), |pid| job(pid)?.status());
+    let overview = args.job.as_ref().map_or_else(|| Ok(status::everyone(&*host())), |it| job(it)?.status()).map(named);
     if args.prometheus {
         let Overview { processes, silent, unreachable, keepers, .. } = overview?;
         let processes = processes.iter().map(|row| (row.pid, row.name.as_str(), &row.status));
         return args.format.show(Ok(super::prometheus::text(processes, silent.len() + unreachable.len(), &keepers)));
     }
     args.format.show_as(overview, |overview| Table(overview).to_string())
+}
+
+fn named(mut overview: Overview) -> Overview {
+    let mut found = names().map(|names| names.of(overview.processes.iter().map(|it| it.pid))).unwrap_or_default();
+    overview.processes.iter_mut().for_each(|process| process.job = found.remove(&process.pid));
+    overview
 }
 
 struct Table<'a>(&'a Overview);
@@ -50,7 +56,10 @@ impl fmt::Display for Table<'_> {
             "{:>8}  {:15}  {:15}  {:>10}  {:>15}  {:>14}  {:>16}",
             "PID", "NAME", "STATE", "TRACKED", "PREDICTED DIRTY", "LEFT TO DRIVER", "HOST MEMORY HELD"
         )?;
-        for Process { pid, name, status } in processes {
+        if processes.iter().any(|process| process.job.is_some()) {
+            f.write_str("  JOB")?;
+        }
+        for Process { pid, name, job, status } in processes {
             let state = match status.progress_bytes {
                 0 => status.state.to_string(),
                 done => format!("{} {}%", status.state, (done * 100 / status.tracked_bytes.max(1)).min(100)),
@@ -58,6 +67,7 @@ impl fmt::Display for Table<'_> {
             let [tracked, driver, host] = [status.tracked_bytes, status.driver_bytes, status.host_bytes].map(Bytes);
             let dirty = status.dirty.predicted_bytes.map_or("-".into(), |bytes| Bytes(bytes).to_string());
             write!(f, "\n{pid:>8}  {name:15}  {state:15}  {tracked:>10}  {dirty:>15}  {driver:>14}  {host:>16}")?;
+            job.iter().try_for_each(|job| write!(f, "  {job}"))?;
         }
         for (pids, state) in [(silent, "not answering"), (unreachable, "in another network namespace")] {
             pids.iter().try_for_each(|&pid| write!(f, "\n{pid:>8}  {:15}  {state}", process::name(pid)))?;

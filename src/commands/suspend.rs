@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpunap_control::{Contexts, Kind, Result, Suspend};
 use gpunap_protocol::units;
 
-use crate::host::job;
+use crate::host::{Target, job};
 use crate::output::{Format, advise_timeout};
 use crate::progress;
 
@@ -39,8 +39,8 @@ Examples:
   gpunap suspend 4242 --to /scratch     when the data does not fit into free RAM")]
 pub struct Args {
     /// The job: this process and all below it
-    #[arg(value_parser = super::pid)]
-    pid: u32,
+    #[arg(value_name = "PID|NAME", value_parser = super::target)]
+    job: Target,
     #[command(flatten)]
     contexts: ContextArgs,
     /// Copy everything, also zeros and unchanged chunks
@@ -62,7 +62,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let Args { full, check, to, timeout, .. } = args;
     let how = Suspend { contexts: args.contexts.choice(), full, check, to, timeout };
-    let outcome = job(args.pid).and_then(|job| progress::showing(&job, "suspending", || job.suspend(&how)));
+    let outcome = job(&args.job).and_then(|job| progress::showing(&job, "suspending", || job.suspend(&how)));
     args.format.show(outcome.map_err(|failure| match failure.kind {
         Kind::NoHostMemory => failure.and("`--to DIR` keeps it on disk instead"),
         _ => advise_timeout(failure),

@@ -6,7 +6,7 @@ use gpunap_control::{Result, Switch};
 use gpunap_protocol::units;
 
 use super::suspend::ContextArgs;
-use crate::host::job;
+use crate::host::{Target, job};
 use crate::output::{Format, advise_timeout};
 use crate::progress;
 
@@ -19,11 +19,11 @@ Example:
   gpunap switch 4242 5151")]
 pub struct Args {
     /// The running job
-    #[arg(value_parser = super::pid)]
-    out: u32,
+    #[arg(value_parser = super::target)]
+    out: Target,
     /// The suspended job
-    #[arg(value_name = "IN", value_parser = super::pid)]
-    incoming: u32,
+    #[arg(value_name = "IN", value_parser = super::target)]
+    incoming: Target,
     #[command(flatten)]
     contexts: ContextArgs,
     /// How long to wait for OUT's GPU work to end, or for a process that makes no progress
@@ -36,7 +36,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let how = Switch { contexts: args.contexts.choice(), timeout: args.timeout };
     let switch = || {
-        let (incoming, out) = (job(args.incoming)?, job(args.out)?);
+        let (incoming, out) = (job(&args.incoming)?, job(&args.out)?);
         progress::showing(&out, "switching", || out.switch(&incoming, &how))
     };
     args.format.show(switch().map_err(advise_timeout))

@@ -31,7 +31,7 @@ fn a_pid_that_is_gone(world: World) {
 fn words_that_make_no_sense(world: World) {
     let job = world.puppet("");
     let timeout = format!("suspend {} --timeout 5", job.pid);
-    for (words, cause) in [("suspend 0", "process id"), ("resume x", "process id"), (&timeout, "no unit")] {
+    for (words, cause) in [("suspend 0", "process id"), ("resume x!", "process id"), (&timeout, "no unit")] {
         let outcome = world.gpunap(words);
         assert!(outcome.status.code() == Some(exit::USAGE) && outcome.stderr.contains(cause), "{outcome}");
     }

@@ -32,6 +32,7 @@ mod profiler;
 mod ranks;
 mod routing;
 mod scale;
+mod serve;
 mod sharing;
 mod shortage;
 mod snapshot;

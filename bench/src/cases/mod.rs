@@ -8,6 +8,7 @@ mod ranks;
 mod reference;
 mod scale;
 mod script;
+mod serve;
 mod server;
 mod snapshot;
 mod supervised;
@@ -103,6 +104,8 @@ pub fn all() -> Vec<Case> {
         extra("switch-vllm", "the same for two vLLMs on 90% of the GPU: serving, and all changed", Switch::Servers),
         extra("vllm-90", "an idle vLLM on 90% of the GPU, to its first token, beside its sleep mode", server::Server),
         extra("vllm-sleep", "vLLM's sleep mode under the preload, beside a cycle and around one", server::Sleeper),
+        extra("serve-vllm", "three vLLMs on 90% of the GPU behind `gpunap serve`, to the first token", serve::Wakes),
+        extra("serve-latency", "the time that `gpunap serve` adds to an awake model's requests", serve::Latency),
         extra("inference", "generation with Transformers", script("infer.py", &[], 8)),
         extra("vision", "ResNet-50 training", script("train.py", &["vision"], 8)),
         extra("stencil", "a seven-point stencil on doubles, with kernels of its own", script("stencil.py", &[], 8)),

@@ -23,6 +23,7 @@
 //! Calls block, and may be made from any thread. Steps are logged as `tracing` events.
 
 mod detached;
+pub mod fit;
 mod group;
 mod guard;
 pub mod health;
@@ -31,6 +32,7 @@ mod job;
 pub mod keeper;
 pub mod launch;
 mod member;
+pub mod names;
 pub mod neighbours;
 mod notice;
 mod operation;

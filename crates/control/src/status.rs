@@ -19,6 +19,8 @@ pub struct Process {
     pub pid: u32,
     /// Its short name.
     pub name: String,
+    /// The name of its job, once a caller has looked that up in [`crate::names::Names`].
+    pub job: Option<String>,
     /// What it says about itself.
     #[serde(flatten)]
     pub status: Status,
@@ -87,7 +89,12 @@ fn overview(members: Vec<Member>) -> Overview {
         // The keeper knows best what it holds: it prepares and trims in the background.
         let kept: u64 = held.filter(|(pid, _)| *pid == member.pid).map(|(_, bytes)| bytes).sum();
         let host_bytes = if kept > 0 { kept } else { member.status.host_bytes };
-        Process { pid: member.pid, name: process::name(member.pid), status: Status { host_bytes, ..member.status } }
+        Process {
+            pid: member.pid,
+            name: process::name(member.pid),
+            job: None,
+            status: Status { host_bytes, ..member.status },
+        }
     };
     let processes = members.into_iter().map(&mut describe).collect();
     Overview { processes, keeper: keepers.first().cloned(), keepers, ..Overview::default() }

@@ -1,0 +1,263 @@
+//! Requests through `gpunap serve`: what it adds for a model that is awake, and how soon a parked one answers.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use super::{Kind, spread};
+use crate::endpoint::{Client, Endpoint};
+use crate::harness::Bench;
+use crate::launcher::{Role, Spec};
+use crate::options::Peer::{Framework, Gpunap, KeepContext};
+use crate::report::Row;
+use crate::rig::Rig;
+use crate::{Doing, MIB, Result};
+
+const FRONT: &str = "front.py";
+const MODELS: [&str; 3] = ["a", "b", "c"];
+const COMPLETIONS: &str = "/v1/completions";
+
+/// Servers of one size.
+struct Fronts {
+    rig: Rig,
+    python: String,
+    bytes: u64,
+    has_vllm: bool,
+}
+
+impl Fronts {
+    fn words(&self, name: &str, port: &str) -> Vec<String> {
+        let script = self.rig.path(FRONT).display().to_string();
+        let words = [script, format!("--name={name}"), format!("--port={port}"), format!("--bytes={}", self.bytes)];
+        words.into_iter().chain((!self.has_vllm).then(|| "--rehearse".into())).collect()
+    }
+
+    /// They share a compile cache, which the first fills.
+    fn prepared(&self, mut command: std::process::Command) -> std::process::Command {
+        for variable in ["VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"] {
+            command.env(
+                variable,
+                std::env::var_os(variable).unwrap_or_else(|| self.rig.path("cache-0").join(variable).into()),
+            );
+        }
+        command.env("GPUNAP_HOME", self.rig.path("home")).env_remove("GPUNAP_API_KEY");
+        command
+    }
+
+    /// Starts `gpunap serve`, and returns once the last model is awake.
+    fn serve(&self, names: &[&str]) -> Result<Endpoint> {
+        let model = |name: &&str| {
+            let command = [vec![self.python.clone()], self.words(name, "${PORT}")].concat();
+            format!("[models.{name}]\ncommand = {}\n", json!(command))
+        };
+        let (file, text) = (self.rig.path("models.toml"), names.iter().map(model).collect::<String>());
+        fs::write(&file, format!("idle = 'never'\nmax_wait = 'never'\nlogs = '.'\n{text}")).doing(file.display())?;
+        let mut serve = Endpoint::start(&self.rig, |port| {
+            let mut command = self.prepared(self.rig.gpunap());
+            command
+                .arg("serve")
+                .arg(&file)
+                .arg(format!("--listen={port}"))
+                .args(self.rig.gpu.simulated.then_some("--sim"));
+            command
+        })?;
+        for name in names {
+            let log =
+                || fs::File::open(self.rig.path(&format!("{name}.log"))).map(|it| crate::command::end_of(&it, 8000));
+            let answered = serve.client()?.ask(COMPLETIONS, &json!({"model": name, "prompt": "short"}));
+            answered.map_err(|cause| format!("{cause}\n{}", log().unwrap_or_default()))?;
+        }
+        serve.wait("the keeper is idle", |it| {
+            let status = self.rig.control("status", it.job.pid(), &[])?.1;
+            Ok(status["keeper"]["preparing"] != true)
+        })?;
+        Ok(serve)
+    }
+}
+
+/// A model's entry under `/v1/models`.
+fn entry(client: &mut Client, name: &str) -> Result<Value> {
+    let mut all = client.ask("/v1/models", &Value::Null)?.1;
+    let found = all["data"].as_array_mut().into_iter().flatten().find(|entry| entry["id"] == name);
+    found.map(Value::take).ok_or_else(|| format!("{name} is not listed"))
+}
+
+/// The seconds for a prompt, whose tokens and cached prefix must be those from before any nap.
+fn complete(client: &mut Client, model: &Value, prompt: &str) -> Result<f64> {
+    let (seconds, answer) = client.ask(COMPLETIONS, &json!({"model": model["id"], "prompt": prompt}))?;
+    match &model["expected"][prompt] {
+        expected if *expected == answer => Ok(seconds),
+        expected => Err(format!("{} answered the {prompt} prompt with {answer}, and not {expected}", model["id"])),
+    }
+}
+
+/// Reports a row of times to the first token.
+fn report(bench: &mut Bench, mut row: Row, target: Option<f64>, times: Result<Vec<f64>>) {
+    match times.and_then(|times| Ok((spread(times.iter().copied())?, times))) {
+        Ok((all, times)) => {
+            let within = |target| times.iter().filter(|&&time| time <= target).count();
+            let verdict = |target| format!("; {} of {} are within the target of {target} s", within(target), all.count);
+            let (median, most, verdict) = (all.median, all.max, target.map(verdict).unwrap_or_default());
+            row.speed_notes
+                .push(format!("to the first token: a median of {median:.3} s, and at most {most:.3}{verdict}"));
+            if !bench.rig.gpu.simulated {
+                row.fact("first_token_seconds", times);
+            }
+        }
+        Err(cause) => row.failure = Some(bench.blame(&cause)),
+    }
+    bench.add(row);
+}
+
+fn fronts(bench: &Bench, rig: Rig, bytes: u64, has_vllm: bool) -> Fronts {
+    // The commands run in another folder.
+    let python = &bench.args.python;
+    let python =
+        if python.components().count() > 1 { std::path::absolute(python).ok() } else { None }.unwrap_or(python.clone());
+    Fronts { rig, python: python.display().to_string(), bytes, has_vllm }
+}
+
+/// Three vLLMs that each take most of the GPU.
+pub struct Wakes;
+
+impl Wakes {
+    fn bytes(bench: &Bench) -> u64 {
+        let share = bench.args.vllm_share.unwrap_or(0.9);
+        if bench.rig.gpu.simulated { 96 * MIB } else { (bench.rig.gpu.total_bytes as f64 * share) as u64 }
+    }
+
+    fn turns(bench: &Bench, serve: &Endpoint, row: &mut Row) -> Result<Vec<f64>> {
+        let (mut client, mut times) = (serve.client()?, Vec::new());
+        for (turn, name) in MODELS.iter().cycle().take(30).enumerate() {
+            bench.step(row, format_args!("request {}", turn + 1));
+            let model = entry(&mut client, name)?;
+            if model["state"] == "awake" || model["expected"]["long"]["cached_tokens"] == 0 {
+                return Err(format!("{name} should be parked, with its long prompt cached: {model}"));
+            }
+            times.push(complete(&mut client, &model, "short")?);
+            complete(&mut client, &model, "long")?;
+            row.fact("cached_tokens", &model["expected"]["long"]["cached_tokens"]);
+        }
+        row.notes.push("30 requests had the tokens and the cached prefix from before the first nap".into());
+        Ok(times)
+    }
+
+    /// The last of the models is parked by hand, with room on the GPU for its wake.
+    fn naps(bench: &Bench, fronts: &Fronts, serve: &mut Endpoint, row: &Row, state: &str) -> Result<Vec<f64>> {
+        let (name, option) = (MODELS[2], if state == "off_gpu" { "--free-context" } else { "--keep-context" });
+        let nap = |cycle| {
+            bench.step(row, format_args!("cycle {cycle}"));
+            fronts.rig.run(fronts.prepared(fronts.rig.gpunap()).args(["suspend", name, option]))?;
+            serve.wait("serve has seen the suspend", |it| Ok(entry(&mut it.client()?, name)?["state"] == state))?;
+            let mut client = serve.client()?;
+            let model = entry(&mut client, name)?;
+            complete(&mut client, &model, "short")
+                .and_then(|seconds| complete(&mut client, &model, "long").and(Ok(seconds)))
+        };
+        (1..=bench.args.cycles).map(nap).collect()
+    }
+
+    /// Without gpunap: the time of a start, and those of wakes from vLLM's sleep mode.
+    fn alone(bench: &Bench, fronts: &Fronts, row: &Row) -> Result<[Vec<f64>; 2]> {
+        bench.start_step(row, "starting a server");
+        let server = Endpoint::start(&fronts.rig, |port| {
+            let mut command = fronts.prepared(fronts.rig.bare(&fronts.python));
+            command.args(fronts.words("alone", &port.to_string())).arg("--sleep-mode");
+            command
+        })?;
+        let mut client = server.client()?;
+        let model = entry(&mut client, "alone")?;
+        complete(&mut client, &model, "short")?;
+        let start = server.job.started.elapsed().as_secs_f64();
+        let nap = |cycle| {
+            bench.step(row, format_args!("cycle {cycle}"));
+            client.ask("/sleep", &json!({}))?;
+            Ok(client.ask("/wake_up", &json!({}))?.0 + complete(&mut client, &model, "short")?)
+        };
+        Ok([vec![start], (1..=bench.args.peer_cycles).map(nap).collect::<Result<_>>()?])
+    }
+}
+
+impl Kind for Wakes {
+    fn specs(&self, bench: &Bench) -> Result<Vec<Spec>> {
+        Ok(vec![Spec::script(Role::Keeper, FRONT, Vec::new(), Self::bytes(bench))])
+    }
+
+    fn is_alone(&self) -> bool {
+        true
+    }
+
+    fn run(&self, bench: &mut Bench) {
+        let (bytes, simulated) = (Self::bytes(bench), bench.rig.gpu.simulated);
+        let room = (2 * bytes).to_string();
+        let rig = if simulated {
+            bench.rig.with_own_simulator("tight", &[("GPUNAP_SIM_MEMORY", &room)])
+        } else {
+            bench.rig.clone()
+        };
+        let (fronts, new) =
+            (fronts(bench, rig, bytes, !simulated), |peer, variant| Row { bytes, ..Row::new(peer, variant) });
+        let mut row = new(KeepContext.label(), "three take turns");
+        bench.start_step(&row, "starting three servers");
+        let mut serve = fronts.serve(&MODELS);
+        let times = serve.as_ref().map_err(String::clone).and_then(|serve| Self::turns(bench, serve, &mut row));
+        report(bench, row, Some(0.6), times);
+        for (peer, state, target) in [(KeepContext, "context_kept", 0.4), (Gpunap, "off_gpu", 0.5)] {
+            let Ok(serve) = &mut serve else { return };
+            let row = new(peer.label(), "one is parked");
+            let times = Self::naps(bench, &fronts, serve, &row, state);
+            report(bench, row, Some(target), times);
+        }
+        drop(serve);
+        if !bench.peers(&[Framework], &[]).is_empty() {
+            let row = new(Framework.label(), "");
+            let times = Self::alone(bench, &fronts, &row);
+            report(bench, row, None, times.clone().map(|[_, wakes]| wakes));
+            report(bench, new("restart", ""), None, times.map(|[start, _]| start));
+        }
+    }
+}
+
+/// A small server that is awake. The time is the CPU's, so it counts on the simulated driver too.
+pub struct Latency;
+
+impl Latency {
+    fn measure(bench: &Bench, row: &mut Row) -> Result<()> {
+        bench.start_step(row, "starting a server");
+        let serve = fronts(bench, bench.rig.clone(), 8 * MIB, false).serve(&["a"])?;
+        let model = entry(&mut serve.client()?, "a")?;
+        let (ports, mut times) = ([crate::job::number(&model, "port")? as u16, serve.port], [Vec::new(), Vec::new()]);
+        bench.step(row, "requests, directly and through serve in turns");
+        for way in [0, 1].repeat(20) {
+            let mut client = Client::connect(ports[way], bench.rig.limit)?;
+            (0..100).try_for_each(|_| complete(&mut client, &model, "short").map(|it| times[way].push(1e3 * it)))?;
+        }
+        let [direct, through] = times.map(spread);
+        let (direct, through) = (direct?, through?);
+        let added = through.median - direct.median;
+        row.fact("milliseconds", json!({"direct": direct, "through_serve": through, "added": added}));
+        row.notes.push(format!(
+            "the median request takes {added:.3} ms longer, {:.3} against {:.3}; the target of 1 ms is {}",
+            through.median,
+            direct.median,
+            if added <= 1.0 { "met" } else { "MISSED" }
+        ));
+        Ok(())
+    }
+}
+
+impl Kind for Latency {
+    fn specs(&self, _: &Bench) -> Result<Vec<Spec>> {
+        Ok(vec![Spec::script(Role::Keeper, FRONT, Vec::new(), 8 * MIB)])
+    }
+
+    fn is_alone(&self) -> bool {
+        true
+    }
+
+    fn run(&self, bench: &mut Bench) {
+        let mut row = Row::new(Gpunap.label(), "awake");
+        row.failure = Self::measure(bench, &mut row).err().map(|cause| bench.blame(&cause));
+        bench.add(row);
+    }
+}
