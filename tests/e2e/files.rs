@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use crate::snapshot_support::{Site, flip, hear, restored, until};
-use crate::support::{Job, MIB, World, eventually, exit, number, signal};
+use crate::support::{Job, MIB, World, eventually, exit, number, programs, signal};
 
 cases! {
     files_are_saved_incrementally_and_come_back: criu;
@@ -17,6 +17,8 @@ cases! {
     a_damaged_file_changes_nothing: criu;
     a_restore_beside_the_original_tries_no_other_snapshot: criu;
     failures_leave_their_log_in_the_store_and_nothing_elsewhere: criu;
+    pruning_spares_a_snapshot_with_all_files_and_a_stop_saves_all: criu;
+    a_shell_s_status_0_hides_no_failed_restore: criu;
 }
 
 /// Says `ready`, and then prints the value of each line of its input.
@@ -95,6 +97,34 @@ fn a_snapshot_that_cannot_be_restored_is_named_and_passed_over(world: World) {
     assert!(passed_over.contains("job/large") && passed_over.ends_with("trying the one before"), "{passed_over}");
     assert!(hear(&job, "job/data had changed").ends_with("job/data.after-snapshot"));
     assert_eq!((restored(&job), ask(&job, "os.pread(data, 9, 0)").as_str()), (1, "b'one'"));
+}
+
+fn pruning_spares_a_snapshot_with_all_files_and_a_stop_saves_all(world: World) {
+    let (site, job, folder) = start(world);
+    site.snapshot(&job, "");
+    let reports = [(); 2].map(|()| site.snapshot(&job, "--file-budget 0 --keep 1"));
+    let has_reflinks = reports[1]["uncovered"] == json!([]);
+    assert_eq!(site.ids(), if has_reflinks { &[3][..] } else { &[1, 3] });
+    site.snapshot(&job, "--file-budget 0 --keep 1 --stop");
+    job.finish();
+    fs::remove_file(folder.join("data")).unwrap();
+    assert_eq!(site.ids(), [4]);
+    assert_eq!(ask(&site.restore("").0, "os.pread(data, 9, 0)"), "b'one'");
+}
+
+fn a_shell_s_status_0_hides_no_failed_restore(world: World) {
+    let site = Site::new(world);
+    let mut shell = site.world.under_with("--snapshots", "sh");
+    shell.args(["-c", "\"$@\" & read line; exit 0", "sh"]).arg(programs::linked(source!("trainer.c"), &[]));
+    let job = site.world.start(shell.arg(site.world.path("order")));
+    site.run_to(&job, 3);
+    site.snapshot(&job, "--stop");
+    job.finish();
+    for pack in fs::read_dir(site.store.join("packs")).unwrap().map(|entry| entry.unwrap().path()) {
+        (4096..fs::metadata(&pack).unwrap().len()).step_by(1 << 16).for_each(|offset| flip(&pack, offset, 0));
+    }
+    // The shell's input is at its end now.
+    site.gpunap("restore STORE").refused(exit::DAMAGED, "cannot restore snapshot 1");
 }
 
 fn what_is_exempt_stays_as_it_is(world: World) {

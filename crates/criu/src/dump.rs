@@ -31,13 +31,16 @@ pub struct DumpOptions<'a> {
     pub base: Option<&'a Tree>,
     /// The most bytes to copy. Files beyond that are [not covered](Tree::uncovered).
     pub budget: u64,
+    /// Whether the job is going to be ended. No later snapshot could make up for a written file that this one lacks, so
+    /// the budget does not limit those.
+    pub is_last: bool,
     /// Files and folders that are not saved, and that restores leave as they are.
     pub leave: &'a [PathBuf],
 }
 
 impl Default for DumpOptions<'_> {
     fn default() -> Self {
-        Self { sink: None, base: None, budget: DEFAULT_FILE_BUDGET, leave: &[] }
+        Self { sink: None, base: None, budget: DEFAULT_FILE_BUDGET, is_last: false, leave: &[] }
     }
 }
 
@@ -70,7 +73,8 @@ impl Criu {
         let mut worker = Worker::dump(self, root, &images, work)?;
         let directory = Unfinished(Some(images.clone()));
         let sink = options.sink.unwrap_or_else(|| Arc::new(InFolder(images.clone())));
-        let mut saver = Saver::new(root, sink, options.budget, Exempt::new(options.leave), options.base);
+        let mut saver =
+            Saver::new(root, sink, options.budget, options.is_last, Exempt::new(options.leave), options.base);
         saver.save_before(&survey::open_files(&processes));
         let buffers = Some(Buffers::reserve(&processes));
         worker.reach("pre-dump", &mut || ()).map_err(|error| explain::dump(error, self, root))?;

@@ -14,7 +14,7 @@ use crate::files::sqlite::Moved;
 use crate::images::{Files, Image, pstree};
 use crate::kernel_files::{self, Postponed};
 use crate::namespace::Namespace;
-use crate::restored::Restored;
+use crate::restored::{Launched, Restored};
 use crate::spawn::{self, Place};
 use crate::stuck::{Progress, Verdict};
 use crate::tool::{Criu, Log};
@@ -73,7 +73,7 @@ impl Launch<'_> {
             move_root(&mut processes, pstree::GROUP, group);
         }
         match self.attempt(&processes, None, &mut Vec::new()) {
-            Ok(notes) => Ok(Some(Restored::new(self.tree, Some, detached, None, notes))),
+            Ok(launched) => Ok(Some(Restored::new(self.tree, Some, detached, None, launched))),
             Err(error) => {
                 reap_failed(self.root());
                 match &error {
@@ -101,21 +101,21 @@ impl Launch<'_> {
         members.extend(namespace.members());
         let outside = |own_pid| members.iter().find(|(inside, _)| *inside == own_pid).map(|(_, outside)| *outside);
         let lost = || Err(io::Error::from(ErrorKind::NotFound)).cannot(|| "find the restored job".into());
-        let notes = outcome.and_then(|notes| outside(root).map_or_else(lost, |_| Ok(notes))).inspect_err(|_| {
+        let launched = outcome.and_then(|it| outside(root).map_or_else(lost, |_| Ok(it))).inspect_err(|_| {
             namespace.kill();
             outside(root).into_iter().for_each(reap_failed);
         })?;
         namespace.release();
-        Ok(Restored::new(self.tree, outside, true, Some(namespace), notes))
+        Ok(Restored::new(self.tree, outside, true, Some(namespace), launched))
     }
 
-    /// Runs CRIU, and returns what the user should hear. `restored` gets each process's own pid and the caller's for it.
+    /// Runs CRIU. `restored` gets each process's own pid and the caller's for it.
     fn attempt(
         &self,
         processes: &Image,
         namespace: Option<&Namespace>,
         restored: &mut Vec<(Pid, Pid)>,
-    ) -> Result<Vec<String>> {
+    ) -> Result<Launched> {
         let mut files = self.files.clone();
         let postponed = kernel_files::adapt(&mut files, self.tree, &ids(processes).collect(), namespace.is_some());
         files.write(self.overlay)?;
@@ -150,16 +150,16 @@ impl Launch<'_> {
         };
         let outcome = worker.reach("post-restore", &mut watch).and_then(|()| {
             *restored = members();
-            let notes = self.complete(restored, &postponed)?;
+            let launched = Launched::new(restored.iter().map(|(_, pid)| *pid), self.complete(restored, &postponed)?);
             let root = restored.iter().find(|(own_pid, _)| *own_pid == self.root()).map(|(_, pid)| *pid);
             match worker.finish(&mut watch) {
                 // CRIU lets the threads go one by one, and the first may end the job before the last is free.
                 Err(Error::Failed { cause, .. })
                     if cause.contains("Unable to detach") && root.is_some_and(has_exited) =>
                 {
-                    Ok(notes)
+                    Ok(launched)
                 }
-                finished => finished.map(|()| notes),
+                finished => finished.map(|()| launched),
             }
         });
         match (outcome, stuck) {

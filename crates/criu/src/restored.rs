@@ -1,7 +1,8 @@
 //! A restored job, as its parent sees it.
 
 use std::ffi::c_int;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -38,6 +39,18 @@ pub struct Restored {
     pub(crate) applied: Applied,
 }
 
+/// What is known of a job when CRIU has made it, and before it runs.
+pub(crate) struct Launched {
+    handles: Vec<Handle>,
+    notes: Vec<String>,
+}
+
+impl Launched {
+    pub fn new(pids: impl Iterator<Item = Pid>, notes: Vec<String>) -> Self {
+        Self { handles: pids.filter_map(Handle::open).collect(), notes }
+    }
+}
+
 impl Restored {
     /// `locate` gives the caller's pid for a process's own, and must know the root.
     pub(crate) fn new(
@@ -45,13 +58,13 @@ impl Restored {
         locate: impl Fn(Pid) -> Option<Pid>,
         detached: bool,
         namespace: Option<Namespace>,
-        notes: Vec<String>,
+        Launched { mut handles, notes }: Launched,
     ) -> Self {
         let located = tree.processes.iter().filter_map(|process| {
             Some(RestoredProcess { dumped_pid: process.pid, own_pid: process.own_pid, pid: locate(process.own_pid)? })
         });
         let processes: Vec<_> = located.collect();
-        let handles = processes.iter().filter_map(|process| Handle::open(process.pid)).collect();
+        handles.retain(|handle| processes.iter().any(|process| process.pid == handle.pid));
         Self { processes, handles, detached, namespace, status: None, notes, applied: Applied::default() }
     }
 
@@ -108,6 +121,15 @@ impl Restored {
         self.collect(libc::WNOHANG)
     }
 
+    /// The exit status of the process that the caller of the dump knew as `dumped_pid`, once it has been waited for.
+    /// Before Linux 6.15 only the root's is known.
+    pub fn status_of(&self, dumped_pid: Pid) -> Option<ExitStatus> {
+        match self.pid_of(dumped_pid)? {
+            pid if pid == self.root() => self.status,
+            pid => self.handles.iter().find(|handle| handle.pid == pid)?.status(),
+        }
+    }
+
     fn collect(&mut self, flags: c_int) -> Result<Option<ExitStatus>> {
         if self.status.is_none() {
             self.status = spawn::reap(self.root(), flags).cannot(|| format!("wait for process {}", self.root()))?;
@@ -139,7 +161,8 @@ impl Restored {
         status
     }
 
-    /// Kills a job that could not be made whole, and puts the files back as the restore found them.
+    /// Kills a job that could not be made whole, and puts the files back as the restore found them. The error
+    /// says which it could not, and where it has kept what they have received meanwhile.
     pub fn roll_back(mut self) -> Result<()> {
         self.kill()?;
         self.applied.roll_back()
@@ -161,6 +184,15 @@ impl Handle {
     /// Returns whether the process was there to get it.
     fn signal(&self, signal: Signal) -> bool {
         pidfd_send_signal(&self.descriptor, signal).is_ok()
+    }
+
+    fn status(&self) -> Option<ExitStatus> {
+        // SAFETY: the struct is plain numbers.
+        let mut info: libc::pidfd_info = unsafe { std::mem::zeroed() };
+        info.mask = libc::PIDFD_INFO_EXIT.into();
+        // SAFETY: the request is that for this struct, which outlives the call. rustix does not have it.
+        let is_told = unsafe { libc::ioctl(self.descriptor.as_raw_fd(), libc::PIDFD_GET_INFO, &mut info) } == 0;
+        (is_told && info.mask & u64::from(libc::PIDFD_INFO_EXIT) != 0).then(|| ExitStatus::from_raw(info.exit_code))
     }
 
     fn wait(self) {

@@ -7,6 +7,8 @@
 //! - **A failure that repeats.** The job ends with the same status before it has got past its last crash. Then the
 //!   snapshot that it came from is doomed, and so are those taken since.
 //!
+//! One that lacks a written file may be of no use after the next write, so the newest that lacks none is spared too.
+//!
 //! All times are the job's running time, which stands still while it waits in a queue.
 
 use std::collections::BTreeMap;
@@ -49,6 +51,9 @@ struct Entry {
     /// How long the job went on from here until it crashed.
     lasted: Option<Duration>,
     doomed: bool,
+    /// It lacks a file that the job writes.
+    #[serde(default)]
+    uncovered: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -102,8 +107,15 @@ impl History {
         (self.last, self.run) = (from, Run { from, started: self.now, first_snapshot: None });
     }
 
+    /// A restore has tried these snapshots in vain.
+    pub fn pass_over(&mut self, ids: impl Iterator<Item = u64>) {
+        for id in ids {
+            self.snapshots.entry(id).and_modify(|entry| entry.doomed = true);
+        }
+    }
+
     /// Notes a snapshot of this age. Returns whether it has lost a process since the one before.
-    pub fn add(&mut self, id: u64, processes: Processes, age: Duration) -> bool {
+    pub fn add(&mut self, id: u64, processes: Processes, is_covered: bool, age: Duration) -> bool {
         let taken = self.now.saturating_sub(age);
         let lost_since = |id: &u64| self.snapshots.get(id).is_some_and(|it| has_lost(&it.processes, &processes));
         self.losses.retain(|loss| taken < loss.spared_until && lost_since(&loss.before));
@@ -114,7 +126,7 @@ impl History {
             (Some(before), None) => self.losses.push(Loss { before, noticed: taken, spared_until }),
             (None, _) => {}
         }
-        self.snapshots.insert(id, Entry { processes, taken, lasted: None, doomed: false });
+        self.snapshots.insert(id, Entry { processes, taken, lasted: None, doomed: false, uncovered: !is_covered });
         self.last = Some(id);
         self.run.first_snapshot.get_or_insert(id);
         self.crash = self.crash_ahead();
@@ -170,7 +182,8 @@ impl History {
     pub fn spared(&self, keep: usize) -> Vec<u64> {
         let sound = || self.snapshots.iter().rev().filter(|(_, entry)| !entry.doomed).map(|(&id, _)| id);
         let way_back = sound().filter(|&id| self.crash.is_some() && Some(id) <= self.run.from).take(keep.max(2));
-        sound().take(keep).chain(way_back).chain(self.losses.iter().map(|loss| loss.before)).collect()
+        let covered = sound().find(|id| !self.snapshots[id].uncovered);
+        sound().take(keep).chain(way_back).chain(covered).chain(self.losses.iter().map(|loss| loss.before)).collect()
     }
 }
 
@@ -183,6 +196,7 @@ mod tests {
     struct Model {
         history: History,
         ids: Vec<u64>,
+        lacks_a_file: bool,
     }
 
     impl Model {
@@ -195,7 +209,9 @@ mod tests {
         fn save(&mut self, count: usize, pids: &[i32]) -> &mut Self {
             for _ in 0..count {
                 let id = self.ids.last().map_or(1, |id| id + 1);
-                self.run(10).history.add(id, pids.iter().map(|&pid| (pid, "python".into())).collect(), Duration::ZERO);
+                let (processes, is_covered) =
+                    (pids.iter().map(|&pid| (pid, "python".into())).collect(), !self.lacks_a_file);
+                self.run(10).history.add(id, processes, is_covered, Duration::ZERO);
                 self.ids.push(id);
                 let spared = self.history.spared(2);
                 self.ids.retain(|old| old + 2 > id || spared.contains(old));
@@ -221,6 +237,24 @@ mod tests {
         assert_eq!(model.crash(1), (3, 0));
         assert_eq!(model.save(1, &[1, 2]).ids, [3, 8, 9]);
         assert_eq!(model.save(10, &[1, 2]).ids, [18, 19]);
+    }
+
+    #[test]
+    fn the_newest_snapshot_with_all_files_is_spared() {
+        let mut model = Model::default();
+        model.save(3, &[1]).lacks_a_file = true;
+        assert_eq!(model.save(5, &[1]).ids, [3, 7, 8]);
+        model.lacks_a_file = false;
+        assert_eq!(model.save(1, &[1]).ids, [8, 9]);
+    }
+
+    #[test]
+    fn a_snapshot_that_was_passed_over_displaces_no_other() {
+        let mut model = Model::default();
+        model.save(2, &[1]).history.pass_over([2].into_iter());
+        model.history.begin(Some(1));
+        assert_eq!(model.save(1, &[1]).history.best_first(vec![1, 2, 3]), [3, 1, 2]);
+        assert_eq!(model.ids, [1, 2, 3]);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! GPU memory for a job that is being restored, filled from the store with bounded host memory.
+//! GPU memory for a job that is being restored, loaded from the store with bounded host memory.
 
 use std::os::fd::OwnedFd;
 
@@ -12,24 +12,24 @@ use super::metadata::Metadata;
 use crate::room;
 
 /// The buffers of every process, in the order in which it exported them.
-pub struct Filled {
+pub struct Loaded {
     pub descriptors: Vec<Vec<OwnedFd>>,
     pub transfer: Transfer,
 }
 
 /// Allocates and loads all buffers, each GPU's at the same time. `moved` gives the GPU that replaces a recorded one.
-pub fn fill<'a>(
+pub fn load<'a>(
     snapshot: &Snapshot,
     metadata: &'a Metadata,
     moved: impl Fn(&'a str) -> &'a str + Sync,
-) -> Result<Filled> {
+) -> Result<Loaded> {
     let specs = (0..).zip(&metadata.processes).flat_map(|(number, it)| it.specs.iter().map(move |spec| (number, spec)));
     let outcomes = in_parallel(specs.collect(), usize::MAX, |(number, spec)| {
-        let loaded = load(snapshot, number, spec, room::device(moved(&spec.gpu))?);
+        let loaded = load_gpu(snapshot, number, spec, room::device(moved(&spec.gpu))?);
         loaded.map(|loaded| (number, loaded)).map_err(Error::cast::<Failure>)
     });
     let mut all =
-        Filled { descriptors: metadata.processes.iter().map(|_| Vec::new()).collect(), transfer: Transfer::default() };
+        Loaded { descriptors: metadata.processes.iter().map(|_| Vec::new()).collect(), transfer: Transfer::default() };
     for outcome in outcomes {
         let (number, (descriptors, transfer)) = outcome?;
         all.descriptors[number as usize].extend(descriptors);
@@ -38,7 +38,7 @@ pub fn fill<'a>(
     Ok(all)
 }
 
-fn load(
+fn load_gpu(
     snapshot: &Snapshot,
     process: u32,
     spec: &SaveSpec,

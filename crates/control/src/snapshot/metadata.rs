@@ -61,6 +61,11 @@ pub struct Process {
 }
 
 impl Metadata {
+    /// Whether the snapshot holds every file that the job writes. If not, the job's next write may be its end.
+    pub fn is_covered(&self) -> bool {
+        !self.tree.uncovered().iter().any(|file| file.written)
+    }
+
     /// Reads it from a snapshot's JSON.
     pub fn parse(value: &serde_json::Value) -> Result<Self> {
         Self::deserialize(value)

@@ -15,6 +15,7 @@ mod stores;
 pub mod supervise;
 pub mod take;
 pub mod watchdog;
+mod work_folder;
 
 pub use metadata::Metadata;
 pub use record::Record;

@@ -1,6 +1,6 @@
 //! Restoring a snapshot.
 //!
-//! CRIU brings the processes back detached while this command fills their GPU memory. They get it only when every byte
+//! CRIU brings the processes back detached while this command loads their GPU memory. They get it only when every byte
 //! has passed its checksum.
 
 use std::collections::BTreeSet;
@@ -19,13 +19,14 @@ use gpunap_protocol::job::{Attach, Driver, Phase};
 use gpunap_protocol::{Bytes, Failure, Kind, Result};
 use gpunap_store::{Snapshot, Store};
 
-use super::load::{Filled, fill};
+use super::load::{Loaded, load};
 use super::machine;
 use super::metadata::Metadata;
 use super::record::Record;
 use super::saved_files::Source;
 use super::stores::{criu_failure, find_criu, log_folder, open_private, own_io, store_failure};
 use super::watchdog::RestoreWatchdog;
+use super::work_folder::WorkFolder;
 use crate::group::Group;
 use crate::host::Host;
 use crate::job::DEFAULT_TIMEOUT;
@@ -174,7 +175,7 @@ impl Attempt<'_> {
         let _notice = notice::hold_memory_of(None)?;
         let loading = Instant::now();
         let (restored, loaded) = std::thread::scope(|scope| {
-            let loaded = scope.spawn(|| fill(snapshot, &metadata, moved).map(|it| (it, phase("GPU data", loading))));
+            let loaded = scope.spawn(|| load(snapshot, &metadata, moved).map(|it| (it, phase("GPU data", loading))));
             let restored = self.restore_processes(snapshot, &images, &metadata);
             phases.push(phase("CRIU", loading));
             restored.iter().for_each(|restored| super::mailbox::tell_restored(restored.root() as u32));
@@ -188,7 +189,10 @@ impl Attempt<'_> {
         });
         let transfer = match handed {
             Ok(transfer) => transfer,
-            Err(_) if has_succeeded(&mut restored) => return Ok((restored, String::new())),
+            Err(failure) if has_succeeded(&mut restored, &metadata) => {
+                host.note(&failure.and("the job has ended with status 0 before it needed its GPU memory"));
+                return Ok((restored, String::new()));
+            }
             Err(failure) => return Err(restored.roll_back().err().into_iter().fold(failure, Failure::and)),
         };
         if driver.simulated || metadata.driver.is_none() {
@@ -202,10 +206,7 @@ impl Attempt<'_> {
 
     /// Puts the files back and runs CRIU, in a temporary folder that the watchdog knows of.
     fn restore_processes(&self, snapshot: &Snapshot, images: &Path, metadata: &Metadata) -> Result<Restored> {
-        let mut builder = tempfile::Builder::new();
-        // `$TMPDIR` may be one of the job's folders that are gone.
-        let work = builder.prefix("gpunap-criu-").tempdir().or_else(|_| builder.tempdir_in("/tmp"))?;
-        self.watchdog.watch(work.path());
+        let work = WorkFolder::create(self.watchdog)?;
         let options = RestoreOptions {
             files: Some(&Source(snapshot)),
             leave: &self.options.leave,
@@ -214,7 +215,7 @@ impl Attempt<'_> {
             at_once: self.has_waited,
             ..RestoreOptions::default()
         };
-        let restored = self.criu.restore_as(images, work.path(), &metadata.tree, options).map_err(|mut error| {
+        let restored = self.criu.restore_as(images, &work.path, &metadata.tree, options).map_err(|mut error| {
             if let gpunap_criu::Error::Failed { log, .. } = &mut error {
                 *log = log.as_deref().and_then(|log| keep_log(log, &log_folder(self.store)));
             }
@@ -234,14 +235,18 @@ fn keep_log(log: &Path, folder: &Path) -> Option<PathBuf> {
 }
 
 /// Whether a job that could not be given its GPU memory had no more use for it, and has ended with status 0.
-fn has_succeeded(job: &mut Restored) -> bool {
+///
+/// The root's status is not enough: a shell that runs `python train.py | tee log` has 0 whatever became of Python.
+fn has_succeeded(job: &mut Restored, metadata: &Metadata) -> bool {
     const EXITING: Duration = Duration::from_secs(1);
     let started = Instant::now();
     while job.try_wait().is_ok_and(|status| status.is_none()) && started.elapsed() < EXITING {
         std::thread::sleep(Duration::from_millis(5));
     }
-    // What it has left behind would wait for that memory for ever.
-    job.kill().is_ok_and(|status| status.success())
+    let is_success = |status: Option<ExitStatus>| status.is_some_and(|status| status.success());
+    is_success(job.try_wait().ok().flatten())
+        && metadata.processes.iter().all(|process| is_success(job.status_of(process.pid as Pid)))
+        && job.kill().is_ok()
 }
 
 fn joined<T>(thread: std::thread::ScopedJoinHandle<Result<T>>) -> Result<T> {
@@ -253,7 +258,7 @@ fn hand_over(
     host: &dyn Host,
     restored: &Restored,
     metadata: &Metadata,
-    loaded: &Filled,
+    loaded: &Loaded,
     device_map: &[(String, String)],
     options: &Options,
     phases: &mut Vec<Phase>,

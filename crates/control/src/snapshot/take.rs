@@ -34,7 +34,7 @@ use crate::report::{Report, merged, phases_line};
 pub struct Options {
     /// End the job once the snapshot is durable.
     pub stop: bool,
-    /// Then remove all but this many snapshots.
+    /// Then remove all but this many snapshots, and the newest that holds every written file.
     pub keep: Option<usize>,
     /// How long to wait for GPU work to end, and for a process that makes no progress.
     pub timeout: Duration,
@@ -113,10 +113,16 @@ pub(super) fn take(job: &Job, criu: &Criu, writer: &Writer, options: &Options) -
             Bytes(*bytes)
         ));
     }
-    if let Some(Err(error)) = options.keep.map(|keep| writer.prune(keep)) {
+    let spared = || if taken.uncovered.is_empty() { None } else { newest_covered(writer) };
+    if let Some(Err(error)) = options.keep.map(|keep| writer.prune_except(keep, spared().as_slice())) {
         job.host.note(&store_failure(error).during("cannot remove old snapshots"));
     }
     Ok(taken)
+}
+
+fn newest_covered(writer: &Writer) -> Option<u64> {
+    let metadata = |id| Metadata::parse(writer.snapshot(id).ok()?.metadata()).ok();
+    writer.ids().ok()?.into_iter().rfind(|&id| metadata(id).is_some_and(|it| it.is_covered()))
 }
 
 fn add(job: &Job, criu: &Criu, writer: &Writer, options: &Options) -> Result<Taken> {
@@ -130,6 +136,7 @@ fn add(job: &Job, criu: &Criu, writer: &Writer, options: &Options) -> Result<Tak
         sink: Some(sink.clone()),
         base: base.as_ref(),
         budget: options.file_budget,
+        is_last: options.stop,
         leave: &options.leave,
     };
     let dump =

@@ -74,15 +74,19 @@ impl Drop for RestoreWatchdog {
 
 /// The second process's whole work.
 pub fn serve() -> Result<()> {
-    let mut last = News::Dismissed;
+    let (mut last, mut folder) = (News::Dismissed, None);
     for line in std::io::stdin().lock().lines().map_while(std::result::Result::ok) {
         last = serde_json::from_str(&line).unwrap_or(last);
+        if let News::Working(work) = &last {
+            folder = Some(work.clone());
+        }
     }
     match last {
         News::Working(work) => clear_after_criu(&work),
         News::Restored(all) => all.into_iter().filter(|it| it.is_alive()).for_each(|it| kill_tree(it.pid)),
         News::Dismissed => {}
     }
+    let _ = folder.map(fs::remove_dir_all);
     Ok(())
 }
 
@@ -100,7 +104,6 @@ fn clear_after_criu(work: &Path) {
         std::thread::sleep(Duration::from_millis(20));
     }
     named_in(&work.join(RESTORE_PID_FILE)).into_iter().for_each(kill_tree);
-    let _ = fs::remove_dir_all(work);
 }
 
 /// The processes that have a file open for writing.

@@ -4,41 +4,22 @@
 //! own. Only then does any of the job's paths change. Each step notes how it is rolled back.
 
 use std::collections::HashMap;
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, UNIX_EPOCH};
 
-use rustix::fs::{Access, CWD, FileType, Mode};
+use rustix::fs::{Access, CWD, FileType, Mode, OFlags};
 
 use super::change::{Action, Change, Changes, Group, Source};
-use super::contents::{self, Contents, copy_range};
+use super::contents::{Contents, copy_range};
 use super::database::with_ending;
-use super::names::{Draft, free_name, move_name, parent, passing_name};
+use super::links::{self, pin};
+use super::names::{Draft, adopt, free_name, keep_copy, move_name, parent, passing_name, remove_name, sync_name};
+use super::undo::{Stamp, Step, undo};
 use crate::error::{Context, Error, Result};
-use crate::tree::{Identity, JobFile, Node, Time};
-
-/// A step that has been taken.
-#[derive(Debug)]
-enum Step {
-    Folder(PathBuf),
-    /// A file with this inode has been given this name.
-    Named(PathBuf, u64),
-    /// A file that is kept has lost its name.
-    Unnamed {
-        path: PathBuf,
-        kept: PathBuf,
-    },
-    /// A file has been changed from this offset on. There was nothing if nothing is kept.
-    Rewritten {
-        node: Node,
-        identity: Identity,
-        from: u64,
-        kept: Option<PathBuf>,
-    },
-}
+use crate::tree::{Identity, JobFile, Node};
 
 /// The changes that have been made. They stay unless they are rolled back.
 #[derive(Debug, Default)]
@@ -63,6 +44,8 @@ pub(crate) fn apply(changes: &Changes, contents: &Contents, spare: &Path) -> Res
 struct Prepared {
     draft: Option<Draft>,
     kept: Option<PathBuf>,
+    /// The file as it was when it was copied.
+    copied: Option<Stamp>,
 }
 
 impl Applied {
@@ -109,9 +92,10 @@ impl Applied {
 
     fn create_folder(&mut self, node: &Node) -> io::Result<()> {
         // With its own mode at once, in case this is killed before the rest.
-        DirBuilder::new().mode(node.mode).create(&node.path)?;
+        DirBuilder::new().mode(node.mode).create(&*pin(&node.path)?)?;
         self.steps.push(Step::Folder(node.path.clone()));
-        adopt(&File::open(&node.path)?, node, None)
+        let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
+        adopt(&File::options().read(true).custom_flags(flags).open(&*pin(&node.path)?)?, node, None)
     }
 
     /// Does the part of a change that leaves its path alone.
@@ -127,47 +111,39 @@ impl Applied {
             }
             _ => None,
         };
-        let kept = match change.action {
-            Action::Create(_) => None,
+        let (kept, copied) = match change.action {
+            Action::Create(_) => (None, None),
             Action::Rewrite(_) | Action::Copy => self.keep_copy(path, 0, kept)?,
             Action::Cut(size) => self.keep_copy(path, size, kept)?,
             Action::Replace(_) | Action::Remove => {
                 // Where there are no hard links, `change` renames it.
-                if fs::hard_link(path, &kept).is_ok() {
-                    self.named(&kept)?;
-                    File::open(parent(&kept))?.sync_all()?;
+                if fs::hard_link(&*pin(path)?, &*pin(&kept)?).is_ok() {
+                    self.named(Step::Kept, &kept).and_then(|()| sync_name(&kept))?;
                 }
-                Some(kept)
+                (Some(kept), None)
             }
         };
-        Ok(Prepared { draft, kept })
+        Ok(Prepared { draft, kept, copied })
     }
 
     /// Keeps what a file has from an offset on, if that is anything.
-    fn keep_copy(&mut self, path: &Path, from: u64, kept: PathBuf) -> io::Result<Option<PathBuf>> {
-        let source = contents::open(path)?;
+    fn keep_copy(&mut self, path: &Path, from: u64, kept: PathBuf) -> io::Result<(Option<PathBuf>, Option<Stamp>)> {
+        let source = links::open(path, OFlags::RDONLY)?;
         let metadata = source.metadata()?;
+        let copied = Some(Stamp::of(&metadata));
         if metadata.size() <= from {
-            return Ok(None);
+            return Ok((None, copied));
         }
-        let is_beside = kept.parent() == path.parent();
-        if !is_beside && !parent(&kept).exists() {
+        if !parent(&kept).exists() {
             DirBuilder::new().mode(0o700).create(parent(&kept))?;
             self.steps.push(Step::Folder(parent(&kept).into()));
         }
-        let draft = Draft::new(&kept)?;
-        copy_range(&source, from..metadata.size(), &draft.file, 0)?;
-        if is_beside {
-            adopt(&draft.file, &Node::new(kept.clone(), &metadata), Some(Identity::of(&metadata).modified))?;
-        }
-        draft.file.sync_all()?;
-        draft.name(&kept).and_then(|()| self.named(&kept))?;
-        File::open(parent(&kept))?.sync_all()?;
-        Ok(Some(kept))
+        keep_copy(&source, path, from, &kept).and_then(|()| self.named(Step::Kept, &kept))?;
+        Ok((Some(kept), copied))
     }
 
-    fn named(&mut self, path: &Path) -> io::Result<()> {
-        self.steps.push(Step::Named(path.to_owned(), fs::symlink_metadata(path)?.ino()));
+    fn named(&mut self, step: fn(PathBuf, Stamp) -> Step, path: &Path) -> io::Result<()> {
+        self.steps.push(step(path.to_owned(), Stamp::of(&fs::symlink_metadata(path)?)));
         Ok(())
     }
 
@@ -175,10 +151,10 @@ impl Applied {
         let (node, path) = (&change.node, &change.node.path);
         let source = match &change.action {
             Action::Copy => return Ok(()),
-            Action::Cut(size) => return self.open_to_rewrite(path, *size, ready.kept)?.set_len(*size),
+            Action::Cut(size) => return self.rewrite(path, *size, ready, |file| file.set_len(*size)),
             Action::Rewrite(source) => {
-                let file = self.open_to_rewrite(path, 0, ready.kept)?;
-                return fill(&file, source, contents).and_then(|()| adopt(&file, node, change.modified));
+                let put = |file: &File| fill(file, source, contents).and_then(|()| adopt(file, node, change.modified));
+                return self.rewrite(path, 0, ready, put);
             }
             Action::Remove => None,
             Action::Create(source) | Action::Replace(source) => Some(source),
@@ -188,48 +164,54 @@ impl Applied {
             self.steps.push(Step::Unnamed { path: path.clone(), kept });
         }
         match (source, ready.draft) {
-            (_, Some(draft)) => draft.name(path)?,
-            (Some(Source::HardLink(target)), _) => fs::hard_link(target, path)?,
-            (Some(Source::SymbolicLink(target)), _) => symlink(target, path)?,
+            (_, Some(draft)) => {
+                let stamp = Stamp::of(&draft.file.metadata()?);
+                return draft.name(path).map(|()| self.steps.push(Step::Named(path.clone(), stamp)));
+            }
+            (Some(Source::HardLink(target)), _) => fs::hard_link(&*pin(target)?, &*pin(path)?)?,
+            (Some(Source::SymbolicLink(target)), _) => symlink(target, &*pin(path)?)?,
             (Some(_), _) => {
-                rustix::fs::mknodat(CWD, path, FileType::Fifo, Mode::from_raw_mode(node.mode), 0)?;
-                lchown(path, Some(node.uid), Some(node.gid))?;
-                fs::set_permissions(path, Permissions::from_mode(node.mode))?;
+                let (pinned, flags) = (pin(path)?, libc::O_NONBLOCK | libc::O_NOFOLLOW);
+                rustix::fs::mknodat(CWD, &*pinned, FileType::Fifo, Mode::from_raw_mode(node.mode), 0)?;
+                adopt(&File::options().read(true).custom_flags(flags).open(&*pinned)?, node, None)?;
             }
             (None, _) => return Ok(()),
         }
-        self.named(path)
+        self.named(Step::Named, path)
     }
 
-    /// Opens a file of which all from an offset on is kept, unless it has been written since it was.
-    fn open_to_rewrite(&mut self, path: &Path, from: u64, kept: Option<PathBuf>) -> io::Result<File> {
-        let file = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-        let (metadata, copy) = (file.metadata()?, kept.as_ref().map(fs::metadata).transpose()?);
-        if metadata.size() != from + copy.map_or(0, |copy| copy.size()) {
+    /// Changes a file of which all from an offset on is kept, unless it has been written since it was.
+    fn rewrite(
+        &mut self,
+        path: &Path,
+        from: u64,
+        ready: Prepared,
+        change: impl FnOnce(&File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let file = links::open(path, OFlags::WRONLY)?;
+        let metadata = file.metadata()?;
+        if Some(Stamp::of(&metadata)) != ready.copied {
             return Err(io::Error::other(
                 "another process is writing to it; stop that, or exempt the file with --leave",
             ));
         }
         let (node, identity) = (Node::new(path.to_owned(), &metadata), Identity::of(&metadata));
-        self.steps.push(Step::Rewritten { node, identity, from, kept });
-        Ok(file)
+        let outcome = change(&file);
+        let after = file.metadata().ok().as_ref().map(Stamp::of);
+        self.steps.push(Step::Rewritten { node, identity, from, kept: ready.kept, after });
+        outcome
     }
 
     /// Removes the names of the private copies, which CRIU has opened or never will.
     pub fn unname_private(&mut self) {
-        self.private.drain(..).for_each(|(_, path)| drop(fs::remove_file(path)));
+        self.private.drain(..).for_each(|(_, path)| remove_name(&path));
     }
 
-    /// Puts the files back as they were found. If that fails, all that is kept stays.
+    /// Puts the files back as they were found. The error says which it could not, and what it had to keep beside them.
     pub fn roll_back(&mut self) -> Result<()> {
         self.unname_private();
-        while let Some(step) = self.steps.pop() {
-            tracing::debug!(?step, "rolling back");
-            step.roll_back()
-                .inspect_err(|_| self.steps.clear())
-                .cannot(|| format!("put the files back as they were ({})", self.notes.join("; ")))?;
-        }
-        Ok(())
+        let lines = undo(std::mem::take(&mut self.steps), &self.notes);
+        if lines.is_empty() { Ok(()) } else { Err(Error::Files(lines.join("; "))) }
     }
 
     /// Rolls back, and returns the error to report.
@@ -238,33 +220,6 @@ impl Applied {
             Ok(()) => error,
             Err(second) => Error::Files(format!("{error}; {second}")),
         }
-    }
-}
-
-impl Step {
-    fn roll_back(&self) -> io::Result<()> {
-        match self {
-            // What others have put there stays.
-            Self::Folder(path) => drop(fs::remove_dir(path)),
-            Self::Named(path, inode) => {
-                if fs::symlink_metadata(path).is_ok_and(|file| file.ino() == *inode) {
-                    fs::remove_file(path)?;
-                }
-            }
-            Self::Unnamed { path, kept } => move_name(kept, path)?,
-            Self::Rewritten { node, identity, from, kept } => {
-                let file = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&node.path)?;
-                if !Identity::of(&file.metadata()?).is_same_file(identity) {
-                    return Err(io::Error::other(format!("{} is another file now", node.path.display())));
-                }
-                match kept.as_deref().map(contents::open).transpose()? {
-                    Some(kept) => copy_range(&kept, 0..kept.metadata()?.size(), &file, *from)?,
-                    None => file.set_len(*from)?,
-                }
-                adopt(&file, node, Some(identity.modified)).and_then(|()| file.sync_all())?;
-            }
-        }
-        Ok(())
     }
 }
 
@@ -311,22 +266,10 @@ fn is_regular(source: &Source) -> bool {
 fn fill(file: &File, source: &Source, contents: &Contents) -> io::Result<()> {
     match source {
         Source::Saved(saved) => contents.of(saved).and_then(|(source, name)| source.extract(&name, file)),
-        Source::Prefix(path, size) => copy_range(&contents::open(path)?, 0..*size, file, 0),
+        Source::Prefix(path, size) => copy_range(&links::open(path, OFlags::RDONLY)?, 0..*size, file, 0),
         Source::Zeros(size) => file.set_len(0).and_then(|()| file.set_len(*size)),
         _ => Err(io::Error::other("it is not to be a regular file")),
     }
-}
-
-/// Gives a file a node's owner and mode, and a time of its last write.
-fn adopt(file: &File, node: &Node, modified: Option<Time>) -> io::Result<()> {
-    let present = file.metadata()?;
-    if (present.uid(), present.gid()) != (node.uid, node.gid) {
-        fchown(file, Some(node.uid), Some(node.gid))?;
-    }
-    if present.mode() & 0o7777 != node.mode {
-        file.set_permissions(Permissions::from_mode(node.mode))?;
-    }
-    modified.map_or(Ok(()), |time| file.set_modified(UNIX_EPOCH + Duration::from_nanos(time.max(0) as u64)))
 }
 
 fn private_copy(file: &JobFile, folder: &Path, contents: &Contents) -> io::Result<PathBuf> {

@@ -1,6 +1,6 @@
 //! The steps of which a restore's plan for the files is made.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::tree::{JobFile, Node, Time};
 
@@ -65,6 +65,19 @@ pub(crate) struct Changes<'a> {
 }
 
 impl Changes<'_> {
+    /// Every path that is created, changed or copied from.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        let changes = self.groups.iter().flat_map(|group| &group.changes).flat_map(|change| {
+            let source = match &change.action {
+                Action::Create(source) | Action::Rewrite(source) | Action::Replace(source) => Some(source),
+                _ => None,
+            };
+            let copied = if let Some(Source::Prefix(path, _)) = source { Some(&**path) } else { None };
+            [&*change.node.path].into_iter().chain(copied)
+        });
+        self.folders.iter().map(|node| &*node.path).chain(changes)
+    }
+
     /// A line for each file that would be replaced or put back.
     pub fn describe(&self) -> Vec<String> {
         let describe = |group: &Group| {

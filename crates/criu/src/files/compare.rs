@@ -37,12 +37,19 @@ pub(crate) fn has_sample(file: &JobFile, path: &Path) -> bool {
         && contents::open(path).and_then(|now| contents::sample(&now, file.size)).ok() == file.sample()
 }
 
-/// A file beside a log that begins as the log did.
-pub(crate) fn rotated(file: &JobFile) -> Option<PathBuf> {
+/// Whether `now` has the inode that a file written from front to back had. Its device may have another number now.
+pub(crate) fn has_inode(file: &JobFile, now: &Metadata) -> bool {
+    matches!(file.role, Role::Log { inode, .. } if inode == now.ino())
+        && file.identity.is_none_or(|then| then.born == Identity::of(now).born)
+}
+
+/// A file beside a log that begins as the log did: the log itself, or with `or_copy` any such file.
+pub(crate) fn rotated(file: &JobFile, or_copy: bool) -> Option<PathBuf> {
     let Role::Log { inode, .. } = file.role else { return None };
     let stem = file.path().file_stem()?.as_bytes();
     let entries = fs::read_dir(file.path().parent()?).ok()?.flatten();
     let related = entries.filter(|entry| entry.ino() == inode || entry.file_name().as_bytes().starts_with(stem));
+    let related = related.filter(|entry| or_copy || entry.metadata().is_ok_and(|now| has_inode(file, &now)));
     related.map(|entry| entry.path()).find(|path| path != file.path() && has_sample(file, path))
 }
 

@@ -40,13 +40,22 @@ pub(crate) fn record(paths: BTreeSet<PathBuf>, temporary: &Temporary, view: &Vie
 }
 
 /// Adds the folders that are missing on the way to `paths` and to the changes' files.
-pub(crate) fn plan_missing(tree: &Tree, mut paths: BTreeSet<PathBuf>, changes: &mut Changes) -> Result<()> {
+pub(crate) fn plan_missing(
+    tree: &Tree,
+    mut paths: BTreeSet<PathBuf>,
+    changes: &mut Changes,
+    notes: &mut Vec<String>,
+) -> Result<()> {
     let created = changes.groups.iter().flat_map(|group| &group.changes).map(|change| &change.node);
     paths.extend(created.chain(changes.private.iter().map(|file| &file.node)).map(|node| node.path.clone()));
     let needed = with_ancestors(&paths);
     let mut missing: BTreeMap<PathBuf, Node> =
         changes.folders.drain(..).map(|node| (node.path.clone(), node)).collect();
-    for Folder { node, mount, .. } in tree.directories.iter().filter(|folder| needed.contains(&*folder.node.path)) {
+    let written = tree.files.iter().filter(|file| file.role.is_written());
+    let (written_in, mut renamed) =
+        (written.filter_map(|file| file.path().parent()).collect::<HashSet<_>>(), Vec::new());
+    for folder in tree.directories.iter().filter(|folder| needed.contains(&*folder.node.path)) {
+        let Folder { node, mount, .. } = folder;
         let (path, shown) = (&node.path, node.path.display());
         if *mount && is_unmounted(path) {
             return Err(Error::Files(format!(
@@ -56,6 +65,12 @@ pub(crate) fn plan_missing(tree: &Tree, mut paths: BTreeSet<PathBuf>, changes: &
         }
         if fs::symlink_metadata(path).is_err() {
             missing.insert(path.clone(), node.clone());
+            renamed.extend(new_name(folder).map(|_| path));
+            if written_in.contains(&**path) && !renamed.iter().any(|above| path.starts_with(above)) {
+                notes.push(format!(
+                    "{shown} is gone; the job goes on in a new one, with only the files that it had open"
+                ));
+            }
         } else if !path.is_dir() {
             return Err(Error::Files(format!(
                 "{shown} was a folder of the job, and is something else now; move it away"

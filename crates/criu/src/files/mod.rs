@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! dump:     find (CRIU's entries, by file) → save (contents, identities, folders)
-//! restore:  plan (reads only, and refuses) → apply (keeps what it replaces, and can be rolled back)
+//! restore:  plan (reads only, and refuses) → apply (keeps what it replaces, and notes each step) → undo (on a failure)
 //! ```
 
 mod apply;
@@ -13,11 +13,14 @@ mod database;
 mod find;
 mod folders;
 mod holders;
+mod links;
 mod names;
 mod places;
 mod plan;
 mod save;
 pub(crate) mod sqlite;
+mod undo;
+mod unrecorded;
 
 pub(crate) use apply::{Applied, apply};
 pub(crate) use contents::{Contents, InFolder};

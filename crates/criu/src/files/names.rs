@@ -1,16 +1,20 @@
-//! Gives files names, and never one that another file has.
+//! Gives files owners and names, and never a name that another file has.
 
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
-use rustix::fs::{AtFlags, CWD};
+use rustix::fs::{AtFlags, CWD, OFlags};
 
+use super::contents::copy_range;
 use super::database::{COMPANIONS, with_ending};
+use super::links::{self, pin};
+use crate::tree::{Identity, Node, Time};
 
 /// What a kept file has after its name.
 const KEPT: &str = ".after-snapshot";
@@ -33,10 +37,11 @@ pub(crate) fn free_name(path: &Path) -> PathBuf {
 
 /// Renames a file, unless another has the new name. It may have both names already.
 pub(crate) fn move_name(from: &Path, to: &Path) -> io::Result<()> {
-    let inode = |path| fs::symlink_metadata(path).map(|file| file.ino());
-    match inode(to) {
-        Err(_) => fs::rename(from, to),
-        Ok(present) if present == inode(from)? => fs::remove_file(from),
+    let inode = |path: &Path| fs::symlink_metadata(path).map(|file| file.ino());
+    let (old, new) = (pin(from)?, pin(to)?);
+    match inode(&new) {
+        Err(_) => fs::rename(&*old, &*new),
+        Ok(present) if present == inode(&old)? => fs::remove_file(&*old),
         Ok(_) => Err(io::Error::new(ErrorKind::AlreadyExists, format!("another process has made {}", to.display()))),
     }
 }
@@ -44,8 +49,40 @@ pub(crate) fn move_name(from: &Path, to: &Path) -> io::Result<()> {
 /// A name in `folder` that only this file's restores use, so that the next removes what a killed one has left.
 pub(crate) fn passing_name(folder: &Path, kind: &str, key: &[u8]) -> PathBuf {
     let path = folder.join(format!(".gpunap-{kind}-{:016x}", xxhash_rust::xxh3::xxh3_64(key)));
-    let _ = fs::remove_file(&path);
+    remove_name(&path);
     path
+}
+
+pub(crate) fn remove_name(path: &Path) {
+    let _ = pin(path).and_then(|path| fs::remove_file(&*path));
+}
+
+/// Makes the name that a file has been given durable.
+pub(crate) fn sync_name(path: &Path) -> io::Result<()> {
+    links::open(parent(path), OFlags::RDONLY)?.sync_all()
+}
+
+/// Makes a durable copy of what `source`, which lies at `path`, has from an offset on.
+pub(crate) fn keep_copy(source: &File, path: &Path, from: u64, kept: &Path) -> io::Result<()> {
+    let (draft, metadata) = (Draft::new(kept)?, source.metadata()?);
+    copy_range(source, from..metadata.size().max(from), &draft.file, 0)?;
+    if kept.parent() == path.parent() {
+        adopt(&draft.file, &Node::new(kept.into(), &metadata), Some(Identity::of(&metadata).modified))?;
+    }
+    draft.file.sync_all()?;
+    draft.name(kept).and_then(|()| sync_name(kept))
+}
+
+/// Gives a file a node's owner and mode, and a time of its last write.
+pub(crate) fn adopt(file: &File, node: &Node, modified: Option<Time>) -> io::Result<()> {
+    let present = file.metadata()?;
+    if (present.uid(), present.gid()) != (node.uid, node.gid) {
+        fchown(file, Some(node.uid), Some(node.gid))?;
+    }
+    if present.mode() & 0o7777 != node.mode {
+        file.set_permissions(Permissions::from_mode(node.mode))?;
+    }
+    modified.map_or(Ok(()), |time| file.set_modified(UNIX_EPOCH + Duration::from_nanos(time.max(0) as u64)))
 }
 
 /// A file that is being written, and vanishes unless it is given its name.
@@ -59,10 +96,10 @@ impl Draft {
     pub fn new(path: &Path) -> io::Result<Self> {
         let mut options = File::options();
         options.write(true).mode(0o600);
-        match options.clone().custom_flags(libc::O_TMPFILE).open(parent(path)) {
+        match options.clone().custom_flags(libc::O_TMPFILE).open(parent(&pin(path)?)) {
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
                 let passing = passing_name(parent(path), "draft", path.as_os_str().as_bytes());
-                Ok(Self { file: options.create_new(true).open(&passing)?, passing: Some(passing) })
+                Ok(Self { file: options.create_new(true).open(&*pin(&passing)?)?, passing: Some(passing) })
             }
             opened => Ok(Self { file: opened?, passing: None }),
         }
@@ -73,13 +110,13 @@ impl Draft {
         let link = format!("/proc/self/fd/{}", self.file.as_raw_fd());
         match &self.passing {
             Some(passing) => move_name(passing, path),
-            None => Ok(rustix::fs::linkat(CWD, link, CWD, path, AtFlags::SYMLINK_FOLLOW)?),
+            None => Ok(rustix::fs::linkat(CWD, link, CWD, &*pin(path)?, AtFlags::SYMLINK_FOLLOW)?),
         }
     }
 }
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        self.passing.iter().for_each(|passing| drop(fs::remove_file(passing)));
+        self.passing.iter().for_each(|passing| remove_name(passing));
     }
 }

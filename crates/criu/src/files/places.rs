@@ -55,6 +55,11 @@ impl Exempt {
         Self(paths.iter().filter_map(resolve).collect())
     }
 
+    /// Whether the user has named this very file, and not only a folder above it.
+    pub fn names(&self, path: &Path) -> bool {
+        self.0.iter().any(|exempt| exempt == path)
+    }
+
     pub fn holds(&self, path: &Path) -> bool {
         self.0.iter().any(|exempt| path.starts_with(exempt))
     }

@@ -10,16 +10,16 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use super::change::{Action, Change, Changes, Group, Source};
-use super::compare::{has_sample, looks_unchanged, modified, present, rotated};
+use super::compare::{has_inode, has_sample, looks_unchanged, modified, present, rotated};
 use super::contents::{self, Contents};
 use super::holders::Holders;
 use super::places::{self, Exempt};
-use super::{database, folders};
+use super::{database, folders, links, unrecorded};
 use crate::error::{Error, Result};
 use crate::images::{self, Files, Image, Kind, regular, remap};
 use crate::streams::Redirection;
 use crate::tree::{Identity, JobFile, Node, Role, Tree};
-use crate::{Pid, proc, survey};
+use crate::{Pid, proc};
 
 /// An input that has grown is compared in full up to this size, and otherwise by its sample.
 const LARGEST_COMPARED: u64 = 64 << 20;
@@ -70,6 +70,10 @@ impl<'a> Situation<'a, '_> {
         let unused = gone.iter().map(|remap| remap.number(remap::TARGET)).chain(self.redirection.abandoned.clone());
         let unused: Vec<u64> = unused.collect();
 
+        let written = self.files().filter(|file| file.role.is_written() || file.role == Role::Fifo);
+        written
+            .flat_map(|file| [&file.node].into_iter().chain(&file.aliases))
+            .try_for_each(|it| links::check(&it.path))?;
         let holders = Holders::find(self.files().filter(|file| !file.installed).map(JobFile::path), &[]);
         let mut planner =
             Planner { situation: self, contents: self.contents, holders, plan: Plan::default(), edits: HashMap::new() };
@@ -85,12 +89,29 @@ impl<'a> Situation<'a, '_> {
             planner.group(file, &endings.map(member).collect::<Vec<_>>())?;
         }
         let Planner { mut plan, edits, .. } = planner;
+        plan.notes.extend(self.parted(files));
         self.edit(files, &edits);
         folders::plan_renamed(self.tree, files, &mut plan.changes, &mut plan.notes);
-        folders::plan_missing(self.tree, folders::used(files, &unused), &mut plan.changes)?;
+        folders::plan_missing(self.tree, folders::used(files, &unused), &mut plan.changes, &mut plan.notes)?;
+        plan.changes.paths().chain(edits.into_keys()).try_for_each(links::check)?;
         let remapped = remaps.entries.iter().map(|remap| remap.number(remap::ID));
-        check_unrecorded(files, &recorded.into_iter().chain(unused).chain(remapped).collect(), &plan.changes.folders)?;
+        unrecorded::check(files, &recorded.into_iter().chain(unused).chain(remapped).collect(), &plan.changes.folders)?;
         Ok(plan)
+    }
+
+    /// A line for each written file that the job will no longer share with its other names.
+    fn parted(&self, files: &Files) -> Vec<String> {
+        let written: HashMap<u64, _> = files.of(Kind::Regular).filter(|(_, entry)| images::is_written(entry)).collect();
+        let is_linked = |file: &&JobFile| file.role == Role::Nameless && file.identity.is_some_and(|it| it.links > 0);
+        let entries = self.files().filter(is_linked).filter_map(|file| file.ids.iter().find_map(|id| written.get(id)));
+        let describe = |entry| {
+            let path = images::path_in(entry, regular::NAME);
+            format!(
+                "{} had been removed; the job writes on in a copy, which its other names do not show",
+                path.display()
+            )
+        };
+        entries.map(describe).collect()
     }
 
     fn edit(&self, files: &mut Files, edits: &HashMap<&Path, Edit>) {
@@ -164,12 +185,37 @@ impl<'a> Planner<'a, '_> {
         self.plan.changes.groups.push(Group::of_one(file.node.clone(), modified(file), action));
     }
 
+    fn outside_writer(&self, file: &JobFile) -> Option<String> {
+        self.holders.writers(file.path()).next().map(proc::describe).or(file.shared_with.clone())
+    }
+
+    /// Whether a file that is written from front to back is known to be a log. Any other may be half a checkpoint.
+    fn is_plain_log(&self, file: &JobFile) -> bool {
+        file.ids.iter().any(|id| self.situation.redirection.outputs.contains(id))
+            || file.path().extension().is_some_and(|ending| ["log", "out", "err"].iter().any(|it| ending == *it))
+    }
+
+    /// Where the job goes on in a file that it writes from front to back, and that stays as it is.
+    fn position_in_left(&self, file: &JobFile, now: &Metadata, reason: &str) -> Result<Edit> {
+        if self.is_plain_log(file) || self.outside_writer(file).is_some() {
+            Ok(Edit::GoesOnAt(now.size()))
+        } else if now.size() >= file.size && has_sample(file, file.path()) {
+            Ok(Edit::AsItIs)
+        } else if self.situation.exempt.names(file.path()) {
+            Ok(Edit::GoesOnAt(now.size()))
+        } else {
+            let problem = format!("no longer has what the job had written, and is not rolled back: {reason}");
+            let advice = format!("put the old one back, or go on at this one's end: --leave {}", file.path().display());
+            self.refuse(file, &problem, &advice)
+        }
+    }
+
     /// Why a file is to stay as it is, if it is.
     fn reason_to_leave(&self, file: &JobFile) -> Option<String> {
         if file.left || self.situation.exempt.holds(file.path()) {
             return Some("it is exempt".into());
         }
-        let writer = self.holders.writers(file.path()).next().map(proc::describe).or(file.shared_with.clone());
+        let writer = self.outside_writer(file);
         let is_unknown = file.identity.is_none() && file.role == Role::Data && !file.is_saved();
         let writer = writer.map(|writer| format!("{writer}, outside the job, has had it open for writing too"));
         writer.or(is_unknown.then(|| "the snapshot does not hold it".into()))
@@ -197,7 +243,7 @@ impl<'a> Planner<'a, '_> {
             Role::Log { append: true, .. } => match now {
                 Some(now) if now.is_dir() => return self.refuse(file, "is a folder now", "move it away"),
                 Some(_) => {}
-                None if file.is_saved() && rotated(file).is_none() => {
+                None if file.is_saved() && rotated(file, true).is_none() => {
                     self.add(file, Action::Create(self.contents.source(file)?))
                 }
                 None => {
@@ -275,7 +321,8 @@ impl<'a> Planner<'a, '_> {
                     };
                     has_changed |= !is_same;
                     let is_log = matches!(member.role, Role::Log { .. }) && ending.is_empty();
-                    self.edits.insert(member.path(), if is_log { Edit::GoesOnAt(now.size()) } else { Edit::AsItIs });
+                    let edit = if is_log { self.position_in_left(member, &now, reason)? } else { Edit::AsItIs };
+                    self.edits.insert(member.path(), edit);
                 }
                 None => {
                     has_changed = true;
@@ -362,8 +409,11 @@ impl<'a> Planner<'a, '_> {
             return Ok(if is_same { Action::Copy } else { put(self.contents.source(file)?) });
         }
         let is_log = matches!(file.role, Role::Log { .. });
+        let is_plain_log = is_log && self.is_plain_log(file);
+        // Two checkpoints of one model can have the same ends.
+        let is_it = |now| is_plain_log || has_inode(file, now) || file.identity.is_some() && looks_unchanged(file, now);
         match now {
-            Some(now) if is_log && now.size() >= file.size && has_sample(file, file.path()) => {
+            Some(now) if is_log && is_it(now) && now.size() >= file.size && has_sample(file, file.path()) => {
                 return Ok(match now.size() == file.size {
                     true => Action::Copy,
                     false if in_place => Action::Cut(file.size),
@@ -381,14 +431,11 @@ impl<'a> Planner<'a, '_> {
             _ if file.size == 0 => return Ok(put(Source::Zeros(0))),
             _ => {}
         }
-        if let Some(rotated) = rotated(file) {
+        if let Some(rotated) = rotated(file, is_plain_log) {
             return Ok(put(Source::Prefix(rotated, file.size)));
         }
         // Any other file may be renamed over a good one when the job has finished it.
-        let is_output = file.ids.iter().any(|id| self.situation.redirection.outputs.contains(id));
-        let is_named_so =
-            file.path().extension().is_some_and(|ending| ["log", "out", "err"].iter().any(|it| ending == *it));
-        if !is_log || !is_output && !is_named_so && self.reason_to_leave(file).is_none() {
+        if !(is_plain_log || is_log && self.situation.exempt.names(file.path())) {
             return self.refuse_uncovered(file, now);
         }
         self.plan
@@ -397,31 +444,4 @@ impl<'a> Planner<'a, '_> {
         self.edits.insert(file.path(), Edit::StartsEmpty);
         Ok(if is_stream { Action::Copy } else { put(Source::Zeros(0)) })
     }
-}
-
-/// Checks what CRIU will open and the snapshot says no more about: devices, and in version 1 most files.
-fn check_unrecorded(files: &mut Files, known: &HashSet<u64>, created: &[Node]) -> Result<()> {
-    let mut grown = Vec::new();
-    for (id, entry) in files.of(Kind::Regular).filter(|(id, _)| !known.contains(id)) {
-        let path = images::path_in(&entry, regular::NAME);
-        // Entries without a mode are stand-ins, and CRIU opens terminals in its own way.
-        let is_own = entry.number(regular::MODE) == 0 || path.starts_with("/dev/pts") || survey::is_kernels(&path);
-        if is_own || created.iter().any(|folder| folder.path == path) {
-            continue;
-        }
-        let problem = match present(&path)? {
-            None => "is gone",
-            Some(now) if now.is_file() && now.size() < entry.number(regular::SIZE) => "has changed",
-            Some(_) => {
-                grown.push(id);
-                continue;
-            }
-        };
-        return Err(Error::Files(format!(
-            "{}, which the job has open, {problem}, and the snapshot does not hold it; put it back and restore again",
-            path.display()
-        )));
-    }
-    files.edit(Kind::Regular, &grown, |entry| entry.remove(regular::SIZE));
-    Ok(())
 }

@@ -61,6 +61,12 @@ struct Look {
 }
 
 impl Look {
+    fn refund(&mut self, (written, all): &mut (u64, u64)) {
+        let cost = std::mem::take(&mut self.cost);
+        *written -= if self.usage >= Use::Written { cost } else { 0 };
+        *all -= cost;
+    }
+
     fn has_the_times_of(&self, file: &Metadata) -> bool {
         let (old, new) = (&self.identity, Identity::of(file));
         old.is_same_file(&new) && (self.size, old.modified, old.changed) == (file.size(), new.modified, new.changed)
@@ -74,6 +80,8 @@ pub(crate) struct Saver {
     temporary: Temporary,
     exempt: Exempt,
     budget: u64,
+    /// Written files are saved whatever they cost.
+    is_last: bool,
     /// The cost of the written files, which come first, and of all.
     spent: (u64, u64),
     base: HashMap<PathBuf, Look>,
@@ -87,7 +95,14 @@ fn name(path: &Path) -> String {
 }
 
 impl Saver {
-    pub fn new(root: Pid, sink: Arc<dyn FileSink>, budget: u64, exempt: Exempt, base: Option<&Tree>) -> Self {
+    pub fn new(
+        root: Pid,
+        sink: Arc<dyn FileSink>,
+        budget: u64,
+        is_last: bool,
+        exempt: Exempt,
+        base: Option<&Tree>,
+    ) -> Self {
         let known = base.into_iter().flat_map(|base| &base.files).filter(|file| file.settled).filter_map(|file| {
             let (identity, size, sample) = (file.identity?, file.size, file.sample());
             let (has_header, saved) = (file.database, file.saved.is_some());
@@ -106,6 +121,7 @@ impl Saver {
             temporary,
             exempt,
             budget,
+            is_last,
             spent: (0, 0),
             base,
             looks: HashMap::new(),
@@ -122,6 +138,15 @@ impl Saver {
     pub fn save_frozen(&mut self, files: &[OpenFile]) {
         self.looks.values_mut().for_each(|look| look.frozen = false);
         self.postponed.clear();
+        // What has been closed meanwhile gives its part of the budget back now, and is dropped after the stall.
+        if self.spent.1 > 0 {
+            let open: HashSet<&Path> = files.iter().map(|file| &*file.path).collect();
+            let databases = self.looks.iter().filter(|(path, look)| look.has_header && open.contains(&***path));
+            let companions: HashSet<PathBuf> = databases.flat_map(|(path, _)| database::companions(path)).collect();
+            let closed =
+                self.looks.iter_mut().filter(|(path, _)| !open.contains(&***path) && !companions.contains(*path));
+            closed.for_each(|(_, look)| look.refund(&mut self.spent));
+        }
         self.visit(files, Moment::Frozen);
     }
 
@@ -195,9 +220,9 @@ impl Saver {
 
     /// Drops what was saved for a path, and returns a look at its file that holds nothing but its metadata.
     fn forget(&mut self, path: &Path, metadata: &Metadata, usage: Use, moment: Moment) -> Look {
-        if let Some(old) = self.looks.remove(path).filter(|old| old.saved) {
+        if let Some(mut old) = self.looks.remove(path).filter(|old| old.saved) {
             self.sink.forget(&name(path));
-            self.spent = (self.spent.0 - if old.usage >= Use::Written { old.cost } else { 0 }, self.spent.1 - old.cost);
+            old.refund(&mut self.spent);
         }
         let (identity, size, frozen) = (Identity::of(metadata), metadata.size(), moment == Moment::Frozen);
         Look { identity, size, usage, sample: None, settled: false, has_header: false, saved: false, cost: 0, frozen }
@@ -210,7 +235,8 @@ impl Saver {
         let is_memory = is_written && places::is_shared_memory(path);
         // Holes are not copied, but they have their entries in the index.
         let cost = if is_memory { 0 } else { look.identity.allocated.clamp(look.size / 256, look.size) };
-        let is_affordable = cost <= self.budget.saturating_sub(if is_written { self.spent.0 } else { self.spent.1 });
+        let is_affordable = is_written && self.is_last
+            || cost <= self.budget.saturating_sub(if is_written { self.spent.0 } else { self.spent.1 });
         look.saved = (look.size >= WORTH_A_REFLINK || !is_affordable) && self.sink.reflink(&name, file)?;
         if !look.saved && is_affordable {
             self.sink.save(&name, file)?;

@@ -10,7 +10,7 @@ use crate::harness::{Job, Snapshot};
 fn job_with_logs(mode: &str) -> Job {
     Job::start(&format!(
         "
-logs = [open(name, '{mode}', buffering=1) for name in ('grown', 'emptied', 'rotated', 'copied', 'deleted', 'reused')]
+logs = [open(name, '{mode}', buffering=1) for name in ('grown', 'emptied', 'rotated', 'copied.log', 'deleted', 'reused')]
 def step(number):
     for log in logs:
         print(number, file=log)
@@ -24,9 +24,9 @@ fn disturb(job: &mut Job) {
     job.ask("step('lost')");
     job.kill();
     fs::rename(job.path("rotated"), job.path("old")).unwrap();
-    fs::copy(job.path("copied"), job.path("copied.1")).unwrap();
+    fs::copy(job.path("copied.log"), job.path("copied.log.1")).unwrap();
     fs::remove_file(job.path("deleted")).unwrap();
-    for (name, contents) in [("emptied", ""), ("copied", ""), ("rotated", "newer\n"), ("reused", "another run\n")] {
+    for (name, contents) in [("emptied", ""), ("copied.log", ""), ("rotated", "newer\n"), ("reused", "another run\n")] {
         fs::write(job.path(name), contents).unwrap();
     }
 }
@@ -44,7 +44,7 @@ fn overwritten_logs_go_back_to_the_snapshot_and_nothing_is_lost() {
         let snapshot = job.dump();
         disturb(&mut job);
         go_on(&mut job, &snapshot);
-        for name in ["grown", "emptied", "rotated", "copied", "deleted", "reused"] {
+        for name in ["grown", "emptied", "rotated", "copied.log", "deleted", "reused"] {
             assert_eq!(job.read(name), format!("{name} 0\n1\n"), "opened with {mode}");
         }
         for (name, contents) in [
@@ -78,7 +78,7 @@ fn logs_that_are_not_saved_are_cut_or_found_again_and_never_made_up() {
             ("rotated", "rotated 0\n1\n"),
             ("rotated.after-snapshot", "newer\n"),
             ("old", "rotated 0\nlost\n"),
-            ("copied", "copied 0\n1\n"),
+            ("copied.log", "copied.log 0\n1\n"),
             ("emptied", "1\n"),
             ("deleted", "1\n"),
             ("reused", "another run\n1\n"),

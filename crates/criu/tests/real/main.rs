@@ -1,5 +1,6 @@
 //! Real dumps and restores of small Python jobs. They need root and a CRIU in `GPUNAP_CRIU` or on `PATH`.
 
+mod checkpoints;
 mod databases;
 mod failures;
 mod harness;
@@ -7,6 +8,7 @@ mod inputs;
 mod logs;
 mod memory;
 mod nccl;
+mod others;
 mod outputs;
 mod pids;
 mod shared;

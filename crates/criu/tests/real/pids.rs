@@ -131,3 +131,16 @@ fn a_job_that_ends_while_criu_lets_its_threads_go_has_its_own_status() {
         job.kill();
     }
 }
+
+#[test]
+#[ignore = "needs CRIU"]
+fn the_status_of_a_process_below_the_root_is_known_if_the_kernel_tells() {
+    let mut job = Job::start("child = subprocess.Popen(['sh', '-c', 'read line; exit 3'], stdin=subprocess.PIPE)");
+    let child = job.ask("child.pid").parse().unwrap();
+    job.cycle();
+    let status = |job: &Job| job.restored.as_ref().unwrap().status_of(child).and_then(|status| status.code());
+    assert_eq!(status(&job), None);
+    job.ask("child.communicate()");
+    let tells = procfs::KernelVersion::current().unwrap() >= procfs::KernelVersion::new(6, 15, 0);
+    assert_eq!(status(&job), tells.then_some(3));
+}

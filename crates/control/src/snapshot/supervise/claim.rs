@@ -74,7 +74,7 @@ impl Claim {
 
             let processes = metadata.tree.living().map(|it| (it.own_pid, it.name.clone())).collect();
             let age = SystemTime::now().duration_since(UNIX_EPOCH + Duration::from_nanos(summary.unix_time_ns));
-            if self.record.history.add(id, processes, age.unwrap_or_default()) {
+            if self.record.history.add(id, processes, metadata.is_covered(), age.unwrap_or_default()) {
                 tracing::info!(id, "the snapshot has lost a process, so one before it is spared");
             }
         }

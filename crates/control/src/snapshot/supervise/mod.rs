@@ -186,7 +186,9 @@ impl Supervisor<'_> {
         let (newest, order) = (ids.last().copied(), record.history.best_first(ids));
         tracing::info!(?order, "restoring");
         if let Some(best) = order.first().filter(|&&best| Some(best) != newest) {
-            host.note(&format_args!("going back to snapshot {best}: the later ones lost a process, or led to a crash"));
+            host.note(&format_args!(
+                "going back to snapshot {best}: the later ones lost a process, led to a crash, or could not be restored"
+            ));
         }
         let (leave, keeper_budget) = (self.plan.leave.clone(), self.launch.keeper_budget);
         let options = restore::Options { order, leave, keeper_budget, ..restore::Options::default() };
@@ -194,6 +196,7 @@ impl Supervisor<'_> {
         // SAFETY: the caller of `supervise` vouches for other threads, and ours do not use the environment.
         let (id, restored) = unsafe { restore::restore(host, &self.criu, store, &options, watchdog) }?;
         self.warnings.shield();
+        record.history.pass_over(options.order.iter().copied().take_while(|&tried| tried != id));
         record.history.begin(Some(id));
         let root = Root::Restored(restored.into());
         // Such a store was not made by a supervisor, or by one that did not record its folder.
