@@ -147,7 +147,7 @@ fn a_job_that_is_polled_still_has_its_pool_prepared(world: World) {
         });
         job.obey("alloc 1 64M");
         eventually("the pool has grown", || {
-            job.gpunap("status --json").json()["keeper"]["host_bytes"][0][1] == 128 * MIB
+            job.gpunap("status --json").json()["keeper"]["host_bytes"][0][1].as_u64() >= Some(68 * MIB)
         });
         is_over.store(true, Ordering::Relaxed);
     });

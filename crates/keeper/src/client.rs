@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
 use gpunap_engine::{GpuCopier, HostCopy, Pool, Tier};
 use gpunap_os::threads::catch;
-use gpunap_protocol::{Failure, Result};
+use gpunap_protocol::{Failure, Result, Transfer};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::gpu::{Gpu, Gpus};
-use crate::sizing::{SCARCE, STEP, Sizing};
+use crate::sizing::{SCARCE, STEP, Sizing, headroom};
 
 /// The copy is declared first so that its pins go before their context.
 struct ClientState {
@@ -27,6 +27,9 @@ pub struct Client {
     expected: AtomicU64,
     /// Whether preparing for that has ended: by a first save, a failure or a request to let go.
     is_past_preparing: AtomicBool,
+    headroom: AtomicU64,
+    /// Whether its last transfer was a load. Only then is headroom refilled, so that no resume waits for that.
+    is_loaded: AtomicBool,
     /// How often something has happened that bears on the pool's size, and how much of that maintenance has dealt with.
     changes: AtomicU64,
     settled: AtomicU64,
@@ -58,6 +61,15 @@ impl Client {
     pub fn expect(&self, bytes: u64) {
         self.expected.store(bytes, SeqCst);
         self.changes.fetch_add(1, SeqCst);
+    }
+
+    pub fn note_save(&self, transfer: &Transfer) {
+        self.headroom.store(headroom(transfer.tracked_bytes, transfer.zero_bytes), SeqCst);
+        self.is_loaded.store(false, SeqCst);
+    }
+
+    pub fn note_load(&self) {
+        self.is_loaded.store(true, SeqCst);
     }
 
     /// Whether a save or load would find its context there.
@@ -112,9 +124,10 @@ impl Client {
         let Some(mut state) = (self.waiting.load(SeqCst) == 0).then(|| self.state.try_lock()).flatten() else {
             return false;
         };
-        let sizing = Sizing { expected: self.preparing_for(), budget, available };
+        let sizing = Sizing { expected: self.preparing_for(), headroom: self.headroom.load(SeqCst), budget, available };
         let worked = catch(|| self.resize(&mut state, gpu, sizing)).unwrap_or_else(|failure| {
             tracing::warn!(gpu = self.uuid, %failure, "cannot prepare host memory");
+            self.headroom.store(0, SeqCst);
             // The next step trims what has been prepared so far.
             !self.is_past_preparing.swap(true, SeqCst)
         });
@@ -134,7 +147,13 @@ impl Client {
                 return pool.prepare(growth, SCARCE).map(|()| true).map_err(gpunap_engine::Error::cast);
             }
         }
-        Ok(state.as_mut().is_some_and(|state| state.copy.tier.trim(sizing.spare(), STEP) > 0))
+        let Some(ClientState { copy: HostCopy { tier: pool, .. }, gpu }) = state else { return Ok(false) };
+        let refill = sizing.refill(pool.spare_bytes());
+        if refill > 0 && gpu.is_some() && self.is_loaded.load(SeqCst) {
+            tracing::trace!(gpu = self.uuid, refill, "refilling headroom");
+            return pool.prepare(refill, SCARCE).map(|()| true).map_err(gpunap_engine::Error::cast);
+        }
+        Ok(pool.trim(sizing.spare(), STEP) > 0)
     }
 
     fn preparing_for(&self) -> Option<u64> {

@@ -52,8 +52,10 @@ impl Connection {
             Request::Save { pid, spec, streaming } => {
                 let process = self.process(pid)?;
                 let _span = tracing::info_span!("save", process.pid, spec.gpu).entered();
-                return processes.client(process, &spec.gpu).using(gpus, streaming, |copier, copy| {
+                let client = processes.client(process, &spec.gpu);
+                return client.using(gpus, streaming, |copier, copy| {
                     transfer::save(copier, copy, &spec, pid.is_some(), streaming, channel)
+                        .map(|transfer| client.note_save(&transfer))
                 });
             }
             Request::Load { spec, headroom, mut reserve, check } => {
@@ -65,8 +67,9 @@ impl Connection {
                     channel.receive::<()>()?;
                 }
                 let margins = Margins { headroom, reserve, vacating: descriptors.first().map(AsFd::as_fd) };
-                let transfer = client
-                    .using(gpus, false, |copier, copy| transfer::load(copier, copy, &spec, margins, check, channel))?;
+                let transfer = client.using(gpus, false, |copier, copy| {
+                    transfer::load(copier, copy, &spec, margins, check, channel).inspect(|_| client.note_load())
+                })?;
                 return channel.send(&Ok::<_, Failure>(Event::Done(transfer)));
             }
             Request::Guard { pid, wake_pipe, generation, descriptors } => {

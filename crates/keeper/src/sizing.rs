@@ -10,12 +10,21 @@ pub const SCARCE: u64 = 4 << 30;
 pub const STEP: usize = 8;
 /// Empty slabs that stay after a save, for data that grows a little.
 const SPARE: u64 = 2 * SLAB;
+const MOST_HEADROOM: u64 = 2 << 30;
+
+/// The empty slabs to have ready for zeros that become data, as those of a KV cache do. Pinning them within the next
+/// save would take several times as long as filling them.
+pub fn headroom(tracked_bytes: u64, zero_bytes: u64) -> u64 {
+    zero_bytes.min(tracked_bytes / 16).min(MOST_HEADROOM) / SLAB * SLAB
+}
 
 /// What decides the size of one pool.
 #[derive(Clone, Copy)]
 pub struct Sizing {
     /// What the first save is expected to need, while that is prepared for.
     pub expected: Option<u64>,
+    /// The [`headroom`] of the last save.
+    pub headroom: u64,
     /// What all pools together may still take ahead of need.
     pub budget: u64,
     /// The host's available memory.
@@ -25,13 +34,22 @@ pub struct Sizing {
 impl Sizing {
     /// The bytes to add in the next step to a pool that has `held`.
     pub fn growth(&self, held: u64) -> u64 {
+        self.step(self.expected.unwrap_or(0).saturating_sub(held))
+    }
+
+    /// The same for a pool that has `spare` of its headroom left.
+    pub fn refill(&self, spare: u64) -> u64 {
+        self.step(self.headroom.saturating_sub(spare) / SLAB * SLAB)
+    }
+
+    fn step(&self, wanted: u64) -> u64 {
         let affordable = self.budget.min(self.available.saturating_sub(2 * SCARCE)) / SLAB * SLAB;
-        self.expected.unwrap_or(0).saturating_sub(held).min(affordable).min(STEP as u64 * SLAB)
+        wanted.min(affordable).min(STEP as u64 * SLAB)
     }
 
     /// The bytes of empty slabs that may stay.
     pub fn spare(&self) -> u64 {
-        if self.available < SCARCE { 0 } else { self.expected.unwrap_or(SPARE) }
+        if self.available < SCARCE { 0 } else { self.expected.unwrap_or(self.headroom.max(SPARE)) }
     }
 }
 
@@ -46,13 +64,27 @@ mod tests {
     use super::*;
 
     const MIB: u64 = 1 << 20;
-    const AMPLE: Sizing = Sizing { expected: Some(10 * SLAB), budget: u64::MAX, available: u64::MAX };
+    const AMPLE: Sizing = Sizing { expected: Some(10 * SLAB), headroom: 0, budget: u64::MAX, available: u64::MAX };
 
     #[test]
     fn a_pool_grows_in_steps_to_what_is_expected() {
         assert_eq!([0, 8 * SLAB, 10 * SLAB].map(|held| AMPLE.growth(held)), [8 * SLAB, 2 * SLAB, 0]);
         assert_eq!(Sizing { expected: Some(2 * MIB), ..AMPLE }.growth(0), 2 * MIB);
         assert_eq!(Sizing { expected: None, ..AMPLE }.growth(0), 0);
+    }
+
+    #[test]
+    fn only_a_large_job_with_zeros_gets_headroom() {
+        let jobs =
+            [(32 << 30, 0), (512 * MIB, 512 * MIB), (16 << 30, 8 << 30), (64 << 30, 200 * MIB), (1 << 40, 1 << 39)];
+        assert_eq!(jobs.map(|(tracked, zeros)| headroom(tracked, zeros)), [0, 0, 1 << 30, 3 * SLAB, MOST_HEADROOM]);
+    }
+
+    #[test]
+    fn headroom_stays_and_is_refilled_within_the_budget() {
+        let sizing = Sizing { expected: None, headroom: 12 * SLAB, ..AMPLE };
+        assert_eq!([0, 9 * SLAB, 12 * SLAB - MIB].map(|spare| sizing.refill(spare)), [8 * SLAB, 3 * SLAB, 0]);
+        assert_eq!((sizing.spare(), Sizing { budget: 0, ..sizing }.refill(0)), (12 * SLAB, 0));
     }
 
     #[test]

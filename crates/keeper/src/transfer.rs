@@ -21,7 +21,7 @@ pub fn save(
     needs_confirming: bool,
     streaming: bool,
     channel: &Channel,
-) -> Result<()> {
+) -> Result<Transfer> {
     let files =
         copy.tier.descriptors().ok_or_else(|| Kind::Failed.because("internal error: the pool is not shared"))?;
     let files = [files[0].try_clone_to_owned()?, files[1].try_clone_to_owned()?];
@@ -44,7 +44,7 @@ pub fn save(
     }
     // The caller may be reading the copy until it hangs up.
     let _ = channel.receive::<()>();
-    Ok(())
+    Ok(transfer)
 }
 
 fn receive_and_save(
