@@ -48,7 +48,7 @@ fn one_blocker_stops_all(world: World) {
     let (launcher, ranks) = world.launcher::<2>();
     ranks[0].obey("alloc 0 4M");
     ranks[1].obey("managed 0 4096");
-    launcher.gpunap("suspend").refused(exit::UNSUPPORTED, "managed");
+    launcher.gpunap("suspend --free-context").refused(exit::UNSUPPORTED, "managed");
     assert_eq!(number(&ranks[0].status(), "checkpoints"), 0);
     ranks.iter().for_each(Job::verify);
 }
