@@ -77,13 +77,21 @@ pub fn has_holder(pid: u32) -> bool {
 mod tests {
     use super::*;
 
+    /// Another test's child holds copies of all sockets between its fork and its exec.
+    fn soon(holds: impl Fn() -> bool) -> bool {
+        (0..500).any(|_| {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+            holds()
+        })
+    }
+
     #[test]
     fn others_see_a_notice_until_it_is_dropped() {
         let topic = format!("test/{}", std::process::id());
         let (own, other) = ([Notice::post(&topic, 1).unwrap()], Notice::post(&topic, 2).unwrap());
         assert_eq!(Board::read(&own).under(&topic), [(2, std::process::id())]);
         drop(other);
-        assert_eq!(Board::read(&own).under(&topic), []);
+        assert!(soon(|| Board::read(&own).under(&topic).is_empty()));
     }
 
     #[test]
@@ -92,6 +100,6 @@ mod tests {
         let first = Notice::exclusive(&topic).unwrap();
         assert!(first.is_some() && Notice::exclusive(&topic).unwrap().is_none());
         drop(first);
-        assert!(Notice::exclusive(&topic).unwrap().is_some());
+        assert!(soon(|| Notice::exclusive(&topic).unwrap().is_some()));
     }
 }
