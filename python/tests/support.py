@@ -28,7 +28,10 @@ class Job:
 
     def __init__(self, words):
         pipe = subprocess.PIPE
-        self.process = subprocess.Popen(words, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True)
+        self.process = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True)
+        # Our own standard error may be a file, which a snapshot would count among those that the job writes.
+        with self.process.stderr as errors:
+            self.relay = subprocess.Popen(["cat"], stdin=errors, stdout=sys.stderr)
         self.pid = self.process.pid
 
     def send(self, line):
@@ -50,6 +53,8 @@ class Job:
             os.killpg(self.pid, signal.SIGKILL)
             self.process.wait()
         self.process.stdout.close()
+        self.relay.terminate()
+        self.relay.wait()
 
 
 class Case(unittest.TestCase):
