@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::codec::{GRAIN, LONGEST};
 use crate::{BufferSpec, CHUNK, Error, Fingerprint, Result};
 
 /// How a chunk's bytes are encoded where they lie.
@@ -10,6 +11,8 @@ use crate::{BufferSpec, CHUNK, Error, Fingerprint, Result};
 pub enum Codec {
     /// As they are on the GPU.
     Raw,
+    /// By the [`codec`](crate::codec).
+    Compressed,
 }
 
 /// The stored bytes of one chunk. It has a meaning only to the source or sink that it came from.
@@ -28,10 +31,23 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// The bytes of one chunk, which are raw if they are as many as the chunk's own.
+    #[inline]
+    pub fn new(segment: u16, offset: u64, len: u32) -> Self {
+        let codec = if len as usize == CHUNK { Codec::Raw } else { Codec::Compressed };
+        Self { segment, offset, len, codec, checksum: 0 }
+    }
+
+    /// Whether a chunk can be stored in so many bytes.
+    #[inline]
+    pub fn is_possible(len: u32) -> bool {
+        len as usize == CHUNK || (GRAIN..=LONGEST).contains(&(len as usize)) && (len as usize).is_multiple_of(GRAIN)
+    }
+
     /// The raw chunk in this slot of a segment that is cut into slots of [`CHUNK`] bytes.
     #[inline]
     pub fn raw(segment: u16, slot: u32) -> Self {
-        Self { segment, offset: u64::from(slot) * CHUNK as u64, len: CHUNK as u32, codec: Codec::Raw, checksum: 0 }
+        Self::new(segment, u64::from(slot) * CHUNK as u64, CHUNK as u32)
     }
 
     /// The slot in which it starts.

@@ -74,8 +74,10 @@ impl Method {
 pub struct Transfer {
     /// The size of all buffers.
     pub tracked_bytes: u64,
-    /// What crossed the link.
+    /// The chunks that crossed the link, in their size on the GPU.
     pub moved_bytes: u64,
+    /// The same in the size in which they crossed it, and are stored.
+    pub link_bytes: u64,
     /// Chunks of zeros, which are neither moved nor stored.
     pub zero_bytes: u64,
     /// Chunks whose host copy was still right.
@@ -104,6 +106,7 @@ impl Transfer {
         Self {
             tracked_bytes: self.tracked_bytes + other.tracked_bytes,
             moved_bytes: self.moved_bytes + other.moved_bytes,
+            link_bytes: self.link_bytes + other.link_bytes,
             zero_bytes: self.zero_bytes + other.zero_bytes,
             unchanged_bytes: self.unchanged_bytes + other.unchanged_bytes,
             scanned_bytes: self.scanned_bytes + other.scanned_bytes,

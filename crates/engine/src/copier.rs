@@ -1,4 +1,4 @@
-//! One GPU, ready to fingerprint and copy.
+//! One GPU, ready to fingerprint, compress and copy.
 
 use std::mem::ManuallyDrop;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -48,8 +48,9 @@ pub struct GpuCopier {
     module: ManuallyDrop<Module>,
     pub(crate) fingerprint: Function,
     pub(crate) copy: Function,
-    /// As many blocks of the fingerprint kernel as the GPU runs at once.
-    pub(crate) blocks: usize,
+    pub(crate) compress: Function,
+    pub(crate) decompress: Function,
+    pub(crate) multiprocessors: usize,
     spares: Mutex<Spares>,
 }
 
@@ -64,7 +65,9 @@ impl GpuCopier {
             node: device.numa_node(),
             fingerprint: module.function(c"gpunap_fingerprint")?,
             copy: module.function(c"gpunap_copy")?,
-            blocks: 2 * device.attribute(attribute::MULTIPROCESSORS)?.max(1) as usize,
+            compress: module.function(c"gpunap_compress")?,
+            decompress: module.function(c"gpunap_decompress")?,
+            multiprocessors: device.attribute(attribute::MULTIPROCESSORS)?.max(1) as usize,
             module: ManuallyDrop::new(module),
             spares: Mutex::default(),
         })

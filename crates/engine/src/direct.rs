@@ -1,4 +1,4 @@
-//! The route for pinned memory: the GPU reads and writes the slots itself, and no core copies a byte.
+//! The route for pinned memory: the GPU reads and writes the extents itself, and no core copies a byte.
 //!
 //! Everything is queued as soon as it is planned. The backlog keeps the link busy while the job's driver checkpoint
 //! holds the locks that mapping needs.
@@ -6,7 +6,7 @@
 use gpunap_chunk::HostAddress;
 use gpunap_driver::{Event, Stream};
 
-use crate::moves::{Flow, Progress, Submit, enqueue};
+use crate::moves::{Flow, LISTED, Progress, Submit, enqueue};
 use crate::{CHUNK, Error, GpuCopier, Result, Window};
 
 /// # Safety
@@ -19,7 +19,7 @@ pub(crate) unsafe fn carry(
     plan: impl FnOnce(&mut Window, Submit) -> Result<()>,
 ) -> Result<()> {
     let capacity = (window.bytes() / CHUNK) as usize;
-    let list = copier.scratch(16 * capacity)?;
+    let list = copier.scratch(LISTED * capacity)?;
     // Declared after the list, so that they are dropped, and waited for, before it. All DMA goes on one: of two, the
     // GPU would serve one to its end first, and no buffer could be given up until then.
     let streams = [Stream::new()?, Stream::new()?];
@@ -33,15 +33,16 @@ pub(crate) unsafe fn carry(
         }
         // SAFETY: this part of the list is unused; the host's end stays pinned while it is borrowed, and the caller
         // vouches for its extents.
-        unsafe {
-            enqueue(copier, streams.each_ref(), flow, moves, locate, list.start().cast::<[u64; 2]>().add(listed))
-        }?;
+        let tasks =
+            unsafe { enqueue(copier, streams.each_ref(), flow, moves, locate, list.start().add(LISTED * listed)) }?;
         listed += moves.len();
-        queued.push(([streams[0].mark()?, streams[1].mark()?], moves.len() as u64 * CHUNK, last.device + CHUNK));
+        queued.push(([streams[0].mark()?, streams[1].mark()?], tasks, moves.len() as u64 * CHUNK, last.device + CHUNK));
         Ok(())
     })?;
-    for (marks, bytes, end) in queued {
+    for (marks, tasks, bytes, end) in queued {
         marks.iter().try_for_each(Event::synchronize)?;
+        // SAFETY: both streams have got past these moves, whose part of the list and extents no other move has.
+        unsafe { flow.settle(tasks, true) }?;
         progress(bytes);
         window.retire(end);
     }

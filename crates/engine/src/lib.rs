@@ -4,6 +4,7 @@
 //! inside an application and in the keeper. A [`GpuCopier`] is one GPU made ready for it. A [`HostCopy`] is one
 //! process's data from that GPU, held in a [`Tier`]: a [`Pool`] of host memory, or a [`DiskFile`].
 
+mod coded;
 mod copier;
 mod direct;
 mod error;

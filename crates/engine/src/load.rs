@@ -1,8 +1,9 @@
 //! Host to GPU: fill new buffers, and prove that they are right.
 
+use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
-use gpunap_chunk::{Bytes, ChunkIndex, ChunkRef, ChunkSource, Error, Fingerprint, Transfer};
+use gpunap_chunk::{Bytes, ChunkIndex, ChunkRef, ChunkSource, Codec, Error, Fingerprint, PageBuffer, Transfer, codec};
 use gpunap_driver::Stream;
 use gpunap_kernels::Key;
 
@@ -44,13 +45,26 @@ pub fn load(
             submit(&moves)?;
             progress(zeros.len() as u64 * CHUNK);
             report.moved_bytes += moves.len() as u64 * CHUNK;
+            report.link_bytes += moves.iter().map(|it| u64::from(it.at.len)).sum::<u64>();
             report.zero_bytes += zeros.len() as u64 * CHUNK;
         }
         Ok(())
     };
+    let damaged = Mutex::default();
     // SAFETY: nothing goes to the host.
-    unsafe { route::carry(copier, Flow::ToDevice(source), window, progress, plan) }?;
+    unsafe { route::carry(copier, Flow::ToDevice(source, &damaged), window, progress, plan) }?;
+    let damaged = damaged.into_inner().unwrap_or_else(PoisonError::into_inner);
+    if let Some(&first) = damaged.iter().min() {
+        return Err(differ(window, damaged.len(), window.chunk_at(first)));
+    }
     Ok(Transfer { seconds: started.elapsed().as_secs_f64(), ..report })
+}
+
+/// Names the first of so many damaged chunks.
+fn differ(window: &Window, count: usize, (buffer, chunk): (u32, u32)) -> crate::Error {
+    let (size, id, offset) =
+        (Bytes(count as u64 * CHUNK), window.buffers()[buffer as usize].id, u64::from(chunk) * CHUNK);
+    Error::Damaged(format!("{size} differ from what was saved, first in buffer {id} at offset {offset}")).into()
 }
 
 fn chunks_of<'a>(index: &'a ChunkIndex, window: &Window) -> Result<Vec<&'a [ChunkRef]>> {
@@ -85,11 +99,8 @@ pub(crate) fn rescan(
         }
     }
     scanner.put_by();
-    if let Some(&(buffer, chunk)) = wrong.first() {
-        let (size, id, offset) =
-            (Bytes(wrong.len() as u64 * CHUNK), specs[buffer as usize].id, u64::from(chunk) * CHUNK);
-        let problem = format!("{size} differ from what was saved, first in buffer {id} at offset {offset}");
-        return Err(Error::Damaged(problem).into());
+    if let Some(&first) = wrong.first() {
+        return Err(differ(window, wrong.len(), first));
     }
     for run in learned.chunk_by(|((buffer, _), _), ((next, _), _)| buffer == next) {
         if let Some(chunks) = index.buffers.get_mut(&specs[run[0].0.0 as usize].id) {
@@ -101,9 +112,12 @@ pub(crate) fn rescan(
 }
 
 fn on_the_host(chunk: &ChunkRef, source: &dyn ChunkSource, key: &Key) -> Result<Fingerprint> {
-    #[repr(align(4096))]
-    struct Aligned([u8; CHUNK as usize]);
-    let mut data = Aligned([0; _]);
-    chunk.at.iter().try_for_each(|at| source.read(&[*at], &mut data.0))?;
-    Ok(key.fingerprint(&data.0))
+    let Some(at) = chunk.at else { return Ok(Fingerprint::ZERO) };
+    let mut stored = PageBuffer::new(at.len as usize);
+    source.read(&[at], &mut stored)?;
+    if at.codec == Codec::Raw {
+        return Ok(key.fingerprint(&stored));
+    }
+    let mut data = Box::new([0; _]);
+    Ok(codec::decompress(&stored, &mut data).map_or(Fingerprint::UNKNOWN, |()| key.fingerprint(&data[..])))
 }

@@ -6,24 +6,30 @@
 use std::sync::OnceLock;
 
 use crossbeam_channel::Receiver;
-use gpunap_chunk::Extent;
+use gpunap_chunk::{Extent, PAGE};
 use gpunap_driver::Stream;
 use gpunap_os::threads::{catch, worker, workers};
 
+use crate::coded::Tasks;
 use crate::copier::Staging;
-use crate::moves::{Flow, Move, Progress, Submit, enqueue};
+use crate::moves::{Flow, LISTED, Move, Progress, Submit, enqueue};
 use crate::{CHUNK, Error, GpuCopier, Result};
 
 const BATCH: usize = 32;
 const DATA: usize = BATCH * CHUNK as usize;
-/// The gather list follows the data.
-const LIST: usize = 4096;
+/// The kernels' lists follow the data.
+const LIST: usize = (BATCH * LISTED).next_multiple_of(PAGE);
+/// The CPU decodes a chunk of one in so many batches that are saved.
+const SAMPLED: usize = 64;
 
 /// The stream is declared first: dropping it waits for the copies that use the memory.
 struct Slot {
     stream: Stream,
     memory: Staging,
     in_flight: Vec<Extent>,
+    tasks: Option<Tasks>,
+    /// How many batches it has carried.
+    carried: usize,
 }
 
 struct Ring<'a> {
@@ -75,6 +81,8 @@ impl Ring<'_> {
                 stream: Stream::new()?,
                 memory: self.copier.staging(DATA + LIST)?,
                 in_flight: Vec::new(),
+                tasks: None,
+                carried: 0,
             })
         };
         let mut slots = [slot()?, slot()?];
@@ -93,31 +101,39 @@ impl Ring<'_> {
     fn start(&self, slot: &mut Slot, mut batch: Vec<Move>) -> Result<()> {
         let data = slot.memory.start();
         // From here on the moves are those between the GPU and the slot.
-        slot.in_flight.extend(
-            (0..).zip(&mut batch).map(|(index, chunk)| std::mem::replace(&mut chunk.at, Extent::raw(0, index))),
-        );
-        if let Flow::ToDevice(source) = self.flow {
-            // SAFETY: the slot is idle and holds a batch.
-            let out = unsafe { std::slice::from_raw_parts_mut(data, batch.len() * CHUNK as usize) };
-            source.read(&slot.in_flight, out)?;
+        let mut len = 0;
+        for Move { at, .. } in &mut batch {
+            slot.in_flight.push(*at);
+            (at.segment, at.offset) = (0, len);
+            len = at.end();
+        }
+        if len > DATA as u64 {
+            return Err(Error::failed("internal error: an extent is longer than a chunk"));
+        }
+        if let Flow::ToDevice(source, _) = self.flow {
+            // SAFETY: the slot is idle and holds so much.
+            source.read(&slot.in_flight, unsafe { std::slice::from_raw_parts_mut(data, len as usize) })?;
         }
         let locate = |at: Extent| Ok(data as u64 + at.offset);
         // SAFETY: the chunks and the list lie in the slot, which is left alone until `finish` or its drop has waited.
-        unsafe { enqueue(self.copier, [&slot.stream; 2], self.flow, &batch, locate, data.add(DATA).cast()) }
+        slot.tasks =
+            Some(unsafe { enqueue(self.copier, [&slot.stream; 2], self.flow, &batch, locate, data.add(DATA)) }?);
+        Ok(())
     }
 
     fn finish(&self, slot: &mut Slot) -> Result<()> {
-        let len = slot.in_flight.len() * CHUNK as usize;
-        if len == 0 {
-            return Ok(());
-        }
+        let Some(tasks) = slot.tasks.take() else { return Ok(()) };
         slot.stream.synchronize()?;
+        // SAFETY: the stream has been waited for, and the slot left alone.
+        unsafe { self.flow.settle(tasks, slot.carried.is_multiple_of(SAMPLED)) }?;
         if let Flow::ToHost(tier) = self.flow {
+            let len = slot.in_flight.iter().map(|at| at.len as usize).sum();
             // SAFETY: the copies into the slot have ended, and the caller of `carry` vouches for the extents.
             unsafe { tier.write(&slot.in_flight, std::slice::from_raw_parts(slot.memory.start(), len)) }?;
         }
+        (self.progress)(slot.in_flight.len() as u64 * CHUNK);
         slot.in_flight.clear();
-        (self.progress)(len as u64);
+        slot.carried += 1;
         Ok(())
     }
 }

@@ -85,7 +85,7 @@ impl<'a> Save<'a> {
                 let addresses =
                     group.iter().filter(|chunk| chunk.scan).map(|chunk| window.address(chunk.buffer, chunk.chunk));
                 let fingerprints = scanner.scan(addresses, &mut self.report)?;
-                let moves = self.decide(&group, fingerprints, window)?;
+                let moves = self.decide(&group, fingerprints, &mut scanner, window)?;
                 submit(&moves)?;
                 progress((group.len() - moves.len()) as u64 * CHUNK);
                 passed_over -= group.len() as u64 * CHUNK;
@@ -102,10 +102,16 @@ impl<'a> Save<'a> {
     }
 
     /// Updates the chunks of a group, and returns the moves that make them true.
-    fn decide(&mut self, group: &[Candidate], fingerprints: Vec<Fingerprint>, window: &Window) -> Result<Vec<Move>> {
+    fn decide(
+        &mut self,
+        group: &[Candidate],
+        fingerprints: Vec<Fingerprint>,
+        scanner: &mut Scanner,
+        window: &Window,
+    ) -> Result<Vec<Move>> {
         let everything = matches!(self.spec.method, Method::CopyAll | Method::ScanAndCopyAll);
         let mut fingerprints = fingerprints.into_iter();
-        let (mut copied, mut lacking) = (Vec::new(), 0);
+        let mut copied = Vec::new();
         for candidate in group {
             let chunk = &mut self.buffers[candidate.buffer as usize][candidate.chunk as usize];
             let new = candidate.scan.then(|| fingerprints.next()).flatten().unwrap_or(Fingerprint::UNKNOWN);
@@ -118,18 +124,21 @@ impl<'a> Save<'a> {
             if new == Fingerprint::ZERO && !everything {
                 chunk.at.take().into_iter().for_each(|at| self.tier.release(at));
             } else if everything || changed || !known {
-                lacking += usize::from(chunk.at.is_none());
+                chunk.at.take().into_iter().for_each(|at| self.tier.release(at));
                 copied.push(candidate);
             }
         }
-        let mut fresh = self.tier.reserve(&vec![CHUNK as u32; lacking])?.into_iter();
+        let address = |candidate: &Candidate| window.address(candidate.buffer, candidate.chunk);
+        let lens = scanner.measure(copied.iter().map(|it| address(it)), self.tier.takes_compressed())?;
+        let mut fresh = self.tier.reserve(&lens)?.into_iter();
         self.report.moved_bytes += copied.len() as u64 * CHUNK;
+        self.report.link_bytes += lens.iter().map(|&len| u64::from(len)).sum::<u64>();
         let mut moves = Vec::with_capacity(copied.len());
         for candidate in copied {
-            let at = &mut self.buffers[candidate.buffer as usize][candidate.chunk as usize].at;
-            *at = at.or_else(|| fresh.next());
-            let at = at.ok_or_else(|| crate::Error::failed("internal error: the tier gave too few extents"))?;
-            moves.push(Move { device: window.address(candidate.buffer, candidate.chunk), at });
+            let at =
+                fresh.next().ok_or_else(|| crate::Error::failed("internal error: the tier gave too few extents"))?;
+            self.buffers[candidate.buffer as usize][candidate.chunk as usize].at = Some(at);
+            moves.push(Move { device: address(candidate), at });
         }
         Ok(moves)
     }

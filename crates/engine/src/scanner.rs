@@ -1,11 +1,12 @@
-//! Fingerprinting on the GPU.
+//! Looking at chunks on the GPU: their fingerprints, and their lengths when compressed.
 
 use std::time::Instant;
 
-use gpunap_chunk::{Fingerprint, Transfer};
+use gpunap_chunk::{Extent, Fingerprint, Transfer};
 use gpunap_driver::{DeviceBuffer, Stream};
-use gpunap_kernels::{Key, THREADS};
+use gpunap_kernels::{Key, THREADS, Task};
 
+use crate::coded::{self, Tasks};
 use crate::copier::Staging;
 use crate::{CHUNK, GROUP, GpuCopier, Result};
 
@@ -18,7 +19,7 @@ pub(crate) struct Scanner<'a> {
     key_words: DeviceBuffer,
     /// The most chunks in a group.
     capacity: usize,
-    /// A group's addresses, then its results.
+    /// A group's addresses, then its results; or its tasks.
     memory: Staging,
 }
 
@@ -68,7 +69,7 @@ impl<'a> Scanner<'a> {
         let sums = unsafe {
             let results = list.add(self.capacity).cast::<[u64; 4]>();
             let args = [list as u64, count as u64, self.key_words.address(), results as u64];
-            self.stream.launch(self.copier.fingerprint, count.min(self.copier.blocks) as u32, THREADS, args)?;
+            self.stream.launch(self.copier.fingerprint, count.min(self.blocks()) as u32, THREADS, args)?;
             self.stream.synchronize()?;
             std::slice::from_raw_parts(results, count)
         };
@@ -76,5 +77,26 @@ impl<'a> Scanner<'a> {
         report.scanned_bytes += count as u64 * CHUNK;
         report.scan_seconds += started.elapsed().as_secs_f64();
         Ok(fingerprints)
+    }
+
+    /// The lengths in which the chunks at up to a group of addresses cross the link and are stored. Each is compressed
+    /// and decompressed for this, in the GPU's registers, and stays raw unless it comes back exactly.
+    pub(crate) fn measure(&mut self, addresses: impl Iterator<Item = u64>, compress: bool) -> Result<Vec<u32>> {
+        if !compress || !coded::is_trusted() {
+            return Ok(addresses.map(|_| CHUNK as u32).collect());
+        }
+        let tasks = addresses.take(self.capacity).map(|from| Task { from, to: 0, len: 0, result: 0 });
+        let kernel = (self.copier.compress, self.blocks());
+        // SAFETY: the memory holds a group's tasks, and no launch is reading it. They write nothing but their results.
+        let tasks = unsafe { Tasks::start(kernel, &self.stream, tasks, self.memory.start().cast()) }?;
+        self.stream.synchronize()?;
+        // SAFETY: the kernel has ended.
+        let results = unsafe { tasks.done() }.iter().map(|task| task.result);
+        Ok(results.map(|len| if Extent::is_possible(len) { len } else { CHUNK as u32 }).collect())
+    }
+
+    /// As many blocks of the fingerprint kernel as the GPU runs at once.
+    fn blocks(&self) -> usize {
+        2 * self.copier.multiprocessors
     }
 }

@@ -82,6 +82,12 @@ impl<'a> Window<'a> {
         self.starts[buffer as usize] + u64::from(chunk) * CHUNK
     }
 
+    /// The inverse of [`Self::address`].
+    pub(crate) fn chunk_at(&self, address: u64) -> (u32, u32) {
+        let buffer = self.starts[1..].partition_point(|&end| end <= address);
+        (buffer as u32, ((address - self.starts[buffer]) / CHUNK) as u32)
+    }
+
     /// Makes the buffers up to and including `buffer` accessible.
     pub(crate) fn reach(&mut self, buffer: u32) -> Result<()> {
         let first = self.mapped;

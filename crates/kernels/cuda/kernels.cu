@@ -1,5 +1,5 @@
 // gpunap's GPU kernels. scripts/build-kernels turns this file into kernels.ptx, which is what ships.
-// Each has a CPU twin in ../src that must give the same values.
+// Each has a CPU twin that must give the same values.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -9,6 +9,8 @@ constexpr int CHUNK = 64 * 1024;
 constexpr int VECTORS = CHUNK / 16 / THREADS;  // 16-byte loads per thread and chunk
 constexpr int LANES = 4;                       // independent 64-bit sums in a fingerprint
 constexpr int KEY_WORDS = 4 * VECTORS + 2 * (LANES - 1);
+
+#include "codec.cuh"
 
 // NH with a Toeplitz-shifted key over each chunk whose address is in `chunks`; four sums per chunk go to `out`.
 // A thread always sees the same positions of a chunk, so its part of the key stays in registers.
@@ -72,22 +74,49 @@ static __device__ u64 pattern(u64 seed, u64 word) {
     return x ^ (x >> 32);
 }
 
-// Writes pseudo-random words. `seeds` has one entry per chunk; a chunk whose seed is 0 is left alone.
-extern "C" __global__ void gpunap_fill(u64 *data, u64 words, const u64 *seeds) {
+// Four bf16 weights, nearly normal with a deviation of 0.018.
+static __device__ u64 weights(u64 seed, u64 word) {
+    u64 all = 0;
+#pragma unroll
+    for (int part = 0; part < 4; part++) {
+        u64 x = pattern(seed, 4 * word + part);
+        int sum = (x & 0xFFFF) + (x >> 16 & 0xFFFF) + (x >> 32 & 0xFFFF) + (x >> 48);
+        all |= (u64)(__float_as_uint((sum - 2 * 0xFFFF) * 0x1p-21f) >> 16) << 16 * part;
+    }
+    return all;
+}
+
+template <u64 Word(u64, u64)> static __device__ void fill(u64 *data, u64 words, const u64 *seeds) {
     for (u64 i = (u64)blockIdx.x * blockDim.x + threadIdx.x; i < words; i += (u64)gridDim.x * blockDim.x) {
         u64 seed = seeds[i / (CHUNK / 8)];
-        if (seed) data[i] = pattern(seed, i);
+        if (seed) data[i] = Word(seed, i);
     }
 }
 
-// Adds to `wrong` the number of words that differ from what gpunap_fill writes. A seed of 0 expects zeros.
-extern "C" __global__ void gpunap_verify(const u64 *data, u64 words, const u64 *seeds, u64 *wrong) {
+template <u64 Word(u64, u64)> static __device__ void verify(const u64 *data, u64 words, const u64 *seeds, u64 *wrong) {
     u64 found = 0;
     for (u64 i = (u64)blockIdx.x * blockDim.x + threadIdx.x; i < words; i += (u64)gridDim.x * blockDim.x) {
         u64 seed = seeds[i / (CHUNK / 8)];
-        found += data[i] != (seed ? pattern(seed, i) : 0);
+        found += data[i] != (seed ? Word(seed, i) : 0);
     }
     if (found) atomicAdd(wrong, found);
+}
+
+// Writes pseudo-random words. `seeds` has one entry per chunk; a chunk whose seed is 0 is left alone.
+extern "C" __global__ void gpunap_fill(u64 *data, u64 words, const u64 *seeds) { fill<pattern>(data, words, seeds); }
+
+// Adds to `wrong` the number of words that differ from what gpunap_fill writes. A seed of 0 expects zeros.
+extern "C" __global__ void gpunap_verify(const u64 *data, u64 words, const u64 *seeds, u64 *wrong) {
+    verify<pattern>(data, words, seeds, wrong);
+}
+
+// The same two for bf16 weights.
+extern "C" __global__ void gpunap_fill_bf16(u64 *data, u64 words, const u64 *seeds) {
+    fill<weights>(data, words, seeds);
+}
+
+extern "C" __global__ void gpunap_verify_bf16(const u64 *data, u64 words, const u64 *seeds, u64 *wrong) {
+    verify<weights>(data, words, seeds, wrong);
 }
 
 // Does nothing: for timing launches.

@@ -1,7 +1,10 @@
 //! CPU stand-ins for whole launches of the kernels, for the simulated driver.
 
-use crate::CHUNK;
+use gpunap_chunk::codec::samples::{pattern, weight};
+use gpunap_chunk::codec::{self, Format, LONGEST};
+
 use crate::fingerprint::{KEY_WORDS, sums};
+use crate::{CHUNK, Task};
 
 /// A kernel touched this address and may not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,18 +24,20 @@ pub fn twin(name: &str) -> Option<Twin> {
     Some(match name {
         "gpunap_fingerprint" => |args, resolve| fingerprint(args, &Memory(resolve)),
         "gpunap_copy" => |args, resolve| copy(args, &Memory(resolve)),
-        "gpunap_fill" => |args, resolve| fill(args, &Memory(resolve)),
-        "gpunap_verify" => |args, resolve| verify(args, &Memory(resolve)),
+        "gpunap_compress" => |args, resolve| do_tasks(args, &Memory(resolve), compress),
+        "gpunap_decompress" => |args, resolve| do_tasks(args, &Memory(resolve), decompress),
+        "gpunap_fill" => |args, resolve| fill(args, &Memory(resolve), pattern),
+        "gpunap_verify" => |args, resolve| verify(args, &Memory(resolve), pattern),
+        "gpunap_fill_bf16" => |args, resolve| fill(args, &Memory(resolve), weights),
+        "gpunap_verify_bf16" => |args, resolve| verify(args, &Memory(resolve), weights),
         "gpunap_nop" => |_, _| Ok(()),
         _ => return None,
     })
 }
 
-/// The word that `gpunap_fill` writes at index `word` of its buffer.
-pub fn pattern(seed: u64, word: u64) -> u64 {
-    let mix = |x: u64| (x ^ (x >> 32)).wrapping_mul(0xD6E8_FEB8_6659_FD93);
-    let x = mix(mix(seed.wrapping_add((word + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15))));
-    x ^ (x >> 32)
+/// The word that `gpunap_fill_bf16` writes at index `word` of its buffer.
+fn weights(seed: u64, word: u64) -> u64 {
+    (0..4).map(|part| u64::from(weight(Format::Bf16, seed, 4 * word + part)) << (16 * part)).sum()
 }
 
 /// Device memory. Made only inside a [`Twin`], whose caller vouches for the resolver.
@@ -97,6 +102,39 @@ fn copy(args: &[u64], memory: &Memory) -> Result<(), Fault> {
     })
 }
 
+/// Does one task with room for a chunk, and gives its result.
+type Work = fn(Task, &mut [u8; CHUNK], &Memory) -> Result<u32, Fault>;
+
+fn do_tasks(args: &[u64], memory: &Memory, work: Work) -> Result<(), Fault> {
+    let ([list, count], mut chunk) = (parameters(args)?, Box::new([0; CHUNK]));
+    (0..count).map(|index| list + index * size_of::<Task>() as u64).try_for_each(|at| {
+        let (from, to, len) = (memory.word(at, 0)?, memory.word(at, 1)?, memory.word(at, 2)? as u32);
+        if let Some(misaligned) = [from, to].into_iter().find(|address| address % 16 != 0) {
+            return Err(Fault(misaligned));
+        }
+        let result = work(Task { from, to, len, result: 0 }, &mut chunk, memory)?;
+        memory.write(at + std::mem::offset_of!(Task, result) as u64, &result.to_le_bytes())
+    })
+}
+
+fn compress(task: Task, chunk: &mut [u8; CHUNK], memory: &Memory) -> Result<u32, Fault> {
+    memory.read(task.from, chunk)?;
+    let Some(stored) = codec::compress(chunk) else { return Ok(CHUNK as u32) };
+    if stored.len() == task.len as usize {
+        memory.write(task.to, &stored)?;
+    }
+    Ok(stored.len() as u32)
+}
+
+fn decompress(task: Task, chunk: &mut [u8; CHUNK], memory: &Memory) -> Result<u32, Fault> {
+    if task.len as usize > LONGEST {
+        return Ok(0);
+    }
+    let mut stored = vec![0; task.len as usize];
+    memory.read(task.from, &mut stored)?;
+    codec::decompress(&stored, chunk).map_or(Ok(0), |()| memory.write(task.to, chunk).map(|()| task.len))
+}
+
 /// Calls `each` with the first word, the seed and room for the bytes of every chunk of a buffer.
 fn seeded_chunks(
     words: u64,
@@ -111,7 +149,7 @@ fn seeded_chunks(
     })
 }
 
-fn fill(args: &[u64], memory: &Memory) -> Result<(), Fault> {
+fn fill(args: &[u64], memory: &Memory, pattern: impl Fn(u64, u64) -> u64) -> Result<(), Fault> {
     let [data, words, seeds] = parameters(args)?;
     seeded_chunks(words, seeds, memory, |first, seed, chunk| {
         if seed == 0 {
@@ -122,7 +160,7 @@ fn fill(args: &[u64], memory: &Memory) -> Result<(), Fault> {
     })
 }
 
-fn verify(args: &[u64], memory: &Memory) -> Result<(), Fault> {
+fn verify(args: &[u64], memory: &Memory, pattern: impl Fn(u64, u64) -> u64) -> Result<(), Fault> {
     let [data, words, seeds, counter] = parameters(args)?;
     let mut wrong = memory.word(counter, 0)?;
     seeded_chunks(words, seeds, memory, |first, seed, chunk| {

@@ -2,11 +2,11 @@
 
 use std::fs::File;
 use std::io;
-use std::ops::{Deref, DerefMut};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use gpunap_chunk::PAGE;
 use gpunap_os::files::write_all_at;
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, OFlags};
@@ -14,38 +14,6 @@ use rustix::io::{Errno, retry_on_intr};
 
 use crate::error::Context;
 use crate::{Result, chunk_bytes, fsutil};
-
-const PAGE: usize = 4096;
-
-/// Zeroed, page-aligned memory, which direct I/O needs.
-#[derive(Debug, Default)]
-pub struct PageBuffer {
-    memory: Vec<u8>,
-    start: usize,
-    length: usize,
-}
-
-impl PageBuffer {
-    /// Allocates `length` bytes.
-    pub fn new(length: usize) -> Self {
-        let memory = vec![0; length + PAGE];
-        Self { start: memory.as_ptr().addr().wrapping_neg() % PAGE, memory, length }
-    }
-}
-
-impl Deref for PageBuffer {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.memory[self.start..][..self.length]
-    }
-}
-
-impl DerefMut for PageBuffer {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.memory[self.start..][..self.length]
-    }
-}
 
 fn is_aligned(bytes: &[u8]) -> bool {
     bytes.as_ptr().addr().is_multiple_of(PAGE)

@@ -17,6 +17,11 @@ pub trait Tier: ChunkSource + ChunkSink + Send {
     /// The host memory that it holds.
     fn host_bytes(&self) -> u64;
 
+    /// Whether it and all its readers can deal with compressed chunks.
+    fn takes_compressed(&self) -> bool {
+        false
+    }
+
     /// Gets ready for a save of buffers that have so many bytes.
     fn expect(&mut self, _bytes: u64) {}
 

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use gpunap_chunk::{ChunkIndex, ChunkRef, Codec, Error, Extent, Fingerprint, Result};
+use gpunap_chunk::{ChunkIndex, ChunkRef, Error, Extent, Fingerprint, Result};
 use gpunap_os::threads::try_in_parallel;
 
 use super::slots::{SLOTS, file_offset};
@@ -26,7 +26,7 @@ pub(super) fn write(file: &File, index: &ChunkIndex) -> io::Result<()> {
         end += 16 + 36 * chunks.len();
     }
     file.set_len(end as u64)?;
-    let slot = |at @ Extent { codec: Codec::Raw, .. }| (file_offset(&at) / CHUNK) as u32;
+    let slot = |at: Extent| (file_offset(&at) / CHUNK) as u32;
     let write_part = |bytes: &mut Vec<u8>, (start, id, all, first): (usize, u64, &[ChunkRef], usize)| {
         let part = &all[first..all.len().min(first + PART)];
         bytes.clear();

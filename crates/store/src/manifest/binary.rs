@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use gpunap_chunk::{ChunkIndex, ChunkRef, Codec, Extent, Fingerprint};
+use gpunap_chunk::{ChunkIndex, ChunkRef, Extent, Fingerprint};
 
 use super::{BLOCK, Content, FileChunk, FileEntry, Manifest, PackEntry, SavedFile, is_label, is_path};
 use super::{MAX_BUFFERS, MAX_CHUNKS, MAX_FILES, MAX_NAME};
@@ -82,7 +82,6 @@ fn count(out: &mut Vec<u8>, count: usize) {
 }
 
 fn encode_extent(out: &mut Vec<u8>, at: &Extent) {
-    let Codec::Raw = at.codec;
     out.extend_from_slice(&at.segment.to_le_bytes());
     out.extend_from_slice(&at.slot().to_le_bytes());
     out.extend_from_slice(&at.checksum.to_le_bytes());
