@@ -7,6 +7,7 @@ mod libraries;
 mod log;
 mod output;
 mod progress;
+mod start_report;
 
 use std::process::ExitCode;
 
@@ -134,15 +135,21 @@ fn main() -> ExitCode {
         let _ = log::to_stderr(0);
         return dropin::main();
     }
-    let Cli { command, verbose } = Cli::parse();
+    // SAFETY: this is the only thread, and it has opened nothing yet.
+    unsafe { start_report::listen() };
+    let Cli { command, verbose } = Cli::try_parse().inspect_err(start_report::misused).unwrap_or_else(|it| it.exit());
     // The keeper has a file for its log.
     let is_keeper = matches!(command, Command::Keeper(commands::keeper::Command::Serve { .. }));
     let only_reports = command.only_reports();
     let logging = if is_keeper { Ok(()) } else { log::to_stderr(verbose) };
     match logging.and_then(|()| command.run()).and_then(|()| if only_reports { output::is_whole() } else { Ok(()) }) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => {
+            start_report::started();
+            ExitCode::SUCCESS
+        }
         Err(failure) => {
             output::note(&failure);
+            start_report::failed(&failure);
             ExitCode::from(output::exit_code(failure.kind))
         }
     }

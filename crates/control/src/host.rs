@@ -26,6 +26,9 @@ pub trait Host: Send + Sync {
         tracing::warn!("{text}");
     }
 
+    /// Learns that the job runs, which this process has started or restored and now waits for.
+    fn started(&self) {}
+
     /// Shows how far a step is that may take long, until the result is dropped.
     fn progress(&self, _doing: &'static str, _measure: Measure) -> Box<dyn Send> {
         Box::new(())
