@@ -36,8 +36,11 @@ fn measure(folder: &str, size: usize) -> Outcome {
     for (word, number) in memory.0.chunks_mut(8).zip(1_u64..) {
         word.copy_from_slice(&number.wrapping_mul(0x9E37_79B9_7F4A_7C15).to_le_bytes());
     }
-    let chunk = |slot| ChunkRef { fingerprint: Fingerprint::UNKNOWN, at: Some(Extent::raw(0, slot)) };
-    let index = ChunkIndex { buffers: [(0, (0..(size / CHUNK) as u32).map(chunk).collect())].into() };
+    let chunk = |slot: usize| ChunkRef {
+        fingerprint: Fingerprint::UNKNOWN,
+        at: Some(Extent::new(0, (slot * CHUNK) as u64, CHUNK as u32)),
+    };
+    let index = ChunkIndex { buffers: [(0, (0..size / CHUNK).map(chunk).collect())].into() };
 
     let start = Instant::now();
     let pending = writer.begin()?;

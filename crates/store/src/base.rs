@@ -45,8 +45,8 @@ impl Inheritance {
             }
         };
         let Some(manifest) = manifest.transpose()? else { return Ok(None) };
-        let mut usage: Vec<_> = manifest.packs.iter().map(|pack| Usage { live: 0, slots: pack.slots }).collect();
-        manifest.extents().for_each(|at| usage[usize::from(at.segment)].live += 1);
+        let mut usage: Vec<_> = manifest.packs.iter().map(|pack| Usage { live: 0, size: pack.size }).collect();
+        manifest.extents().for_each(|at| usage[usize::from(at.segment)].live += u64::from(at.len));
         let mut usable = worth_keeping(&usage, punches_holes);
         for (usable, pack) in usable.iter_mut().zip(&manifest.packs) {
             *usable &= !fsutil::exists(&store.layout.damage_mark(pack.id))?;
@@ -68,14 +68,14 @@ impl Inheritance {
 
 #[derive(Clone, Copy)]
 struct Usage {
-    live: u32,
-    slots: u32,
+    live: u64,
+    size: u64,
 }
 
 /// Gives up the emptiest packs beyond the limit and, where dead chunks cannot be freed in place, those that are mostly dead.
 fn worth_keeping(packs: &[Usage], punches_holes: bool) -> Vec<bool> {
     let mut ranking: Vec<usize> = (0..packs.len()).collect();
-    ranking.retain(|&index| punches_holes || packs[index].live * 2 >= packs[index].slots);
+    ranking.retain(|&index| punches_holes || packs[index].live * 2 >= packs[index].size);
     ranking.sort_by_key(|&index| Reverse(packs[index].live));
     let mut keep = vec![false; packs.len()];
     ranking.into_iter().take(MAX_INHERITED_PACKS).for_each(|index| keep[index] = true);
@@ -88,14 +88,14 @@ mod tests {
 
     #[test]
     fn mostly_dead_packs_are_given_up_only_where_holes_cannot_be_punched() {
-        let packs = [49, 50, 100].map(|live| Usage { live, slots: 100 });
+        let packs = [49, 50, 100].map(|live| Usage { live, size: 100 });
         assert_eq!(worth_keeping(&packs, true), [true, true, true]);
         assert_eq!(worth_keeping(&packs, false), [false, true, true]);
     }
 
     #[test]
     fn the_emptiest_packs_beyond_the_limit_are_given_up() {
-        let packs: Vec<_> = (1..=MAX_INHERITED_PACKS as u32 + 3).map(|live| Usage { live, slots: 1000 }).collect();
+        let packs: Vec<_> = (1..=MAX_INHERITED_PACKS as u64 + 3).map(|live| Usage { live, size: 1000 }).collect();
         let keep = worth_keeping(&packs, true);
         assert_eq!(keep[..3], [false; 3]);
         assert_eq!(keep[3..], [true; MAX_INHERITED_PACKS]);

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use gpunap_chunk::{ChunkIndex, ChunkRef, ChunkSink, ChunkSource, Extent, Fingerprint};
 
 use crate::manifest::{MAX_BUFFERS, MAX_CHUNKS};
+use crate::new_packs::starts_a_page;
 use crate::{BufferKey, Error, Pending, Result, parallel};
 
-/// Chunks in one write: 4 MiB.
+/// About so many chunks go in one write: 4 MiB if they are raw.
 const WRITE_CHUNKS: usize = 64;
 
 /// Buffers of one process, and where their chunks are now.
@@ -18,11 +19,11 @@ pub struct Buffers<'a> {
     pub process: u32,
     /// The buffers.
     pub index: &'a ChunkIndex,
-    /// What the index refers to. The I/O is direct, and nothing is copied, if it is mapped and page-aligned.
+    /// What the index refers to. Nothing is copied if it is mapped and the chunks are whole pages.
     pub source: &'a dyn ChunkSource,
 }
 
-/// The chunks that go to one pack, in the order of its slots, as a row for each source.
+/// The chunks that go to one pack, in the order of their offsets, as a row for each source.
 type Rows = BTreeMap<usize, (Vec<Extent>, Vec<Extent>)>;
 
 impl Pending {
@@ -35,8 +36,11 @@ impl Pending {
             self.buffer_packs.allocate(segment)?;
             let mut scratch = Vec::new();
             for (&number, (from, to)) in rows {
-                let batches = from.chunks(WRITE_CHUNKS).zip(to.chunks(WRITE_CHUNKS));
-                for (from, to) in batches.take_while(|_| !failed.load(Relaxed)) {
+                let mut start = 0;
+                while start < to.len() && !failed.load(Relaxed) {
+                    let end = (start + WRITE_CHUNKS..to.len()).find(|&end| starts_a_page(&to[end])).unwrap_or(to.len());
+                    let (from, to) = (&from[start..end], &to[start..end]);
+                    start = end;
                     // SAFETY: the extents have just been reserved, and each is in one batch.
                     unsafe { gpunap_chunk::copy((all[number].source, from), (&self.buffer_packs, to), &mut scratch) }?;
                 }

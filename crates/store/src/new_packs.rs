@@ -1,12 +1,12 @@
 //! The packs that a pending snapshot writes.
 
-use gpunap_chunk::{ChunkSink, Extent};
+use gpunap_chunk::{ChunkSink, Extent, PAGE};
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::layout::{Layout, PackId};
 use crate::pack::{Caching, Pack};
-use crate::{BATCH, CHUNK, Error, Result, parallel};
+use crate::{BATCH, Error, Result, parallel};
 
 /// Writers to one file wait for each other on tmpfs, so batches of buffers go to this many packs in turn.
 const BUFFER_PACKS: u16 = parallel::THREADS as u16;
@@ -14,21 +14,34 @@ const BUFFER_PACKS: u16 = parallel::THREADS as u16;
 const FILE_PACKS: u16 = 4;
 /// Until the commit, a segment below this is the number of a new pack. The base's packs follow.
 pub const NEW_PACKS: u16 = BUFFER_PACKS + FILE_PACKS;
-/// So many chunks go to the first pack before the turns start, which keeps a small snapshot in one file.
-const SMALL: usize = 256;
+/// So many bytes go to the first pack before the turns start, which keeps a small snapshot in one file.
+const SMALL: u64 = 16 << 20;
 
 #[derive(Debug)]
 pub struct NewPacks {
     first: u16,
     packs: Vec<Pack>,
-    slots: Mutex<Slots>,
+    fill: Mutex<Fill>,
 }
 
 #[derive(Debug)]
-struct Slots {
-    /// For each slot of each pack, its checksum once it is written.
-    checksums: Vec<Vec<Option<u64>>>,
+struct Fill {
+    packs: Vec<Filled>,
     current: usize,
+}
+
+/// What one pack has been given.
+#[derive(Clone, Debug, Default)]
+pub struct Filled {
+    pub size: u64,
+    /// The offset and the checksum of each chunk that is written; in order once the pack is finished.
+    checksums: Vec<(u64, u64)>,
+}
+
+impl Filled {
+    pub fn checksum(&self, at: &Extent) -> Option<u64> {
+        Some(self.checksums[self.checksums.binary_search_by_key(&at.offset, |(offset, _)| *offset).ok()?].1)
+    }
 }
 
 impl NewPacks {
@@ -44,58 +57,69 @@ impl NewPacks {
 
     fn new(layout: &Layout, snapshot: u64, numbers: std::ops::Range<u16>, caching: Caching) -> Self {
         let pack = |number: u16| Pack::new(layout.pack(PackId { snapshot, number: number.into() }), caching);
-        let slots = Slots { checksums: vec![Vec::new(); numbers.len()], current: 0 };
-        Self { first: numbers.start, packs: numbers.map(pack).collect(), slots: Mutex::new(slots) }
+        let fill = Fill { packs: vec![Filled::default(); numbers.len()], current: 0 };
+        Self { first: numbers.start, packs: numbers.map(pack).collect(), fill: Mutex::new(fill) }
     }
 
-    /// Takes the disk space of one pack's slots at once.
+    /// Takes the disk space of all that is reserved in one pack at once.
     pub fn allocate(&self, segment: u16) -> Result<()> {
         let index = usize::from(segment - self.first);
-        // Held throughout, or a stale count could cut what another thread has written since.
-        let slots = self.slots.lock();
-        self.packs[index].allocate(slots.checksums[index].len() as u32)
+        // Held throughout, or a stale size could cut what another thread has written since.
+        let fill = self.fill.lock();
+        self.packs[index].allocate(fill.packs[index].size)
     }
 
-    /// Makes the packs durable in their full sizes, and gives each one's checksums.
-    pub fn finish(&self) -> Result<Vec<Vec<Option<u64>>>> {
-        let checksums = std::mem::take(&mut self.slots.lock().checksums);
-        let used: Vec<_> = self.packs.iter().zip(&checksums).filter(|(_, slots)| !slots.is_empty()).collect();
-        parallel::for_each(&used, |(pack, slots)| pack.finish(slots.len() as u32))?;
-        Ok(checksums)
+    /// Makes the packs durable in their full sizes.
+    pub fn finish(&self) -> Result<Vec<Filled>> {
+        let mut all = std::mem::take(&mut self.fill.lock().packs);
+        all.iter_mut().for_each(|filled| filled.checksums.sort_unstable());
+        let used: Vec<_> = self.packs.iter().zip(&all).filter(|(_, filled)| filled.size > 0).collect();
+        parallel::for_each(&used, |(pack, filled)| pack.finish(filled.size))?;
+        Ok(all)
     }
+}
+
+/// Whether a write may begin with this chunk. Chunks that share a page have to be written in one call.
+pub fn starts_a_page(at: &Extent) -> bool {
+    at.offset.is_multiple_of(PAGE as u64)
 }
 
 impl ChunkSink<Error> for NewPacks {
     fn reserve(&self, lens: &[u32]) -> Result<Vec<Extent>> {
-        if lens.iter().any(|&len| len as usize != CHUNK) {
-            return Err(Error::Invalid("a pack holds only whole chunks".into()));
+        if let Some(len) = lens.iter().find(|&&len| !Extent::is_possible(len)) {
+            return Err(Error::Invalid(format!("a chunk cannot be stored in {len} bytes")));
         }
-        let Slots { checksums, current } = &mut *self.slots.lock();
+        let Fill { packs, current } = &mut *self.fill.lock();
         let mut extents = Vec::with_capacity(lens.len());
         for batch in lens.chunks(BATCH) {
-            if checksums[0].len() >= SMALL {
-                *current = (*current + 1) % checksums.len();
+            if packs[0].size >= SMALL {
+                *current = (*current + 1) % packs.len();
             }
-            let (start, end) = (checksums[*current].len(), checksums[*current].len() + batch.len());
-            checksums[*current].resize(end, None);
-            extents.extend((start..end).map(|slot| Extent::raw(self.first + *current as u16, slot as u32)));
+            let size = &mut packs[*current].size;
+            for &len in batch {
+                extents.push(Extent::new(self.first + *current as u16, *size, len));
+                *size += u64::from(len);
+            }
+            *size = size.next_multiple_of(PAGE as u64);
         }
         Ok(extents)
     }
 
-    unsafe fn write(&self, at: &[Extent], data: &[u8]) -> Result<()> {
+    unsafe fn write(&self, at: &[Extent], mut data: &[u8]) -> Result<()> {
+        let parts: Vec<_> = at.iter().map_while(|at| data.split_off(..at.len as usize)).collect();
         // SAFETY: the caller vouches for the extents.
-        unsafe { self.write_gathered(at, &data.chunks(CHUNK).collect::<Vec<_>>()) }
+        unsafe { self.write_gathered(at, &parts) }
     }
 
     unsafe fn write_gathered(&self, at: &[Extent], mut data: &[&[u8]]) -> Result<()> {
         for run in at.chunk_by(Extent::precedes) {
-            let parts = data.split_off(..run.len()).filter(|parts| parts.iter().all(|part| part.len() == CHUNK));
-            let parts = parts.ok_or_else(|| Error::Invalid("the data is not in whole chunks".into()))?;
+            let fits = |parts: &&[&[u8]]| parts.iter().zip(run).all(|(part, at)| part.len() == at.len as usize);
+            let parts = data.split_off(..run.len()).filter(fits).filter(|_| starts_a_page(&run[0]));
+            let parts = parts.ok_or_else(|| Error::Invalid("the data is not in whole chunks and pages".into()))?;
             let index = usize::from(run[0].segment - self.first);
-            let checksums: Vec<_> = parts.iter().map(|part| Some(xxh3_64(part))).collect();
+            let checksums: Vec<_> = run.iter().zip(parts).map(|(at, part)| (at.offset, xxh3_64(part))).collect();
             self.packs[index].write(run[0].offset, parts)?;
-            self.slots.lock().checksums[index][run[0].slot() as usize..][..run.len()].copy_from_slice(&checksums);
+            self.fill.lock().packs[index].checksums.extend(checksums);
         }
         Ok(())
     }

@@ -16,9 +16,9 @@ use crate::envelope::{self, Kind};
 use crate::error::Context;
 use crate::layout::{self, Layout, PackId};
 use crate::manifest::{Manifest, PackEntry, SavedFile};
-use crate::new_packs::NewPacks;
+use crate::new_packs::{Filled, NewPacks};
 use crate::writer::{self, Turn};
-use crate::{Base, Damage, Error, Result, Sizes, Writer, chunk_bytes, files, fsutil};
+use crate::{Base, Damage, Error, Result, Sizes, Writer, files, fsutil};
 
 /// A snapshot that is being written. Dropping it removes its files.
 ///
@@ -126,7 +126,7 @@ impl Pending {
         // A reader may have found damage in the base since this snapshot began.
         for pack in &manifest.packs {
             let path = layout.pack(pack.id);
-            fsutil::expect_size(&path, chunk_bytes(pack.slots))?;
+            fsutil::expect_size(&path, pack.size)?;
             if fsutil::exists(&layout.damage_mark(pack.id))? {
                 return Err(
                     Damage::new(&path, "the new snapshot would have reused this damaged pack; take another").into()
@@ -141,20 +141,20 @@ impl Pending {
 
     /// Syncs the new packs, fills in their chunks' checksums, and lists and numbers the packs that are used.
     fn finish_packs(&self, manifest: &mut Manifest) -> Result<()> {
-        let mut checksums = self.buffer_packs.finish()?;
-        checksums.extend(self.file_packs.finish()?);
-        let entry = |(number, slots): (u32, &Vec<_>)| PackEntry {
+        let mut filled = self.buffer_packs.finish()?;
+        filled.extend(self.file_packs.finish()?);
+        let entry = |(number, filled): (u32, &Filled)| PackEntry {
             id: PackId { snapshot: self.id, number },
-            slots: slots.len() as u32,
+            size: filled.size,
         };
-        let mut candidates: Vec<_> = (0..).zip(&checksums).map(entry).collect();
+        let mut candidates: Vec<_> = (0..).zip(&filled).map(entry).collect();
         candidates.extend(self.base.iter().flat_map(|base| &base.manifest.packs));
         let (mut used, mut numbers) = (Vec::new(), vec![None; candidates.len()]);
         for at in manifest.extents_mut() {
             let index = usize::from(at.segment);
-            if let Some(slots) = checksums.get(index) {
+            if let Some(pack) = filled.get(index) {
                 let unwritten = || Error::Invalid("cannot commit: not every chunk was written".into());
-                at.checksum = slots[at.slot() as usize].ok_or_else(unwritten)?;
+                at.checksum = pack.checksum(at).ok_or_else(unwritten)?;
             }
             at.segment = *numbers[index].get_or_insert_with(|| {
                 used.push(candidates[index]);

@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use gpunap_chunk::PAGE;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use serde::Serialize;
@@ -12,7 +13,7 @@ use serde::Serialize;
 use crate::error::Context;
 use crate::fsutil::Locked;
 use crate::layout::{self, Layout, PackId};
-use crate::{Result, Snapshot, Store, chunk_bytes, fsutil, parallel};
+use crate::{Result, Snapshot, Store, fsutil, parallel};
 
 /// The outcome of pruning. Both lists are oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -26,7 +27,7 @@ pub struct Pruned {
 /// What the snapshots that stay need of the packs.
 #[derive(Default)]
 struct Needs {
-    /// For each pack, a bit for each slot, up to the last one in use.
+    /// For each pack, a bit for each page, up to the last one in use.
     live: HashMap<PackId, Vec<u64>>,
     /// The newest of them whose manifest cannot be read. It could use any pack up to its own.
     unreadable: Option<u64>,
@@ -46,9 +47,9 @@ impl Needs {
         let packs = &snapshot.manifest.packs;
         let mut live: Vec<_> = packs.iter().map(|pack| self.live.remove(&pack.id).unwrap_or_default()).collect();
         for at in snapshot.manifest.extents() {
-            let (bits, word) = (&mut live[usize::from(at.segment)], at.slot() as usize / 64);
-            bits.resize(bits.len().max(word + 1), 0);
-            bits[word] |= 1 << (at.slot() % 64);
+            let (bits, end) = (&mut live[usize::from(at.segment)], (at.end() as usize).div_ceil(PAGE));
+            bits.resize(bits.len().max(end.div_ceil(64)), 0);
+            (at.offset as usize / PAGE..end).for_each(|page| bits[page / 64] |= 1 << (page % 64));
         }
         self.live.extend(packs.iter().map(|pack| pack.id).zip(live));
         Ok(snapshot.quick_check()?.is_empty() && !snapshot.is_suspect()?)
@@ -74,7 +75,7 @@ pub fn prune(store: &Store, is_due: impl Fn(u64, usize) -> bool) -> Result<Prune
     let mut packs = layout.pack_ids()?;
     packs.retain(|pack| needs.unreadable.is_none_or(|id| pack.snapshot > id));
     parallel::for_each(&packs, |pack| match needs.live.get(pack) {
-        Some(live) => free_dead_slots(&layout.pack(*pack), live),
+        Some(live) => free_dead_pages(&layout.pack(*pack), live),
         None => layout.remove_pack(*pack),
     })?;
     // These go last: they tell the next writer that pruning was interrupted.
@@ -108,20 +109,20 @@ fn retire(layout: &Layout, id: u64) -> Result<bool> {
     Ok(true)
 }
 
-/// Punches holes where the pack's slots are not in `live`.
-fn free_dead_slots(path: &Path, live: &[u64]) -> Result<()> {
+/// Punches holes where the pack's pages are not in `live`.
+fn free_dead_pages(path: &Path, live: &[u64]) -> Result<()> {
     let Some(status) = fsutil::unless_missing(fs::symlink_metadata(path)).doing("look at", path)? else {
         return Ok(());
     };
-    let live_bytes = chunk_bytes(live.iter().map(|word| word.count_ones()).sum());
+    let live_bytes = live.iter().map(|word| u64::from(word.count_ones()) * PAGE as u64).sum();
     // A pack with another hard link is also part of a copy of the store, which may need all of it.
     if !status.is_file() || status.nlink() > 1 || status.len() <= live_bytes {
         return Ok(());
     }
     let file = fsutil::options(true, OFlags::empty()).open(path).doing("open", path)?;
-    let is_live = |slot: &u32| live[*slot as usize / 64] >> (slot % 64) & 1 == 1;
+    let is_live = |page: &usize| live[page / 64] >> (page % 64) & 1 == 1;
     let mut start = 0;
-    for end in (0..live.len() as u32 * 64).filter(is_live).map(chunk_bytes).chain([status.len()]) {
+    for end in (0..live.len() * 64).filter(is_live).map(|page| (page * PAGE) as u64).chain([status.len()]) {
         if start < end {
             match fsutil::punch_hole(&file, start, end - start) {
                 // Without holes, later snapshots give up a mostly dead pack. A hole can also need space for bookkeeping.
@@ -129,7 +130,7 @@ fn free_dead_slots(path: &Path, live: &[u64]) -> Result<()> {
                 result => result.doing("free space in", path)?,
             }
         }
-        start = end + chunk_bytes(1);
+        start = end + PAGE as u64;
     }
     Ok(())
 }

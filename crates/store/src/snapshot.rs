@@ -90,8 +90,8 @@ impl Snapshot {
         self.manifest.buffers.get(&process).unwrap_or(&EMPTY)
     }
 
-    /// [`ChunkSource::read`], with an error that describes any damage. Neighbours on disk take one read, which is
-    /// direct if `out` is page-aligned. After an error, `out` holds zeros.
+    /// [`ChunkSource::read`], with an error that describes any damage. Neighbours on disk take one read, which goes
+    /// straight into `out` if it is whole pages. After an error, `out` holds zeros.
     pub fn read_extents(&self, at: &[Extent], out: &mut [u8]) -> Result<()> {
         let is_ours = at.iter().all(|at| usize::from(at.segment) < self.packs.len());
         if !is_ours || at.iter().map(|at| at.len as usize).sum::<usize>() != out.len() {

@@ -2,14 +2,14 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use gpunap_chunk::{Extent, Fingerprint};
+use gpunap_chunk::{Codec, Extent, Fingerprint, codec};
 
 use crate::envelope::{self, Kind};
 use crate::manifest::PackEntry;
 use crate::pack::Pack;
 use crate::snapshot::Owner;
 use crate::{BATCH, BufferKey, CHUNK, Damage, Error, PageBuffer, Result, Snapshot, Store};
-use crate::{chunk_bytes, files, fsutil, layout, parallel};
+use crate::{files, fsutil, layout, parallel};
 
 /// About so many damaged chunks of a snapshot are named; the rest are counted.
 const MAX_NAMED: usize = 1000;
@@ -25,7 +25,7 @@ pub struct StoredChunk<'a> {
     pub chunk: u32,
     /// Its fingerprint, which may be [`Fingerprint::UNKNOWN`].
     pub fingerprint: Fingerprint,
-    /// Its bytes.
+    /// Its bytes, decompressed.
     pub data: &'a [u8],
 }
 
@@ -50,7 +50,7 @@ impl Snapshot {
     /// For each pack, whether it is there with its size.
     pub(crate) fn pack_checks(&self) -> impl Iterator<Item = Result<()>> {
         let check = |(pack, entry): (&Pack, &PackEntry)| {
-            fsutil::expect_size(&pack.path, chunk_bytes(entry.slots)).map_err(|error| error.in_snapshot(self.id()))
+            fsutil::expect_size(&pack.path, entry.size).map_err(|error| error.in_snapshot(self.id()))
         };
         self.packs.iter().zip(&self.manifest.packs).map(check)
     }
@@ -72,9 +72,8 @@ impl Snapshot {
             self.stored_chunks().filter(|(_, at)| at.end() <= readable[usize::from(at.segment)]).collect();
         let runs = present.chunk_by(|(_, at), (_, next)| at.precedes(next)).flat_map(|run| run.chunks(BATCH));
         let total = AtomicUsize::new(0);
-        let found = parallel::map(&runs.collect::<Vec<_>>(), |scratch: &mut Option<PageBuffer>, run| {
-            let scratch = scratch.get_or_insert_with(|| PageBuffer::new(BATCH * CHUNK));
-            let found = self.verify_run(run, &mut scratch[..run.len() * CHUNK], check)?;
+        let found = parallel::map(&runs.collect::<Vec<_>>(), |scratch: &mut PageBuffer, run| {
+            let found = self.verify_run(run, scratch.first(run.iter().map(|(_, at)| at.len as usize).sum()), check)?;
             Ok(if total.fetch_add(found.len(), Ordering::Relaxed) < MAX_NAMED { found } else { Vec::new() })
         })?;
         let unnamed = total.into_inner() - found.iter().map(Vec::len).sum::<usize>();
@@ -100,10 +99,18 @@ impl Snapshot {
                 !check(&StoredChunk { snapshot: self, buffer, chunk, fingerprint, data })
             })
         };
-        let found = run.iter().zip(scratch.chunks(CHUNK)).filter_map(|(&(owner, at), data)| {
+        let (mut rest, mut chunk) = (&*scratch, Box::new([0; CHUNK]));
+        let found = run.iter().filter_map(|&(owner, at)| {
+            let stored = rest.split_off(..at.len as usize)?;
             let problem = problems.iter().find(|(damaged, _)| damaged == at).map(|(_, problem)| problem.as_str());
-            let problem =
-                problem.or_else(|| is_wrong(owner, data).then_some("the chunk does not match its fingerprint"));
+            let problem = problem.or_else(|| {
+                let data = match at.codec {
+                    Codec::Raw => stored,
+                    Codec::Compressed if codec::decompress(stored, &mut chunk).is_ok() => &chunk[..],
+                    Codec::Compressed => return Some("the chunk cannot be decompressed"),
+                };
+                is_wrong(owner, data).then_some("the chunk does not match its fingerprint")
+            });
             Some(self.condemn(at, Some(owner), problem?))
         });
         Ok(found.collect())

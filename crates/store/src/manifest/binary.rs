@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use gpunap_chunk::{ChunkIndex, ChunkRef, Extent, Fingerprint};
+use gpunap_chunk::{ChunkIndex, ChunkRef, Codec, Extent, Fingerprint, GRAIN, PAGE};
 
 use super::{BLOCK, Content, FileChunk, FileEntry, Manifest, PackEntry, SavedFile, is_label, is_path};
 use super::{MAX_BUFFERS, MAX_CHUNKS, MAX_FILES, MAX_NAME};
@@ -22,7 +22,7 @@ impl Manifest {
         if self.saved_files.values().map(|file| file.chunks.len()).sum::<usize>() > MAX_CHUNKS {
             return Err(Error::Invalid("a snapshot holds at most 1 TiB of saved files".into()));
         }
-        let mut out = Vec::with_capacity(metadata.len() + self.extents().count() * 46 + CHUNK);
+        let mut out = Vec::with_capacity(metadata.len() + self.extents().count() * 48 + CHUNK);
         out.extend(self.id.to_le_bytes());
         out.extend(self.unix_time_ns.to_le_bytes());
         count(&mut out, metadata.len());
@@ -38,7 +38,7 @@ impl Manifest {
         for pack in &self.packs {
             out.extend(pack.id.snapshot.to_le_bytes());
             out.extend(pack.id.number.to_le_bytes());
-            out.extend(pack.slots.to_le_bytes());
+            count(&mut out, pack.size as usize / PAGE);
         }
         count(&mut out, self.all_buffers().count());
         for (key, chunks) in self.all_buffers() {
@@ -61,7 +61,7 @@ impl Manifest {
 
     /// Parses the manifest of snapshot `id`, trusting nothing in it. The error says what is wrong.
     pub fn decode(payload: &[u8], version: u32, id: u64) -> Parsed<Self> {
-        let mut input = Input(payload);
+        let mut input = Input { rest: payload, version };
         let claimed = input.u64()?;
         require(claimed == id, || format!("it is the manifest of snapshot {claimed}"))?;
         let unix_time_ns = input.u64()?;
@@ -72,7 +72,7 @@ impl Manifest {
         let packs = decode_packs(&mut input, id)?;
         let buffers = decode_buffers(&mut input, &packs)?;
         let saved_files = if version == 1 { BTreeMap::new() } else { decode_saved_files(&mut input, &packs)? };
-        require(input.0.is_empty(), || "bytes follow the last entry".into())?;
+        require(input.rest.is_empty(), || "bytes follow the last entry".into())?;
         Ok(Self { id, unix_time_ns, metadata, files, packs, buffers, saved_files })
     }
 }
@@ -83,7 +83,8 @@ fn count(out: &mut Vec<u8>, count: usize) {
 
 fn encode_extent(out: &mut Vec<u8>, at: &Extent) {
     out.extend_from_slice(&at.segment.to_le_bytes());
-    out.extend_from_slice(&at.slot().to_le_bytes());
+    count(out, at.offset as usize / GRAIN);
+    out.extend_from_slice(&((at.len as usize / GRAIN) as u16).to_le_bytes());
     out.extend_from_slice(&at.checksum.to_le_bytes());
 }
 
@@ -127,10 +128,11 @@ fn decode_packs(input: &mut Input, snapshot: u64) -> Parsed<Vec<PackEntry>> {
     let (mut packs, mut seen) = (Vec::new(), HashSet::new());
     for _ in 0..input.count("packs", MAX_PACKS, 16)? {
         let id = PackId { snapshot: input.u64()?, number: input.u32()? };
-        let slots = input.count("slots in a pack", MAX_CHUNKS, 0)? as u32;
+        let unit = if input.version == 1 { CHUNK } else { PAGE };
+        let size = (input.count("pages in a pack", MAX_CHUNKS * CHUNK / unit, 0)? * unit) as u64;
         require(id.snapshot <= snapshot, || format!("it uses a pack of the later snapshot {}", id.snapshot))?;
         require(seen.insert(id), || "it lists a pack twice".into())?;
-        packs.push(PackEntry { id, slots });
+        packs.push(PackEntry { id, size });
     }
     Ok(packs)
 }
@@ -178,7 +180,9 @@ fn decode_saved_file(input: &mut Input, packs: &[PackEntry], most_chunks: usize)
         next = number + 1;
         chunks.push(FileChunk { number, hash: Fingerprint::from_bytes(&input.array()?) });
         if reflink == NO_REFLINK {
-            extents.push(input.extent(packs)?.ok_or(OUTSIDE)?);
+            let at = input.extent(packs)?.ok_or(OUTSIDE)?;
+            require(at.codec == Codec::Raw, || format!("chunk {number} is compressed"))?;
+            extents.push(at);
         }
     }
     let content = match reflink {
@@ -189,19 +193,22 @@ fn decode_saved_file(input: &mut Input, packs: &[PackEntry], most_chunks: usize)
 }
 
 /// The bytes that are still to be parsed.
-struct Input<'a>(&'a [u8]);
+struct Input<'a> {
+    rest: &'a [u8],
+    version: u32,
+}
 
 const CUT_SHORT: &str = "the index ends in the middle of an entry";
 const OUTSIDE: &str = "a chunk lies outside the packs";
 
 impl<'a> Input<'a> {
     fn bytes(&mut self, length: usize) -> Parsed<&'a [u8]> {
-        Ok(self.0.split_off(..length).ok_or(CUT_SHORT)?)
+        Ok(self.rest.split_off(..length).ok_or(CUT_SHORT)?)
     }
 
     fn array<const N: usize>(&mut self) -> Parsed<[u8; N]> {
-        let (array, rest) = self.0.split_first_chunk().ok_or(CUT_SHORT)?;
-        self.0 = rest;
+        let (array, rest) = self.rest.split_first_chunk().ok_or(CUT_SHORT)?;
+        self.rest = rest;
         Ok(*array)
     }
 
@@ -225,16 +232,23 @@ impl<'a> Input<'a> {
         if pack == NO_PACK {
             return Ok(None);
         }
-        let (slot, checksum) = (self.u32()?, self.u64()?);
-        require(packs.get(usize::from(pack)).is_some_and(|pack| slot < pack.slots), || OUTSIDE.into())?;
-        Ok(Some(Extent { checksum, ..Extent::raw(pack, slot) }))
+        let (place, grain) = (u64::from(self.u32()?), GRAIN as u32);
+        let at = match self.version {
+            1 => Extent::new(pack, place * CHUNK as u64, CHUNK as u32),
+            _ => Extent::new(pack, place * u64::from(grain), u32::from(u16::from_le_bytes(self.array()?)) * grain),
+        };
+        require(Extent::is_possible(at.len), || format!("a chunk cannot be stored in {} bytes", at.len))?;
+        require(packs.get(usize::from(pack)).is_some_and(|pack| at.end() <= pack.size), || OUTSIDE.into())?;
+        Ok(Some(Extent { checksum: self.u64()?, ..at }))
     }
 
     /// The number of items that follow, each of at least `item_size` bytes: safe to allocate for.
     fn count(&mut self, what: &str, limit: usize, item_size: usize) -> Parsed<usize> {
         let count = self.u32()? as usize;
         require(count <= limit, || format!("it claims {count} {what}, above the limit of {limit}"))?;
-        require(count * item_size <= self.0.len(), || format!("it claims {count} {what}, more than it has room for"))?;
+        require(count * item_size <= self.rest.len(), || {
+            format!("it claims {count} {what}, more than it has room for")
+        })?;
         Ok(count)
     }
 }

@@ -40,7 +40,8 @@ pub struct FileEntry {
 #[derive(Clone, Copy, Debug)]
 pub struct PackEntry {
     pub id: PackId,
-    pub slots: u32,
+    /// In bytes, which are whole pages.
+    pub size: u64,
 }
 
 /// A file of the job.
@@ -90,15 +91,17 @@ pub struct Manifest {
     pub saved_files: BTreeMap<String, SavedFile>,
 }
 
-/// The bytes in a snapshot. The first three add up to the size of its buffers.
+/// The bytes in a snapshot. The first four add up to the size of its buffers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Sizes {
-    /// In chunks that this snapshot wrote.
+    /// In chunks that this snapshot wrote, as they are stored.
     pub written: u64,
-    /// In chunks that it shares with an earlier one.
+    /// In chunks that it shares with an earlier one, likewise.
     pub reused: u64,
     /// In chunks of zeros, which take no space.
     pub zero: u64,
+    /// What compression has taken off the first two.
+    pub compressed_away: u64,
     /// In its named files.
     pub files: u64,
     /// In its saved files, with their holes.
@@ -110,7 +113,7 @@ pub struct Sizes {
 impl Sizes {
     /// The size of all buffers together.
     pub fn buffers(&self) -> u64 {
-        self.written + self.reused + self.zero
+        self.written + self.reused + self.zero + self.compressed_away
     }
 }
 
@@ -168,11 +171,12 @@ impl Manifest {
         let is_own = |at: &Extent| self.packs[usize::from(at.segment)].id.snapshot == self.id;
         let mut sizes = Sizes { files: self.files.iter().map(|file| file.size).sum(), ..Sizes::default() };
         for chunk in self.all_buffers().flat_map(|(_, chunks)| chunks) {
-            *match &chunk.at {
-                None => &mut sizes.zero,
-                Some(at) if is_own(at) => &mut sizes.written,
-                Some(_) => &mut sizes.reused,
-            } += chunk_bytes(1);
+            let Some(at) = &chunk.at else {
+                sizes.zero += chunk_bytes(1);
+                continue;
+            };
+            *if is_own(at) { &mut sizes.written } else { &mut sizes.reused } += u64::from(at.len);
+            sizes.compressed_away += chunk_bytes(1) - u64::from(at.len);
         }
         let mut counted = HashSet::new();
         for file in self.saved_files.values() {

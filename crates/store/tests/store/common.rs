@@ -7,7 +7,8 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use gpunap_chunk::{ChunkIndex, ChunkRef, ChunkSource, Extent, Fingerprint};
+use gpunap_chunk::codec::{self, Format, samples};
+use gpunap_chunk::{ChunkIndex, ChunkRef, ChunkSource, Codec, Extent, Fingerprint};
 use gpunap_store::{BufferKey, Buffers, CHUNK, Committed, PageBuffer, Pending, Result, Snapshot, Store, Writer};
 use serde_json::json;
 use tempfile::TempDir;
@@ -17,6 +18,9 @@ pub const B: BufferKey = BufferKey { process: 3, id: u64::MAX };
 
 /// For each buffer, a number for each chunk that stands for its contents. 0 is a chunk of zeros.
 pub type Job = BTreeMap<BufferKey, Vec<u32>>;
+
+/// Contents from here on are weights, which are stored compressed.
+pub const WEIGHTS: u32 = 1 << 30;
 
 pub fn job(contents: impl IntoIterator<Item = u32>) -> Job {
     Job::from([(A, contents.into_iter().collect())])
@@ -29,31 +33,43 @@ pub fn fingerprint(content: u32) -> Fingerprint {
 pub fn bytes(contents: &[u32]) -> PageBuffer {
     let mut out = PageBuffer::new(contents.len() * CHUNK);
     for (chunk, content) in out.chunks_mut(CHUNK).zip(contents) {
-        chunk.copy_from_slice(&content.to_le_bytes().repeat(CHUNK / 4));
+        match content.checked_sub(WEIGHTS) {
+            Some(seed) => chunk.copy_from_slice(&*samples::weights(Format::ALL[seed as usize % 3], seed.into())),
+            None => chunk.copy_from_slice(&content.to_le_bytes().repeat(CHUNK / 4)),
+        }
     }
     out
+}
+
+/// A chunk's bytes as they are stored.
+pub fn stored(content: u32) -> Vec<u8> {
+    let bytes = bytes(&[content]);
+    if content < WEIGHTS { bytes.to_vec() } else { codec::compress(bytes[..].try_into().unwrap()).unwrap() }
+}
+
+/// Where [`Contents`] has a chunk.
+pub fn extent(content: u32) -> Extent {
+    Extent::new(0, chunks(content.into()), if content < WEIGHTS { CHUNK } else { stored(content).len() } as u32)
 }
 
 pub fn chunks(count: u64) -> u64 {
     count * CHUNK as u64
 }
 
-/// Makes chunks up as they are read: an extent's slot is its content.
+/// Makes chunks up as they are read: an extent's offset tells its content.
 pub struct Contents;
 
 impl ChunkSource for Contents {
     fn read(&self, at: &[Extent], out: &mut [u8]) -> gpunap_chunk::Result<()> {
-        out.copy_from_slice(&bytes(&at.iter().map(Extent::slot).collect::<Vec<_>>()));
+        out.copy_from_slice(&at.iter().map(|at| stored((at.offset / chunks(1)) as u32)).collect::<Vec<_>>().concat());
         Ok(())
     }
 }
 
 /// One buffer in [`Contents`].
 pub fn index(id: u64, contents: &[u32]) -> ChunkIndex {
-    let chunk = |&content: &u32| ChunkRef {
-        fingerprint: fingerprint(content),
-        at: (content != 0).then(|| Extent::raw(0, content)),
-    };
+    let chunk =
+        |&content: &u32| ChunkRef { fingerprint: fingerprint(content), at: (content != 0).then(|| extent(content)) };
     ChunkIndex { buffers: [(id, contents.iter().map(chunk).collect())].into() }
 }
 
@@ -61,14 +77,22 @@ pub fn write(pending: &Pending, key: BufferKey, contents: &[u32]) -> Result<()> 
     pending.write_buffers(&[Buffers { process: key.process, index: &index(key.id, contents), source: &Contents }])
 }
 
-/// Reads chunks of a buffer that are not zeros.
+/// Reads and decompresses chunks of a buffer that are not zeros.
 pub fn read(snapshot: &Snapshot, key: BufferKey, chunks: &[u32]) -> Result<PageBuffer> {
     let all = &snapshot.chunk_index(key.process).buffers[&key.id];
     let at: Vec<_> = chunks.iter().map(|&chunk| all[chunk as usize].at.unwrap()).collect();
-    let mut out = PageBuffer::new(at.len() * CHUNK);
+    let mut out = PageBuffer::new(at.iter().map(|at| at.len as usize).sum());
     out.fill(0xEE);
     let read = snapshot.read_extents(&at, &mut out);
-    read.inspect_err(|_| assert!(out.iter().all(|&byte| byte == 0), "data was left behind an error")).map(|()| out)
+    read.inspect_err(|_| assert!(out.iter().all(|&byte| byte == 0), "data was left behind an error"))?;
+    let (mut rest, mut data) = (&out[..], PageBuffer::new(at.len() * CHUNK));
+    for (at, chunk) in at.iter().zip(data.as_chunks_mut().0) {
+        match (at.codec, rest.split_off(..at.len as usize).unwrap()) {
+            (Codec::Raw, stored) => chunk.copy_from_slice(stored),
+            (Codec::Compressed, stored) => codec::decompress(stored, chunk).unwrap(),
+        }
+    }
+    Ok(data)
 }
 
 pub fn finish(pending: Pending, job: &Job) -> Result<Committed> {

@@ -53,13 +53,16 @@ pub fn exercise(store: &Store) -> bool {
         let stored: Vec<_> =
             snapshot.chunk_index(key.process).buffers[&key.id].iter().filter_map(|chunk| chunk.at).collect();
         for batch in stored.chunks(4) {
-            whole &= snapshot.read_extents(batch, &mut out[..batch.len() * CHUNK]).map_err(expected).is_ok();
+            let len = batch.iter().map(|at| at.len as usize).sum();
+            whole &= snapshot.read_extents(batch, &mut out[..len]).map_err(expected).is_ok();
         }
     }
     for (name, _) in snapshot.saved_files() {
         whole &= snapshot.check_file(name).map_err(expected).is_ok();
     }
     whole &= snapshot.quick_check().unwrap().is_empty();
-    assert_eq!(snapshot.verify(None).unwrap().is_empty(), whole);
+    // Only verifying decompresses: a reader leaves that to the GPU.
+    let damage = snapshot.verify(None).unwrap();
+    assert_eq!(damage.iter().all(|damage| damage.problem.ends_with("cannot be decompressed")), whole);
     true
 }

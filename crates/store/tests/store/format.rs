@@ -86,18 +86,27 @@ fn payload(time: &[u8], name: &str, chunks: u32, slot: u32) -> Vec<u8> {
 #[test]
 fn a_manifest_is_written_as_documented() {
     let (_folder, writer) = new_store();
-    save(&writer, &job([5]));
+    save(&writer, &job([WEIGHTS, 5]));
     let written = fs::read(writer.path().join("snapshots/1/manifest")).unwrap();
+    let (u16, u32, u64, grains) = (u16::to_le_bytes, u32::to_le_bytes, u64::to_le_bytes, stored(WEIGHTS).len() / 256);
     let start = payload(&written[HEADER + 8..][..8], "nested/core.img", 1, 0);
-    assert_eq!(written, seal(2, MANIFEST, &[&start[..], &[0; 4]].concat()));
+    let packs = [&u32(1)[..], &u64(1), &u32(0), &u32((grains as u32 + 256).div_ceil(16))].concat();
+    let buffers = [&u32(1)[..], &u32(A.process), &u64(A.id), &u32(2)].concat();
+    let chunk = |content, offset: usize, len: usize| {
+        let (checksum, fingerprint) = (xxh3_64(&stored(content)), fingerprint(content).to_bytes());
+        [&u16(0)[..], &u32(offset as u32), &u16(len as u16), &u64(checksum), &fingerprint].concat()
+    };
+    let rest = [packs, buffers, chunk(WEIGHTS, 0, grains), chunk(5, grains, 256), vec![0; 4]].concat();
+    assert_eq!(written, seal(2, MANIFEST, &[&start[..start.len() - 46 - 20 - 20], &rest].concat()));
 
     let pending = writer.begin().unwrap();
     pending.add_file("f", &file_of(&bytes(&[0, 7]))).unwrap();
     pending.commit(json!(null)).unwrap();
-    let (u32, u64, chunk) = (u32::to_le_bytes, u64::to_le_bytes, bytes(&[7]));
-    let packs = [&u32(1)[..], &u64(2), &u32(16), &u32(1)].concat();
+    let chunk = bytes(&[7]);
+    let packs = [&u32(1)[..], &u64(2), &u32(16), &u32(16)].concat();
     let file = [&u32(1)[..], &u32(1), b"f", &u64(chunks(2)), &u32(u32::MAX), &u32(1)].concat();
-    let chunk = [&u64(1)[..], blake3::hash(&chunk).as_bytes(), &[0, 0], &u32(0), &u64(xxh3_64(&chunk))].concat();
+    let chunk =
+        [&u64(1)[..], blake3::hash(&chunk).as_bytes(), &u16(0), &u32(0), &u16(256), &u64(xxh3_64(&chunk))].concat();
     let written = fs::read(writer.path().join("snapshots/2/manifest")).unwrap();
     assert!(written.ends_with(&[&packs[..], &u32(0), &file, &chunk].concat()));
 }
@@ -193,7 +202,7 @@ fn the_index_of_80_gib_is_compact_and_can_be_built_on() {
     contents[CHUNKS as usize - 1] = 6;
     let sizes = save(&writer, &job(contents)).sizes;
     assert_eq!((sizes.written, sizes.buffers()), (chunks(1), 80 << 30));
-    assert!(writer.path().join("snapshots/2/manifest").metadata().unwrap().len() < 61_000_000);
+    assert!(writer.path().join("snapshots/2/manifest").metadata().unwrap().len() < 63_000_000);
     assert_eq!(writer.prune(1).unwrap().removed, [1]);
     let out = read(&writer.snapshot(2).unwrap(), A, &[CHUNKS - 1, 0]).unwrap();
     assert!(*out == *bytes(&[6, 5]));

@@ -1,6 +1,7 @@
 //! The store through its public interface.
 
 mod common;
+mod compressed;
 mod crash;
 mod damage;
 mod file_systems;

@@ -114,10 +114,8 @@ fn only_changed_chunks_are_written_again() {
 fn an_unknown_fingerprint_never_matches() {
     let (_folder, writer) = new_store();
     for content in [1, 2] {
-        let (pending, chunk) = (
-            writer.begin().unwrap(),
-            ChunkRef { fingerprint: Fingerprint::UNKNOWN, at: Some(Extent::raw(0, content)) },
-        );
+        let (pending, chunk) =
+            (writer.begin().unwrap(), ChunkRef { fingerprint: Fingerprint::UNKNOWN, at: Some(extent(content)) });
         write_index(&pending, &ChunkIndex { buffers: [(A.id, vec![chunk])].into() }, &Contents).unwrap();
         let id = pending.commit(json!(null)).unwrap().id;
         assert!(*read(&writer.snapshot(id).unwrap(), A, &[0]).unwrap() == *bytes(&[content]));
