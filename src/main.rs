@@ -79,6 +79,10 @@ enum Command {
     #[command(hide = true)]
     Workload(gpunap_bench::WorkloadArgs),
     #[command(hide = true)]
+    Agent(commands::cluster::AgentArgs),
+    #[command(hide = true)]
+    Coordinate,
+    #[command(hide = true)]
     WatchRestore,
     #[command(hide = true)]
     FreeMemory {
@@ -120,6 +124,8 @@ impl Command {
             Self::Bench(args) => gpunap_bench::bench(args).map_err(failed),
             Self::Completions(args) => completions::run(args, &Cli::command()),
             Self::Workload(args) => gpunap_bench::workload(args).map_err(failed),
+            Self::Agent(args) => commands::cluster::agent(args),
+            Self::Coordinate => commands::cluster::coordinate(),
             Self::WatchRestore => gpunap_control::snapshot::watchdog::serve(),
             Self::FreeMemory { gpu, sim } => {
                 output::line(serde_json::json!(gpunap_control::room::measure(&*host::host(), &gpu, sim)));

@@ -1,5 +1,6 @@
 //! One module for each subcommand.
 
+pub mod cluster;
 pub mod completions;
 pub mod doctor;
 pub mod explain;

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use gpunap_control::{Kind, Result, Resume};
+use gpunap_control::cluster::{Options, Verb};
+use gpunap_control::{Failure, Kind, Result, Resume};
 use gpunap_protocol::units;
 
+use super::cluster::SlurmArgs;
 use crate::host::{Target, job};
 use crate::output::{Format, advise_timeout};
 use crate::progress;
@@ -13,11 +15,14 @@ use crate::progress;
 #[command(after_help = "\
 Examples:
   gpunap resume 4242
-  gpunap resume 4242 --wait=10m    when the GPU is still taken")]
+  gpunap resume 4242 --wait=10m    when the GPU is still taken
+  gpunap resume --slurm 1234       a Slurm job, on all its nodes or on none")]
 pub struct Args {
     /// The job: this process and all below it
-    #[arg(value_name = "PID|NAME", value_parser = super::target)]
-    job: Target,
+    #[arg(value_name = "PID|NAME", value_parser = super::target, required_unless_present = "slurm")]
+    job: Option<Target>,
+    #[command(flatten)]
+    slurm: SlurmArgs,
     /// Prove that every chunk is as it was
     #[arg(long)]
     check: bool,
@@ -42,11 +47,17 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let Args { check, drop_cache, force, timeout, .. } = args;
-    let how = Resume { check, drop_cache, force, wait: args.spaced_wait.or(args.wait).unwrap_or_default(), timeout };
-    let outcome = job(&args.job).and_then(|job| progress::showing(&job, "resuming", || job.resume(&how)));
-    args.format.show(outcome.map_err(|failure| match failure.kind {
-        Kind::NoGpuMemory if how.wait.is_zero() => failure.and("make room, or use `gpunap resume --wait`"),
+    let wait = args.spaced_wait.or(args.wait).unwrap_or_default();
+    let advise = |failure: Failure| match failure.kind {
+        Kind::NoGpuMemory if wait.is_zero() => failure.and("make room, or use `gpunap resume --wait`"),
         Kind::NoGpuMemory => failure.and("make room, or wait longer"),
         _ => advise_timeout(failure),
-    }))
+    };
+    let Some(target) = &args.job else {
+        let options = Options { check, drop_cache, force, wait, timeout, ..Options::default() };
+        return args.slurm.operate(Verb::Resume, options, args.format, advise);
+    };
+    let how = Resume { check, drop_cache, force, wait, timeout };
+    let outcome = job(target).and_then(|job| progress::showing(&job, "resuming", || job.resume(&how)));
+    args.format.show(outcome.map_err(advise))
 }

@@ -2,11 +2,13 @@
 
 use std::fmt;
 
+use gpunap_control::cluster::Survey;
 use gpunap_control::status::{self, Overview, Process};
 use gpunap_os::process;
 use gpunap_protocol::job::State;
 use gpunap_protocol::{Bytes, Result};
 
+use super::cluster::SlurmArgs;
 use crate::host::{Target, host, job, names};
 use crate::output::Format;
 
@@ -15,19 +17,25 @@ use crate::output::Format;
 Examples:
   gpunap status
   gpunap status 4242 --json
+  gpunap status --slurm 1234
   gpunap status --prometheus > gpunap.tmp && mv gpunap.tmp gpunap.prom")]
 pub struct Args {
     /// The job: this process and all below it [default: every job that you may see]
     #[arg(value_name = "PID|NAME", value_parser = super::target)]
     job: Option<Target>,
+    #[command(flatten)]
+    slurm: SlurmArgs,
     /// Print metrics in Prometheus's text format
-    #[arg(long, conflicts_with = "json")]
+    #[arg(long, conflicts_with_all = ["json", "slurm"])]
     prometheus: bool,
     #[command(flatten)]
     format: Format,
 }
 
 pub fn run(args: Args) -> Result<()> {
+    if args.slurm.is_given() {
+        return args.format.show_as(args.slurm.survey(), by_node);
+    }
     let overview = args.job.as_ref().map_or_else(|| Ok(status::everyone(&*host())), |it| job(it)?.status()).map(named);
     if args.prometheus {
         let Overview { processes, silent, unreachable, keepers, .. } = overview?;
@@ -35,6 +43,17 @@ pub fn run(args: Args) -> Result<()> {
         return args.format.show(Ok(super::prometheus::text(processes, silent.len() + unreachable.len(), &keepers)));
     }
     args.format.show_as(overview, |overview| Table(overview).to_string())
+}
+
+fn by_node(survey: &Survey) -> String {
+    let table = |(node, overview)| format!("Node {node}:\n{}\n\n", Table(overview));
+    let silent = survey.silent.iter().map(|(node, why)| format!("Node {node} cannot be asked: {why}.\n\n"));
+    let state = match &*survey.state {
+        "mixed" => "Its processes are in different states; `gpunap resume --slurm` lets all run".into(),
+        "unknown" => "The job's state is unknown".into(),
+        state => format!("The job is {state}"),
+    };
+    survey.nodes.iter().map(table).chain(silent).chain([state + "."]).collect()
 }
 
 fn named(mut overview: Overview) -> Overview {

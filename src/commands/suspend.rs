@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gpunap_control::{Contexts, Kind, Result, Suspend};
+use gpunap_control::cluster::{Options, Verb};
+use gpunap_control::{Contexts, Failure, Kind, Result, Suspend};
 use gpunap_protocol::units;
 
+use super::cluster::SlurmArgs;
 use crate::host::{Target, job};
 use crate::output::{Format, advise_timeout};
 use crate::progress;
@@ -36,11 +38,14 @@ impl ContextArgs {
 Examples:
   gpunap suspend 4242
   gpunap suspend 4242 --keep-context    for the quickest way out and back
-  gpunap suspend 4242 --to /scratch     when the data does not fit into free RAM")]
+  gpunap suspend 4242 --to /scratch     when the data does not fit into free RAM
+  gpunap suspend --slurm 1234           a Slurm job, on all its nodes or on none")]
 pub struct Args {
     /// The job: this process and all below it
-    #[arg(value_name = "PID|NAME", value_parser = super::target)]
-    job: Target,
+    #[arg(value_name = "PID|NAME", value_parser = super::target, required_unless_present = "slurm")]
+    job: Option<Target>,
+    #[command(flatten)]
+    slurm: SlurmArgs,
     #[command(flatten)]
     contexts: ContextArgs,
     /// Copy everything, also zeros and unchanged chunks
@@ -61,10 +66,23 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let Args { full, check, to, timeout, .. } = args;
-    let how = Suspend { contexts: args.contexts.choice(), full, check, to, timeout };
-    let outcome = job(&args.job).and_then(|job| progress::showing(&job, "suspending", || job.suspend(&how)));
-    args.format.show(outcome.map_err(|failure| match failure.kind {
+    let contexts = args.contexts.choice();
+    let advise = |failure: Failure| match failure.kind {
         Kind::NoHostMemory => failure.and("`--to DIR` keeps it on disk instead"),
         _ => advise_timeout(failure),
-    }))
+    };
+    let Some(target) = &args.job else {
+        let options = Options {
+            contexts,
+            full,
+            check,
+            to: to.map(std::path::absolute).transpose()?,
+            timeout,
+            ..Options::default()
+        };
+        return args.slurm.operate(Verb::Suspend, options, args.format, advise);
+    };
+    let how = Suspend { contexts, full, check, to, timeout };
+    let outcome = job(target).and_then(|job| progress::showing(&job, "suspending", || job.suspend(&how)));
+    args.format.show(outcome.map_err(advise))
 }

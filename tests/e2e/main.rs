@@ -9,6 +9,8 @@ mod support;
 
 mod bad_input;
 mod built_in;
+mod cluster;
+mod cluster_support;
 mod contexts;
 mod control;
 mod cycle;

@@ -36,9 +36,14 @@ impl Group {
     /// As [`Self::find`], but the job need not have begun to use CUDA.
     pub fn find_any(root: u32) -> Result<Self> {
         check_owner(root)?;
+        Self::among(root, process::tree(root))
+    }
+
+    /// The CUDA processes among these.
+    pub fn among(root: u32, pids: impl IntoIterator<Item = u32>) -> Result<Self> {
         let names = socket::job_names();
         let mut members = Vec::new();
-        for pid in process::tree(root).into_iter().filter(|&pid| pid != std::process::id()) {
+        for pid in pids.into_iter().filter(|&pid| pid != std::process::id()) {
             match Member::find(pid, &names) {
                 Some(member) => members.push(member?),
                 None if recognise::uses_cuda_without_preload(pid) => {

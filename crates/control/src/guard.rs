@@ -4,13 +4,15 @@ use std::collections::BTreeSet;
 
 use gpunap_protocol::job::{Sharing, State};
 use gpunap_protocol::{Failure, Feature, Kind, Result};
+use serde::{Deserialize, Serialize};
 
 use crate::group::Group;
 use crate::member::Member;
 use crate::ranks;
 
 /// What a suspend does with the job's CUDA contexts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Contexts {
     /// Frees them, unless the driver's checkpoint would be refused or would kill the job.
     #[default]
@@ -61,11 +63,19 @@ impl Purpose {
     }
 }
 
+/// Whether a group has a member for which there is something to do, or to refuse.
+pub fn concerns(group: &Group, purpose: Purpose) -> bool {
+    group.members.iter().any(|member| Some(member.status.state) != purpose.states().1)
+}
+
 /// Checks the members' states and sharing, and drops those that need nothing done.
 pub fn admit(group: &mut Group, purpose: Purpose) -> Result<()> {
     let ((from, done), root) = (purpose.states(), group.root);
     let is_wrong = |member: &&Member| Some(member.status.state) != done && !from.contains(&member.status.state);
     group.members.iter().find(is_wrong).map_or(Ok(()), |member| Err(wrong_state(member, root)))?;
+    if purpose == Purpose::Snapshot {
+        ranks::on_other_nodes(group).map_or(Ok(()), Err)?;
+    }
     // An exporter that ran alone could end before its importers have their memory back.
     if matches!(purpose, Purpose::Resume { force: false } | Purpose::SwitchIn) && group.any_is(State::Suspended) {
         whole(sharing(group))?;

@@ -20,8 +20,11 @@
 //! | Room | `room` | The GPU has the memory, and no other command counts on it |
 //! | Commit or rollback | `operation` | The job ends where it was to go, or where it was |
 //!
+//! For a job on several nodes, [`cluster`] offers the same steps one at a time, and a coordinator.
+//!
 //! Calls block, and may be made from any thread. Steps are logged as `tracing` events.
 
+pub mod cluster;
 mod detached;
 pub mod fit;
 mod group;

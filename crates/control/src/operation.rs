@@ -9,14 +9,14 @@ use gpunap_os::descriptors::RaisedLimit;
 use gpunap_protocol::job::{
     self, KeepContext, MemoryRequirement, Paused, Phase, Request, ResumeOptions, State, SuspendOptions,
 };
-use gpunap_protocol::{Failure, Kind, Result};
+use gpunap_protocol::{Failure, Feature, Kind, Result};
 
 use crate::group::Group;
 use crate::guard::{self, Contexts, Decision, Purpose};
 use crate::host::Host;
 use crate::member::Member;
 use crate::neighbours::{self, Held};
-use crate::pause;
+use crate::pause::{self, Attempt};
 use crate::report::{Report, phase};
 use crate::room::{self, Claim, Gpus, Shortage};
 
@@ -46,6 +46,7 @@ pub struct Operation {
     paused: Vec<Paused>,
     decision: Decision,
     held: Option<Held>,
+    is_leased: bool,
     /// Descriptors that are on their way to a process count too.
     _limit: RaisedLimit,
 }
@@ -80,8 +81,20 @@ impl Operation {
             paused: Vec::new(),
             decision,
             held: None,
+            is_leased: false,
             _limit: RaisedLimit::raise(),
         })
+    }
+
+    /// Reserves the members, and has them go back to where they were if this process dies.
+    pub fn lease(&mut self) -> Result<()> {
+        self.is_leased = true;
+        set_lease(&self.group, Some(if self.purpose.takes_off() { State::Running } else { State::Suspended }))
+    }
+
+    /// Ends that: they then stay suspended, or run, as after any operation that is dropped.
+    pub fn end_lease(&self) -> Result<()> {
+        set_lease(&self.group, None)
     }
 
     /// Notes the end of a step, which began when the last one ended.
@@ -93,12 +106,27 @@ impl Operation {
 
     /// Brings the job to a standstill, decides what becomes of its contexts, and holds its neighbours.
     pub fn pause(&mut self) -> Result<()> {
-        let contexts = self.purpose.contexts();
-        self.paused = pause::pause(&self.group, self.timeout, contexts != Contexts::Free)?;
+        self.paused = pause::pause(&self.group, self.timeout, self.purpose.contexts() != Contexts::Free)?;
+        self.check_paused()
+    }
+
+    /// One attempt at a standstill, for a caller that makes the rounds itself. [`Self::check_paused`] follows the last.
+    pub fn try_pause(&mut self, round: u64, patience: Duration) -> Result<Attempt> {
+        Ok(match pause::attempt(&self.group, round, patience, self.purpose.contexts() != Contexts::Free)? {
+            Attempt::Paused(answers) => {
+                self.paused = answers;
+                Attempt::Paused(())
+            }
+            Attempt::NotYet(failure) => Attempt::NotYet(failure),
+        })
+    }
+
+    /// The rest of [`Self::pause`], once the job stands still.
+    pub fn check_paused(&mut self) -> Result<()> {
         // A process may have taken up another GPU since it was first asked.
         self.group.members.iter_mut().try_for_each(|member| member.refresh())?;
         let said = self.paused.iter().map(|paused| (&paused.sharing, &paused.blockers[..]));
-        self.decision = guard::decide(&self.group, contexts, said)?;
+        self.decision = guard::decide(&self.group, self.purpose.contexts(), said)?;
         tracing::info!(pid = self.group.root, decision = ?self.decision, "paused");
         self.hold_neighbours(BTreeSet::new())?;
         self.end_step("drain");
@@ -157,7 +185,10 @@ impl Operation {
                 Err(Shortage::Full(failure)) | Ok(Err(failure))
                     if failure.kind == Kind::NoGpuMemory && started.elapsed() < wait =>
                 {
-                    self.group.release_suspended();
+                    // A new connection would end the lease.
+                    if !self.is_leased {
+                        self.group.release_suspended();
+                    }
                     self.held = None;
                     || std::thread::sleep(LOOK_AGAIN)
                 }
@@ -185,6 +216,14 @@ impl Operation {
 
     /// Undoes a resume, and adds to `failure` if that does not work.
     fn suspend_again(&self, failure: Failure) -> Failure {
+        match self.undo_resume() {
+            Ok(()) => failure,
+            Err(second) => failure.and(format_args!("{} could not be suspended again: {second}", self.group.root)),
+        }
+    }
+
+    /// Takes a job that has not run since its load off the GPU again.
+    pub fn undo_resume(&self) -> Result<()> {
         let outcome = self.group.all(|member| {
             let Ok(status) = member.ask::<job::Status>(&Request::Status) else { return Ok(()) };
             match status.state {
@@ -198,10 +237,15 @@ impl Operation {
                 _ => Ok(()),
             }
         });
-        match outcome {
-            Ok(_) => failure,
-            Err(second) => failure.and(format_args!("{} could not be suspended again: {second}", self.group.root)),
+        outcome.map(drop)
+    }
+
+    /// Lets the job run, from however far its suspend had got when the members were last asked.
+    pub fn undo_suspend(&mut self) -> Result<()> {
+        if self.group.any_is(State::Suspended) {
+            self.load(ResumeOptions::default(), FREEING).map_err(|failure| self.suspend_again(failure))?;
         }
+        self.unpause()
     }
 
     /// Waits for other operations on the job's GPUs, which could not hold it while it had no socket.
@@ -244,11 +288,7 @@ impl Operation {
             return self.aftermath(failure, runs);
         }
         let lost = self.group.refresh();
-        let resumed = match self.group.any_is(State::Suspended) {
-            true => self.load(ResumeOptions::default(), FREEING).map(drop).map_err(|it| self.suspend_again(it)),
-            false => Ok(()),
-        };
-        let failure = match resumed.and_then(|()| self.unpause()) {
+        let failure = match self.undo_suspend() {
             Err(second) => failure.and(second),
             Ok(()) => failure,
         };
@@ -275,4 +315,10 @@ impl Operation {
             failure.and(format_args!("nothing is lost: `gpunap resume {}` tries again", self.group.root))
         }
     }
+}
+
+/// A library that knows no lease is left out. It relies on this process to undo.
+fn set_lease(group: &Group, state: Option<State>) -> Result<()> {
+    let set = |member: &Member| if member.has(Feature::Lease) { member.ask(&Request::Lease(state)) } else { Ok(()) };
+    group.all(set).map(drop)
 }

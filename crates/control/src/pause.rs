@@ -6,13 +6,13 @@
 use std::time::{Duration, Instant};
 
 use gpunap_protocol::job::{Paused, Request};
-use gpunap_protocol::{Kind, Result};
+use gpunap_protocol::{Failure, Kind, Result};
 use parking_lot::{Condvar, Mutex};
 
 use crate::group::Group;
 
 /// How long a paused process waits for the others before it runs another slice.
-const GRACE: Duration = Duration::from_millis(8);
+pub const GRACE: Duration = Duration::from_millis(8);
 
 /// Makes ever longer attempts until one does not time out, or `timeout` has passed. Each is given its number and its
 /// time, and has to let everything run on if it fails.
@@ -34,20 +34,44 @@ pub fn in_rounds<T>(timeout: Duration, mut attempt: impl FnMut(u64, Duration) ->
 
 /// Pauses every member, or none. The answers are in the members' order.
 pub fn pause(group: &Group, timeout: Duration, may_keep_context: bool) -> Result<Vec<Paused>> {
-    let outcome = in_rounds(timeout, |round, patience| {
-        let request = Request::Pause { timeout_ms: patience.as_millis() as u64, may_keep_context };
-        let outcomes = match round % 2 {
-            0 => group.each(|member| member.ask(&request)),
-            _ => catch_up(group, &request, patience),
-        };
-        let failures = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-        let Some(worst) = failures.min_by_key(|failure| failure.kind == Kind::Timeout).cloned() else {
-            return Ok(Ok(outcomes.into_iter().flatten().collect()));
-        };
-        // A member that has been given up on cannot be asked again.
-        if group.unpause().is_ok() { Err(worst) } else { Ok(Err(worst)) }
-    });
-    outcome?
+    in_rounds(timeout, |round, patience| match attempt(group, round, patience, may_keep_context) {
+        Ok(Attempt::Paused(answers)) => Ok(Ok(answers)),
+        Ok(Attempt::NotYet(failure)) => Err(failure),
+        Err(failure) => Ok(Err(failure)),
+    })?
+}
+
+/// How an attempt has ended that leaves room for another.
+pub enum Attempt<T = ()> {
+    /// All stand still.
+    Paused(T),
+    /// One was still at work, so all run on.
+    NotYet(Failure),
+}
+
+/// One of the attempts of [`in_rounds`].
+pub fn attempt(group: &Group, round: u64, patience: Duration, may_keep_context: bool) -> Result<Attempt<Vec<Paused>>> {
+    let request = Request::Pause { timeout_ms: patience.as_millis() as u64, may_keep_context };
+    let outcomes = match has_slices(round) {
+        false => group.each(|member| member.ask(&request)),
+        true => catch_up(group, &request, patience),
+    };
+    let failures = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+    let Some(worst) = failures.min_by_key(|failure| failure.kind == Kind::Timeout).cloned() else {
+        return Ok(Attempt::Paused(outcomes.into_iter().flatten().collect()));
+    };
+    // A member that has been given up on cannot be asked again.
+    if group.unpause().is_ok() && worst.kind == Kind::Timeout { Ok(Attempt::NotYet(worst)) } else { Err(worst) }
+}
+
+/// Whether those that are idle run on in slices in this round, until the others are idle too.
+pub fn has_slices(round: u64) -> bool {
+    round % 2 == 1
+}
+
+/// How long the slice with this number lasts.
+pub fn slice(number: u32) -> Duration {
+    Duration::from_micros(250 << (number % 5))
 }
 
 /// Pauses ranks that wait for each other.
@@ -74,7 +98,7 @@ fn catch_up(group: &Group, request: &Request, patience: Duration) -> Vec<Result<
             // If this fails, so does the next pause.
             let _ = member.ask::<()>(&Request::Unpause);
             slices += 1;
-            std::thread::sleep(Duration::from_micros(250 << (slices % 5)));
+            std::thread::sleep(slice(slices));
         }
     })
 }

@@ -1,15 +1,17 @@
-//! Finding NCCL ranks that share a GPU.
+//! Finding NCCL ranks that share a GPU, and ranks whose peers are on other nodes.
 //!
 //! After a driver restore, a context's kernels cannot be preempted. NCCL's kernels wait for the other ranks', so on a
 //! shared GPU the first to start never ends, and the driver faults its context.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use gpunap_os::process;
 use gpunap_protocol::{Failure, Kind, socket};
 
 use crate::group::Group;
 use crate::member::Member;
+use crate::saveable::{self, Variables};
 
 /// What a process has to do with NCCL.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,7 +34,12 @@ fn rank_in(name: &str) -> Option<u32> {
     name.split_once("nccl-socket-")?.1.split('-').next()?.parse().ok()
 }
 
-/// `ranks` has the rank for the inode of each such socket.
+/// The rank for the inode of each such socket.
+fn ranks_by_socket() -> BTreeMap<u64, u32> {
+    let sockets = process::abstract_sockets(std::process::id()).into_iter();
+    sockets.filter_map(|(inode, name)| Some((inode, rank_in(&name)?))).collect()
+}
+
 fn role(pid: u32, ranks: &BTreeMap<u64, u32>) -> Option<Role> {
     let sockets = if ranks.is_empty() { Default::default() } else { process::sockets(pid) };
     if let Some(&rank) = sockets.iter().filter_map(|inode| ranks.get(inode)).max() {
@@ -62,8 +69,7 @@ pub fn hazard(group: &Group) -> Option<Failure> {
     if names.len() < 2 {
         return None;
     }
-    let sockets = process::abstract_sockets(std::process::id()).into_iter();
-    let ranks: BTreeMap<u64, u32> = sockets.filter_map(|(inode, name)| Some((inode, rank_in(&name)?))).collect();
+    let ranks = ranks_by_socket();
     let own: Vec<(&Member, Role)> = group.members.iter().filter_map(|it| Some((it, role(it.pid, &ranks)?))).collect();
     let clash = |(one, its_role): (&Member, Role), (other, other_role): (&Member, Role)| {
         let is_near = one.status.driver.machine() == other.status.driver.machine();
@@ -90,6 +96,48 @@ pub fn hazard(group: &Group) -> Option<Failure> {
     within.or_else(beyond)
 }
 
+/// The refusal of a snapshot for a job with ranks on other nodes, without which it could not come back.
+///
+/// A launcher's count of ranks proves it. Other signs also fit independent programs in one allocation, so they count
+/// only for a process that is connected to another machine.
+pub fn on_other_nodes(group: &Group) -> Option<Failure> {
+    group.members.iter().find_map(|&Member { pid, .. }| {
+        let set = variables(pid);
+        let sign = counted_elsewhere(&set).or_else(|| {
+            let tasks = set.get("SLURM_STEP_NUM_NODES").filter(|count| count.parse().is_ok_and(|it: u32| it > 1));
+            let sign = tasks.map(|count| format!("SLURM_STEP_NUM_NODES={count}")).or_else(|| {
+                let launchers = process::ancestors(pid).take_while(|&it| it != group.root).chain([group.root, pid]);
+                let words: Vec<String> = launchers.flat_map(process::command).collect();
+                saveable::other_nodes(&words.join(" "), &set).filter(|_| role(pid, &ranks_by_socket()).is_some())
+            })?;
+            let (_, far) = process::connections(pid).into_iter().find(|&(near, far)| may_be_a_rank(near, far))?;
+            Some(format!("{sign}, and a connection to {far}"))
+        })?;
+        Some(Kind::Unsupported.because(format_args!(
+            "process {pid} belongs to a job with ranks on other nodes ({sign}), and a snapshot of one node could not \
+             come back; such a job can be suspended, or save itself"
+        )))
+    })
+}
+
+fn variables(pid: u32) -> Variables {
+    let all = procfs::process::Process::new(pid as i32).and_then(|process| process.environ()).unwrap_or_default();
+    all.into_iter().map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into())).collect()
+}
+
+/// The variable in which a launcher counts more ranks than it has on this node.
+fn counted_elsewhere(set: &Variables) -> Option<String> {
+    let counts = set
+        .iter()
+        .filter(|(name, _)| name.ends_with("_SIZE") && *name != "LWS_GROUP_SIZE" || *name == "MPI_LOCALNRANKS");
+    saveable::other_nodes("", &counts.map(|(name, value)| (name.clone(), value.clone())).collect())
+}
+
+/// Whether a connection leads to another machine, and not to one of its well-known services.
+fn may_be_a_rank(near: SocketAddr, far: SocketAddr) -> bool {
+    near.ip() != far.ip() && !far.ip().is_loopback() && far.port() >= 1024
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -98,6 +146,24 @@ mod tests {
     fn the_rank_is_read_from_the_socket_s_name() {
         assert_eq!(rank_in("tmp/nccl-socket-12-c55ba3c74c421d8b@@@@"), Some(12));
         assert_eq!(rank_in("gpunap/job/12/c55ba3c74c421d8b"), None);
+    }
+
+    #[test]
+    fn only_a_count_of_ranks_proves_other_nodes() {
+        let sign = |set: &[(&str, &str)]| counted_elsewhere(&set.iter().map(|&(a, b)| (a.into(), b.into())).collect());
+        assert_eq!(sign(&[("WORLD_SIZE", "16"), ("LOCAL_WORLD_SIZE", "8")]).unwrap(), "WORLD_SIZE=16");
+        assert_eq!(sign(&[("PMI_SIZE", "4"), ("MPI_LOCALNRANKS", "2")]).unwrap(), "PMI_SIZE=4");
+        assert_eq!(sign(&[("WORLD_SIZE", "8"), ("LOCAL_WORLD_SIZE", "8"), ("SLURM_NNODES", "4")]), None);
+        assert_eq!(sign(&[("WORLD_SIZE", "2"), ("MASTER_ADDR", "node7")]), None);
+    }
+
+    #[test]
+    fn neither_this_machine_nor_a_web_server_is_another_node_s_rank() {
+        let to = |far: &str| may_be_a_rank("10.0.0.1:40000".parse().unwrap(), far.parse().unwrap());
+        assert_eq!(
+            ["10.0.0.2:29500", "10.0.0.1:29500", "127.0.0.2:29500", "10.0.0.2:443"].map(to),
+            [true, false, false, false]
+        );
     }
 
     #[test]

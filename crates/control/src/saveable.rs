@@ -105,7 +105,7 @@ fn nccl_file(path: PathBuf) -> Variables {
 }
 
 /// What shows that a job spans nodes. A launcher's own count goes before the size of the allocation that it runs in.
-fn other_nodes(line: &str, set: &Variables) -> Option<String> {
+pub(crate) fn other_nodes(line: &str, set: &Variables) -> Option<String> {
     // The launcher may stand inside `sh -c`.
     let words: Vec<&str> = line.split([' ', '\t', '\n', '=', '"', '\'', ';']).filter(|it| !it.is_empty()).collect();
     let mut is_alone = false;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpunap_os::process;
 use gpunap_protocol::job::{Request, Status};
 use gpunap_protocol::{Feature, Kind, Result, keeper, socket};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::host::Host;
 use crate::job::Job;
@@ -13,7 +13,7 @@ use crate::member::Member;
 use crate::recognise;
 
 /// One CUDA process.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Process {
     /// Its pid.
     pub pid: u32,
@@ -27,7 +27,7 @@ pub struct Process {
 }
 
 /// CUDA processes and their keepers.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Overview {
     /// Those that answer.
     pub processes: Vec<Process>,
@@ -80,7 +80,7 @@ pub fn everyone(host: &dyn Host) -> Overview {
     Overview { silent, unreachable, ..overview(members) }
 }
 
-fn overview(members: Vec<Member>) -> Overview {
+pub(crate) fn overview(members: Vec<Member>) -> Overview {
     let mut by_name: BTreeMap<Option<String>, Option<keeper::Status>> = BTreeMap::new();
     let mut keepers = Vec::new();
     let mut describe = |member: Member| {

@@ -1,7 +1,7 @@
 //! Suspending a job.
 
 use std::fs::{DirBuilder, File};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use gpunap_protocol::job::{Request, State, SuspendOptions};
 use gpunap_protocol::{Kind, Result};
 
+use crate::group::Group;
 use crate::guard::{Contexts, Purpose};
 use crate::job::{DEFAULT_TIMEOUT, Job};
 use crate::operation::Operation;
@@ -35,6 +36,22 @@ impl Default for Suspend {
     }
 }
 
+impl Suspend {
+    /// Whether this takes a group off the GPU, or further away.
+    pub(crate) fn purpose(&self, group: &Group) -> Purpose {
+        let frees = self.contexts == Contexts::Free && group.members.iter().any(|member| member.status.context_stays);
+        let is_suspended = group.members.iter().all(|member| member.status.state == State::Suspended);
+        match (frees || self.to.is_some()) && is_suspended {
+            true => Purpose::Sink(if frees { Contexts::Free } else { Contexts::Keep }),
+            false => Purpose::Suspend(self.contexts),
+        }
+    }
+
+    pub(crate) fn options(&self) -> SuspendOptions {
+        SuspendOptions { full: self.full, check: self.check, streaming: true, ..SuspendOptions::default() }
+    }
+}
+
 impl Job {
     /// Moves the job's GPU state to the host. After a failure it runs on, or the failure says where it is.
     ///
@@ -44,30 +61,29 @@ impl Job {
         let started = Instant::now();
         let folder = how.to.as_deref().map(open_folder).transpose()?;
         let group = self.group()?;
-        let frees = how.contexts == Contexts::Free && group.members.iter().any(|member| member.status.context_stays);
-        if (frees || folder.is_some()) && group.members.iter().all(|member| member.status.state == State::Suspended) {
-            let purpose = Purpose::Sink(if frees { Contexts::Free } else { Contexts::Keep });
-            return sink(Operation::begin(&self.host, group, purpose, how.timeout, started)?, frees, folder);
+        let purpose = how.purpose(&group);
+        let mut operation = Operation::begin(&self.host, group, purpose, how.timeout, started)?;
+        let folder = folder.as_ref().map(File::as_fd);
+        if let Purpose::Sink(contexts) = purpose {
+            return sink(&mut operation, contexts, folder).map_err(|failure| failure.and("the job stays suspended"));
         }
-        let mut operation = Operation::begin(&self.host, group, Purpose::Suspend(how.contexts), how.timeout, started)?;
-        let options = SuspendOptions { full: how.full, check: how.check, streaming: true, ..SuspendOptions::default() };
-        match operation.pause().and_then(|()| operation.unload(&options, folder.as_ref().map(File::as_fd))) {
+        match operation.pause().and_then(|()| operation.unload(&how.options(), folder)) {
             Ok(parts) => Ok(operation.report("suspended", parts)),
             Err(failure) => Err(operation.roll_back(failure, "the job runs on")),
         }
     }
 }
 
-fn sink(mut operation: Operation, free_context: bool, folder: Option<File>) -> Result<Report> {
-    let (request, folder) = (Request::Sink { free_context }, folder.as_ref().map(File::as_fd));
-    let held = if free_context { operation.hold_neighbours(Default::default()) } else { Ok(()) };
-    match held.and_then(|()| operation.group.all(|member| member.ask_with(&request, folder))) {
-        Ok(parts) => Ok(operation.report("suspended", parts)),
-        Err(failure) => Err(failure.and("the job stays suspended")),
+pub(crate) fn sink(operation: &mut Operation, contexts: Contexts, folder: Option<BorrowedFd>) -> Result<Report> {
+    let free_context = contexts == Contexts::Free;
+    if free_context {
+        operation.hold_neighbours(Default::default())?;
     }
+    let parts = operation.group.all(|member| member.ask_with(&Request::Sink { free_context }, folder))?;
+    Ok(operation.report("suspended", parts))
 }
 
-fn open_folder(path: &Path) -> Result<File> {
+pub(crate) fn open_folder(path: &Path) -> Result<File> {
     let opened = DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| File::open(path));
     opened.map_err(|error| Kind::Failed.because(format_args!("cannot use {} as a folder: {error}", path.display())))
 }

@@ -66,13 +66,14 @@ impl Job {
             if started.elapsed() > DEFAULT_TIMEOUT / 2 {
                 waiting = begin(incoming, Purpose::SwitchIn)?;
             }
-            waiting.partners = out.group.pids();
-            waiting.share_neighbours();
-            waiting.claim = waiting.gpus.claim(waiting.group.needs())?;
-            Ok(())
+            line_up(&mut waiting, &out)
         };
         prepare().map_err(|failure| out.roll_back(failure, &runs))?;
-        exchange(&out, &mut waiting, started).map_err(|failure| {
+        let switched = exchange(&out, &mut waiting, started).and_then(|switched| {
+            waiting.unpause()?;
+            Ok(Switched { seconds: started.elapsed().as_secs_f64(), ..switched })
+        });
+        switched.map_err(|failure| {
             // If the incoming job cannot be put back, it stays paused until the other has its memory.
             let failure = waiting.roll_back(failure, "");
             waiting.claim = Default::default();
@@ -81,7 +82,16 @@ impl Job {
     }
 }
 
-fn exchange(out: &Operation, incoming: &mut Operation, started: Instant) -> Result<Switched> {
+/// Has the incoming job claim its room, and rely on the other's hold on the neighbours.
+pub(crate) fn line_up(incoming: &mut Operation, out: &Operation) -> Result<()> {
+    incoming.partners = out.group.pids();
+    incoming.share_neighbours();
+    incoming.claim = incoming.gpus.claim(incoming.group.needs())?;
+    Ok(())
+}
+
+/// Unloads the paused job while it loads the other, which is paused afterwards.
+pub(crate) fn exchange(out: &Operation, incoming: &mut Operation, started: Instant) -> Result<Switched> {
     let (vacating, leaving) = std::io::pipe()?;
     // A keeper that made its context later could take room that the incoming job's driver has counted on.
     let opened = out.group.all(|member| member.keeper()?.ask::<()>(&keeper::Request::Open { pid: member.pid }));
@@ -106,7 +116,6 @@ fn exchange(out: &Operation, incoming: &mut Operation, started: Instant) -> Resu
             incoming.report("resumed", parts)
         }
     };
-    incoming.unpause()?;
     Ok(Switched { seconds: started.elapsed().as_secs_f64(), overlapped, out, incoming: report })
 }
 

@@ -30,6 +30,8 @@ pub enum Feature {
     KeepContext,
     /// [`crate::job::Request::Diagnose`] and [`crate::job::Request::Log`].
     Diagnostics,
+    /// [`crate::job::Request::Lease`].
+    Lease,
     /// One of a later gpunap's.
     #[serde(other)]
     Unknown,
@@ -44,7 +46,7 @@ impl Default for Hello {
 impl Hello {
     /// This build's.
     pub fn own() -> Self {
-        let features = [Feature::KeepContext, Feature::Diagnostics].into();
+        let features = [Feature::KeepContext, Feature::Diagnostics, Feature::Lease].into();
         Self { protocol: 2, oldest: 1, build: env!("CARGO_PKG_VERSION").into(), features }
     }
 

@@ -34,6 +34,9 @@ pub enum Request {
         #[serde(default)]
         may_keep_context: bool,
     },
+    /// Reserves the process, and names the state that it returns to if this connection ends. To `Running` it has its
+    /// keeper resume it, and to `Suspended` it undoes a resume. `None` ends any lease. Answers with `()`.
+    Lease(Option<State>),
     /// Keeps a process idle while gpunap works on a GPU where the driver has restored it, or is going to. Answers at
     /// once with whether that is so. If it is, it answers again with `()` once its GPU work has ended, and starts no
     /// more until the connection closes. It stays open to other commands.

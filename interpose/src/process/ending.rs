@@ -153,7 +153,8 @@ fn help() -> Result<()> {
     Ok(())
 }
 
-fn ask_keeper() -> Result<()> {
+/// Has the keeper resume this process.
+pub fn ask_keeper() -> Result<()> {
     let _limit = gpunap_os::descriptors::RaisedLimit::raise();
     let name = status::published().keeper.clone().ok_or_else(|| Kind::Failed.because("it has no keeper"))?;
     let channel = keeper::connect(&name)?;

@@ -1,5 +1,6 @@
 //! The control socket, and the thread that listens on it.
 
+mod lease;
 mod session;
 
 use std::collections::BTreeMap;

@@ -11,6 +11,7 @@ use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
 use serde::Serialize;
 
 use super::Shared;
+use super::lease::{Lease, Return};
 use crate::memory::memory;
 use crate::process::drain::{self, Patience};
 use crate::process::{PROCESS, Process, deadline, survey};
@@ -35,11 +36,12 @@ struct Session<'a> {
     /// Whether the application was at its limit on open files when the connection came.
     is_crowded: bool,
     process: Option<MutexGuard<'static, Process>>,
+    lease: Option<Lease>,
 }
 
 /// Answers requests until the connection ends.
 pub(super) fn serve(channel: Arc<Channel>, shared: &Shared, is_crowded: bool) {
-    let mut session = Session { channel: &channel, shared, is_crowded, process: None };
+    let mut session = Session { channel: &channel, shared, is_crowded, process: None, lease: None };
     let is_detached = loop {
         match catch(|| session.next()) {
             Ok(Next::Listen) => {}
@@ -53,9 +55,12 @@ pub(super) fn serve(channel: Arc<Channel>, shared: &Shared, is_crowded: bool) {
     };
     if let Some(mut process) = session.process.take() {
         dirty::mute(false);
+        let to_return = session.lease.take().and_then(|lease| lease.end(&mut process));
         if matches!(status::state(), State::Paused | State::Suspended) {
             let _ = process.act("hang up", Process::abandon);
         }
+        drop(process);
+        to_return.into_iter().for_each(Return::carry_out);
     }
     if is_detached {
         shared.detach(channel.clone());
@@ -95,6 +100,10 @@ impl Session<'_> {
             Request::DisableTracking(muted) => channel.send(&self.process().map(|_| dirty::mute(muted))),
             Request::Pause { timeout_ms, may_keep_context } => {
                 self.act("pause", |it| it.pause(limit(timeout_ms), may_keep_context, channel))
+            }
+            Request::Lease(state) => {
+                let taken = self.process().map(drop);
+                channel.send(&taken.map(|()| self.lease = Some(Lease::new(state))))
             }
             Request::Suspend(options) => self.act("suspend", |it| it.suspend(&options, descriptor)),
             Request::Sink { free_context } => self.act("sink", |it| it.sink(free_context, descriptor)),
