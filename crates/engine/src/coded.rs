@@ -109,3 +109,52 @@ unsafe fn on_the_cpu(host: u64, len: u32) -> Option<Box<[u8; CHUNK]>> {
     let stored = unsafe { std::slice::from_raw_parts(host as *const u8, len as usize) };
     codec::decompress(stored, &mut chunk).ok().map(|()| chunk)
 }
+
+#[cfg(test)]
+mod tests {
+    use gpunap_chunk::codec::{Format, samples};
+    use gpunap_driver::{Device, DeviceBuffer, Primary};
+
+    use super::*;
+
+    fn tasks(list: &mut [Task]) -> Tasks {
+        Tasks { start: list.as_mut_ptr(), count: list.len() }
+    }
+
+    #[test]
+    fn a_save_fails_for_a_chunk_that_was_not_written_or_that_the_cpu_cannot_read() {
+        let mut stored = codec::compress(&samples::weights(Format::Bf16, 1)).unwrap();
+        let check = |stored: &[u8], result: usize| {
+            let task = Task { from: 0, to: stored.as_ptr() as u64, len: stored.len() as u32, result: result as u32 };
+            // SAFETY: no kernel is running, and the task names live memory.
+            unsafe { tasks(&mut [task]).check_saved(true) }.map_err(|error| error.to_string())
+        };
+        assert_eq!(check(&stored, stored.len()), Ok(()));
+        assert!(check(&stored, CHUNK).unwrap_err().contains("failed to compress") && is_trusted());
+        stored[9999] ^= 1;
+        assert!(check(&stored, stored.len()).unwrap_err().contains("wrongly") && !is_trusted());
+    }
+
+    #[test]
+    fn the_cpu_loads_a_whole_chunk_that_the_gpu_has_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        // SAFETY: the other tests here read the environment only through the standard library, which locks it.
+        unsafe { std::env::set_var("GPUNAP_SIM_DIR", folder.path()) };
+        gpunap_driver::load(Some(&std::env::current_exe().unwrap().with_file_name("libcuda_sim.so"))).unwrap();
+        gpunap_driver::init().unwrap();
+        let primary = Primary::retain(Device(0)).unwrap();
+        let (_current, buffer) = (primary.context().enter().unwrap(), DeviceBuffer::new(2 * CHUNK as u64).unwrap());
+        let (chunk, mut found) = (samples::weights(Format::Fp32, 1), vec![0; 2 * CHUNK]);
+        buffer.write(0, &found).unwrap();
+        let mut stored = [0; 2].map(|_| codec::compress(&chunk).unwrap());
+        stored[1][9999] ^= 1;
+        let mut list = [0, 1].map(|index| {
+            let (from, to) = (stored[index].as_ptr() as u64, buffer.address() + (index * CHUNK) as u64);
+            Task { from, to, len: stored[index].len() as u32, result: 0 }
+        });
+        // SAFETY: no kernel is running, and the tasks name live memory.
+        assert_eq!(unsafe { tasks(&mut list).finish_loading() }.unwrap(), [list[1].to]);
+        buffer.read(0, &mut found).unwrap();
+        assert!(found[..CHUNK] == *chunk && found[CHUNK..] == [0; CHUNK]);
+    }
+}

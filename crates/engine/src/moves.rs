@@ -13,8 +13,8 @@ use crate::{CHUNK, Error, GpuCopier, Result, Tier};
 const DMA_RUN: usize = 32;
 /// Enough blocks of the gathering kernel to fill the link, and few enough to leave the GPU to the fingerprints.
 const GATHER_BLOCKS: usize = 32;
-/// The codec's kernels, which wait for the link most of the time, get one in so many multiprocessors.
-const CODEC_SHARE: usize = 3;
+/// The same for the codec's kernels, of which a block takes a whole multiprocessor. They never get more than half.
+const CODEC_BLOCKS: usize = 48;
 /// The room that a move needs in a list.
 pub(crate) const LISTED: usize = size_of::<Task>();
 
@@ -120,7 +120,7 @@ pub(crate) unsafe fn enqueue(
     };
     let tasks: Vec<_> = moves.iter().filter(|it| it.at.codec == Codec::Compressed).map(task).collect::<Result<_>>()?;
     let kernel = if matches!(flow, Flow::ToHost(_)) { copier.compress } else { copier.decompress };
-    let blocks = copier.multiprocessors.div_ceil(CODEC_SHARE);
+    let blocks = CODEC_BLOCKS.min(copier.multiprocessors.div_ceil(2));
     // SAFETY: the rest of the list has room for the rest of the moves, and the caller vouches for what they name.
     unsafe { Tasks::start((kernel, blocks), kernels, tasks.into_iter(), list.add(gathered).cast()) }
 }

@@ -143,20 +143,25 @@ DEVICE u32 choose(const u32 *chunk) {
     return reduce(best, [](u64 a, u64 b) { return a > b ? a : b; });
 }
 
+// Whether a word's field is ESCAPE or more. The field is left in its place: otherwise the compiler keeps all 32 for
+// the loop that follows, and runs out of registers.
+DEVICE bool is_escape(u32 word, u32 shift, u32 mask) { return (word & mask << shift) >= ESCAPE << shift; }
+
 // Replaces each exponent by its code, and lists those outside the window as far as they fit. Returns their number.
 DEVICE u32 encode_exponents(Words &w, u32 format, u32 base, Head &head) {
     u32 escapes = 0;
 #pragma unroll 1
     for (u32 field = 0; field < fields_of(format); field++) {
         const u32 shift = shift_of(format, field), mask = mask_of(format);
+        // An exponent below the base wraps around to ESCAPE or more, since the window ends within the field.
         u32 count = 0;
 #pragma unroll
-        for (u32 j = 0; j < WORDS; j++) count += (w[j] >> shift & mask) - base >= ESCAPE;
+        for (u32 j = 0; j < WORDS; j++) count += is_escape(w[j] - (base << shift), shift, mask);
         u32 place = take_places(count, escapes);
 #pragma unroll
         for (u32 j = 0; j < WORDS; j++) {
             const u32 exponent = w[j] >> shift & mask, code = min(exponent - base, ESCAPE);
-            if (code == ESCAPE) head.is.list[min(place++, MOST_ESCAPES - 1)] = exponent;
+            if (code == ESCAPE && place < MOST_ESCAPES) head.is.list[place++] = exponent;
             w[j] ^= (exponent ^ code) << shift;
         }
     }
@@ -177,7 +182,7 @@ DEVICE bool decode(Words &w, const Head &head) {
         const u32 shift = shift_of(format, field), mask = mask_of(format);
         u32 count = 0;
 #pragma unroll
-        for (u32 j = 0; j < WORDS; j++) count += (w[j] >> shift & mask) >= ESCAPE;
+        for (u32 j = 0; j < WORDS; j++) count += is_escape(w[j], shift, mask);
         u32 place = take_places(count, escapes);
 #pragma unroll
         for (u32 j = 0; j < WORDS; j++) {

@@ -12,6 +12,10 @@ pub fn run_grid(launch: &mut Launch, kernel: usize) -> Result<(), Error> {
             for x in 0..launch.grid[0] {
                 launch.ctaid = [x, y, z];
                 threads.iter_mut().for_each(|thread| thread.start(launch.program, kernel));
+                if let Some(strict) = &mut launch.strict {
+                    launch.spaces.shared.fill_with(|| strict.random() as u8);
+                    strict.barrier();
+                }
                 run_block(launch, &mut threads)?;
             }
         }
@@ -20,10 +24,25 @@ pub fn run_grid(launch: &mut Launch, kernel: usize) -> Result<(), Error> {
 }
 
 fn run_block<'a>(launch: &mut Launch<'a>, threads: &mut [Thread<'a>]) -> Result<(), Error> {
+    let (mut warps, mut order) = (Vec::from_iter(0..threads.len().div_ceil(32)), Vec::from_iter(0..32));
     loop {
-        for lanes in threads.chunks_mut(32) {
-            lanes.iter_mut().try_for_each(|thread| thread.run(launch))?;
+        if let Some(strict) = &mut launch.strict {
+            strict.shuffle(&mut warps);
+            strict.shuffle(&mut order);
+        }
+        for &warp in &warps {
+            let end = threads.len().min(32 * warp + 32);
+            let lanes = &mut threads[32 * warp..end];
+            order.iter().try_for_each(|&lane| lanes.get_mut(lane).map_or(Ok(()), |thread| thread.run(launch)))?;
+            if launch.strict.is_some() {
+                are_together(lanes)?;
+            }
             warp::complete(launch, lanes)?;
+        }
+        if let Some(strict) = &mut launch.strict
+            && are_together(threads)?
+        {
+            strict.barrier();
         }
         if threads.iter().all(|thread| matches!(thread.state, State::Finished)) {
             return Ok(());
@@ -31,6 +50,21 @@ fn run_block<'a>(launch: &mut Launch<'a>, threads: &mut [Thread<'a>]) -> Result<
         if !release_barrier(launch, threads) && !threads.iter().any(|thread| matches!(thread.state, State::Ready)) {
             return Err(Error::Deadlock);
         }
+    }
+}
+
+/// Whether all of these threads wait at one instruction. It is an error if none can go on and they do not.
+fn are_together(threads: &[Thread]) -> Result<bool, Error> {
+    let place = |thread: &Thread| match thread.state {
+        State::Waiting(inst) => Some((std::ptr::from_ref(inst), inst.line)),
+        _ => None,
+    };
+    match threads.iter().find_map(place) {
+        Some(first) if threads.iter().all(|thread| place(thread) == Some(first)) => Ok(true),
+        Some((_, line)) if !threads.iter().any(|thread| matches!(thread.state, State::Ready)) => {
+            Err(Error::Divergence { line })
+        }
+        _ => Ok(false),
     }
 }
 

@@ -35,6 +35,16 @@ pub enum Error {
         /// Line in the PTX, from 1.
         line: u32,
     },
+    /// In a strict launch, two threads used the same shared memory with no barrier between, and the order matters.
+    Race {
+        /// Line in the PTX of the later access, from 1.
+        line: u32,
+    },
+    /// In a strict launch, some threads were at a barrier or a warp operation and others elsewhere.
+    Divergence {
+        /// Line in the PTX, from 1.
+        line: u32,
+    },
     /// Every live thread of a block waits for a barrier or a warp operation that cannot complete.
     Deadlock,
 }
@@ -50,6 +60,8 @@ impl fmt::Display for Error {
                 write!(f, "PTX line {line}: misaligned or out-of-bounds {access} at {address:#x}")
             }
             Self::Trap { line } => write!(f, "PTX line {line}: the kernel trapped"),
+            Self::Race { line } => write!(f, "PTX line {line}: threads race for shared memory"),
+            Self::Divergence { line } => write!(f, "PTX line {line}: not all threads get here together"),
             Self::Deadlock => write!(f, "the threads of a block wait for each other for ever"),
         }
     }

@@ -38,6 +38,7 @@ mod memory;
 mod names;
 mod operand;
 mod parse;
+mod strict;
 mod thread;
 mod warp;
 
@@ -142,6 +143,32 @@ impl Kernel {
         params: &[u8],
         memory: &mut dyn Memory,
     ) -> Result<(), Error> {
+        self.run([grid, block], dynamic_shared, params, memory, None)
+    }
+
+    /// [`Self::launch`] in one dimension, for a kernel whose threads meet only at barriers of the whole block. Warps and
+    /// lanes take turns in orders that follow from `seed`, and each block finds garbage in shared memory. It is an
+    /// error if threads race for shared memory, or if any misses a barrier or a warp operation that the others are at.
+    pub fn launch_strictly(
+        &self,
+        blocks: u32,
+        threads: u32,
+        params: &[u8],
+        memory: &mut dyn Memory,
+        seed: u64,
+    ) -> Result<(), Error> {
+        let strict = strict::Strict::new(seed, self.program.static_shared);
+        self.run([[blocks, 1, 1], [threads, 1, 1]], 0, params, memory, Some(strict))
+    }
+
+    fn run(
+        &self,
+        [grid, block]: [[u32; 3]; 2],
+        dynamic_shared: u32,
+        params: &[u8],
+        memory: &mut dyn Memory,
+        strict: Option<strict::Strict>,
+    ) -> Result<(), Error> {
         let threads = block.iter().map(|&n| u128::from(n)).product::<u128>();
         if grid.contains(&0) || !(1..=1024).contains(&threads) {
             return Err(Error::Launch(format!("grid {grid:?} with block {block:?} is empty or over 1024 threads")));
@@ -157,7 +184,8 @@ impl Kernel {
         }
         let shared = vec![0; self.program.static_shared + dynamic_shared as usize];
         let spaces = memory::Spaces { variables: &self.program.variables, params, shared, global: memory };
-        let mut launch = thread::Launch { program: &self.program, grid, block, ctaid: [0; 3], dynamic_shared, spaces };
+        let mut launch =
+            thread::Launch { program: &self.program, grid, block, ctaid: [0; 3], dynamic_shared, spaces, strict };
         block::run_grid(&mut launch, self.index)
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::ir::{Compute, Inst, Kind, Op, Operand, Program, Space, Special, Type};
 use crate::memory::{CODE_WINDOW, Spaces};
+use crate::strict::{Access, Strict};
 use crate::{Error, Param, float};
 
 /// Instructions in one turn. Turns end so that a thread that spins on a lock lets its holder go on.
@@ -17,6 +18,7 @@ pub struct Launch<'a> {
     pub ctaid: [u32; 3],
     pub dynamic_shared: u32,
     pub spaces: Spaces<'a>,
+    pub strict: Option<Strict>,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -132,7 +134,7 @@ impl<'a> Thread<'a> {
     pub fn read(&self, launch: &mut Launch, inst: &Inst, address: u64, bytes: &mut [u8]) -> Result<(), Error> {
         let aligned = address & (bytes.len().next_power_of_two() as u64 - 1) == 0;
         if aligned && launch.spaces.read(&self.local, address, bytes).is_ok() {
-            return Ok(());
+            return self.watch(launch, inst, Access::Read, address, bytes.len());
         }
         Err(Error::Fault { line: inst.line, address, write: false })
     }
@@ -140,9 +142,20 @@ impl<'a> Thread<'a> {
     pub fn write(&mut self, launch: &mut Launch, inst: &Inst, address: u64, bytes: &[u8]) -> Result<(), Error> {
         let aligned = address & (bytes.len() as u64 - 1) == 0;
         if aligned && launch.spaces.write(&mut self.local, address, bytes).is_ok() {
-            return Ok(());
+            return self.watch(launch, inst, Access::Write, address, bytes.len());
         }
         Err(Error::Fault { line: inst.line, address, write: true })
+    }
+
+    fn watch(&self, launch: &mut Launch, inst: &Inst, access: Access, address: u64, len: usize) -> Result<(), Error> {
+        let Some(strict) = launch.strict.as_mut().filter(|_| Space::of(address) == Space::Shared) else {
+            return Ok(());
+        };
+        let access = if matches!(inst.op, Op::Atomic(..)) { Access::Atomic } else { access };
+        match strict.races(self.index, access, Space::Shared.own_address(address) as usize, len) {
+            true => Err(Error::Race { line: inst.line }),
+            false => Ok(()),
+        }
     }
 
     /// Runs until the thread waits, finishes or has used its turn.

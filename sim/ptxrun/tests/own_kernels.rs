@@ -42,7 +42,7 @@ fn agreed(name: &str, args: &[u64], before: &Region) -> Region {
     assert_eq!(params.len(), kernel.params_size());
     for blocks in [1, 2, 7] {
         let mut memory = before.clone();
-        kernel.launch([blocks, 1, 1], [THREADS, 1, 1], 0, &params, &mut memory).unwrap();
+        kernel.launch_strictly(blocks, THREADS, &params, &mut memory, blocks.into()).unwrap();
         let difference = memory.bytes.iter().zip(&expected.bytes).position(|(got, wanted)| got != wanted);
         assert_eq!(difference, None, "{name} with {blocks} blocks differs from its twin at this offset");
     }
@@ -52,7 +52,7 @@ fn agreed(name: &str, args: &[u64], before: &Region) -> Region {
 #[test]
 fn every_kernel_has_a_twin() {
     let names: Vec<_> = Module::parse(PTX).unwrap().kernels().map(|kernel| kernel.name().to_owned()).collect();
-    assert!(names.len() >= 5 && names.iter().all(|name| twin(name).is_some()), "{names:?}");
+    assert!(names.len() >= 9 && names.iter().all(|name| twin(name).is_some()), "{names:?}");
 }
 
 #[test]
@@ -77,13 +77,17 @@ fn copy() {
 
 #[test]
 fn fill_and_verify() {
+    ["", "_bf16"].into_iter().for_each(fill_and_verify_as);
+}
+
+fn fill_and_verify_as(kind: &str) {
     let mut memory = random_memory(3);
     let (data, words) = (chunk(1), 3 * WORDS + 1001);
     let seeds = list(&mut memory, &[11, 0, u64::MAX, 12]);
     let counter = list(&mut memory, &[5]);
-    let mut filled = agreed("gpunap_fill", &[data, words, seeds], &memory);
+    let mut filled = agreed(&format!("gpunap_fill{kind}"), &[data, words, seeds], &memory);
     filled.bytes[CHUNK + 77] ^= 1;
-    let verified = agreed("gpunap_verify", &[data, words, seeds, counter], &filled);
+    let verified = agreed(&format!("gpunap_verify{kind}"), &[data, words, seeds, counter], &filled);
     // The chunk with seed 0 was left random but should be zero, and one other word is damaged.
     assert_eq!(verified.bytes[(counter - BASE) as usize..][..8], (5 + WORDS + 1).to_le_bytes());
 }

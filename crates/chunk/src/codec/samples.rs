@@ -43,6 +43,20 @@ pub fn noise(seed: u64) -> Sample {
     numbers(Format::Fp32, |index| pattern(seed, index) as u32)
 }
 
+/// A chunk whose format, window, share of outliers and fixed bits all follow from `seed`.
+pub fn mixture(seed: u64) -> Sample {
+    let [format, base, spread, outliers, thinned, fixed, ones] =
+        [1, 2, 3, 4, 5, 6, 7].map(|n| pattern(seed, !n) as u32);
+    let format = Format::ALL[format as usize % 3];
+    let (shift, fixed) = (format.shifts().last().unwrap_or_default(), if thinned % 2 == 0 { 0 } else { fixed });
+    numbers(format, |index| {
+        let random = pattern(seed, index);
+        let exponent = base.wrapping_add((random >> 32) as u32 % (1 + spread % 9)) & format.mask();
+        let usual = (random as u32 & !fixed | ones & fixed) & !(format.mask() << shift) | exponent << shift;
+        if random >> 48 < 1 << (outliers % 17) { random as u32 } else { usual }
+    })
+}
+
 /// A chunk with exactly so many exponents outside its window, none of them where the codec takes its sample. Of the
 /// other bits of a number, only those in `varying` do.
 pub fn with_escapes(format: Format, escapes: usize, varying: u32) -> Sample {
