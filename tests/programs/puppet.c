@@ -6,6 +6,7 @@
  *   free B
  *   fill B OFFSET SIZE SEED        writes random bytes, or zeros for seed 0
  *   assume B OFFSET SIZE SEED      the same in the mirror only
+ *   weights B OFFSET SIZE SEED     writes bf16 numbers whose exponents cluster, with any bit pattern now and then
  *   flip B OFFSET MASK             changes those bits of one byte
  *   swap B OFFSET OFFSET SIZE
  *   launch B                       has a kernel change the buffer's first words, and does not wait for it
@@ -74,6 +75,15 @@ static void assume(struct Buffer *buffer, size_t offset, size_t size, uint64_t s
     for (size_t at = 0; at < size; at += 8) {
         uint64_t word = seed ? next_random(&state) : 0;
         memcpy(buffer->mirror + offset + at, &word, size - at < 8 ? size - at : 8);
+    }
+}
+
+static void assume_weights(struct Buffer *buffer, size_t offset, size_t size, uint64_t seed) {
+    uint64_t state = seed << 32;
+    for (size_t at = 0; at + 2 <= size; at += 2) {
+        uint64_t random = next_random(&state);
+        uint16_t value = random >> 56 ? (random & 0x807f) | (122 - __builtin_ctzll(random >> 16)) << 7 : random;
+        memcpy(buffer->mirror + offset + at, &value, 2);
     }
 }
 
@@ -316,6 +326,9 @@ static void obey_on(struct Buffer *buffer, const char *name, uint64_t a, uint64_
     } else if (IS("fill") || IS("assume")) {
         assume(buffer, a, b, c);
         if (IS("fill")) upload(buffer, a, b);
+    } else if (IS("weights")) {
+        assume_weights(buffer, a, b, c);
+        upload(buffer, a, b);
     } else if (IS("flip")) {
         buffer->mirror[a] ^= b;
         upload(buffer, a, 1);

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Kind;
 use super::idle::{idle_cycle, note_moved, serving_cycles};
+use super::random::note_compression;
 use super::reference::Reference;
 use super::script::Script;
 use crate::Result;
@@ -84,6 +85,7 @@ impl Framework {
             verdict = verdict.and(reference.check(round, &answer.fields));
         }
         note_moved(row);
+        note_compression(row);
         bench.step(row, "a round after the last cycle");
         if row.cycles.iter().any(|cycle| !cycle.mid_work) {
             row.notes.push("a round had ended before its suspend took hold".into());

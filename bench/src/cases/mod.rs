@@ -79,10 +79,12 @@ pub fn all() -> Vec<Case> {
         Case { usual: false, ..usual(name, about, kind) }
     }
     let script = |file, args, gib| Framework(Script { file, args, bytes: gib * GIB });
-    let random = |buffers, parts| random::Random { buffers, parts };
+    let random = |buffers, parts| random::Random { buffers, parts, bf16: false };
+    let weights = |buffers| random::Random { buffers, parts: &[32], bf16: true };
     vec![
         usual("random", "random data in one buffer, all changed between cycles", random(1, &[32])),
         usual("random-1600", "the same in 1,600 buffers", random(1600, &[32])),
+        usual("bf16", "bf16 weights in one buffer, all changed between cycles", weights(1)),
         usual("sweep", "0 to 100% changed, contiguous and scattered; the cost of fingerprints", random::Sweep),
         usual("launch", "the time that the preload adds to a kernel launch", Cost(None)),
         usual("trainer", "a PyTorch trainer, suspended in mid-step", Framework(TRAINER)),
@@ -95,6 +97,7 @@ pub fn all() -> Vec<Case> {
         usual("deepspeed", "DeepSpeed ZeRO-2", Framework(DEEPSPEED)),
         usual("vllm", "vLLM on an 8 B model, with five requests between cycles", Framework(VLLM)),
         extra("sizes", "random data of 3, 10, 20 and 30 GiB, in proportion to --size", random(1, &[3, 10, 20, 30])),
+        extra("bf16-1600", "bf16 weights in 1,600 buffers", weights(1600)),
         extra("random-64", "random data of twice --size", random(1, &[64])),
         extra("cost-trainer", "the time that the preload adds to the trainer's steps", Cost(Some(TRAINER))),
         extra("cost-deepspeed", "the same for DeepSpeed", Cost(Some(DEEPSPEED))),

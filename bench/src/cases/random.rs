@@ -28,6 +28,7 @@ fn changed_cycle(
 
 fn all_changed(bench: &Bench, subject: &mut Subject, peer: Peer, row: &mut Row) -> Result<()> {
     (0..bench.cycles(peer)).try_for_each(|_| changed_cycle(bench, subject, peer, "100", false, row))?;
+    note_compression(row);
     let gpu = &bench.rig.gpu;
     let share = |seconds: fn(&Cycle) -> Option<f64>, link: Option<f64>| {
         Some(100.0 * row.bytes as f64 / 1e9 / row.later(seconds)?.median / link?)
@@ -37,8 +38,25 @@ fn all_changed(bench: &Bench, subject: &mut Subject, peer: Peer, row: &mut Row) 
         && Role::from(peer) != Role::Plain
     {
         row.speed_notes.push(format!("later cycles, end to end: {out:.0}% of the link out, {back:.0}% back"));
+        row.fact("out_time_over_link", 100.0 / out);
+        row.fact("back_time_over_link", 100.0 / back);
     }
     Ok(())
+}
+
+/// Notes what compression has made of the data at the last resume, which moves all that is not zeros.
+pub fn note_compression(row: &mut Row) {
+    let Some(Cycle { out, back, .. }) = row.cycles.last() else { return };
+    let figures = [&back["link_bytes"], &back["moved_bytes"], &out["host_bytes"]].map(serde_json::Value::as_f64);
+    if let [Some(link), Some(moved), Some(host)] = figures
+        && moved > 0.0
+    {
+        row.fact("link_share_of_non_zero", link / moved);
+        row.fact("host_share_of_non_zero", host / moved);
+        let (link, host) = (100.0 * link / moved, 100.0 * host / moved);
+        row.notes
+            .push(format!("data that is not zero takes {link:.1}% of its size on the link, {host:.1}% on the host"));
+    }
 }
 
 /// All data changes between cycles.
@@ -46,11 +64,15 @@ pub struct Random {
     pub buffers: u64,
     /// The sizes, in 32nds of `--size`.
     pub parts: &'static [u64],
+    /// Whether the data is bf16 weights, which can be compressed.
+    pub bf16: bool,
 }
 
 impl Random {
     fn peers(&self, bench: &Bench) -> Vec<Peer> {
         match (self.buffers, self.parts) {
+            // The baseline binary's workload may have no weights.
+            _ if self.bf16 => bench.peers(&[Gpunap, InProcess], &[CudaCheckpoint, Tuned]),
             (1, [32]) => bench.peers(&[Gpunap, Baseline, InProcess, CudaCheckpoint, Tuned], &[]),
             (_, [64]) => bench.peers(&[Gpunap], &[InProcess, CudaCheckpoint, Tuned]),
             _ => bench.peers(&[Gpunap, Baseline, InProcess, CudaCheckpoint], &[Tuned]),
@@ -63,7 +85,11 @@ impl Kind for Random {
         let roles = roles(&self.peers(bench));
         let sizes = self.parts.iter().map(|parts| (bench.size() * parts / 32).max(8));
         // Smaller buffers would be left to the driver.
-        let spec = |role, size: u64| Spec::random(role, size, self.buffers.min(size / (2 * MIB)).max(1));
+        let spec = |role, size: u64| {
+            let mut spec = Spec::random(role, size, self.buffers.min(size / (2 * MIB)).max(1));
+            spec.args.extend(self.bf16.then(|| "--bf16".into()));
+            spec
+        };
         Ok(sizes.flat_map(|size| roles.iter().map(move |&role| spec(role, size))).collect())
     }
 

@@ -1,4 +1,4 @@
-//! Buffers of random words, each chunk a function of a seed that the host remembers.
+//! Buffers of random words or weights, each chunk a function of a seed that the host remembers.
 
 use std::time::{Duration, Instant};
 
@@ -26,14 +26,14 @@ pub struct Data {
 }
 
 impl Data {
-    pub fn new(size: u64, count: u64, mapped: bool) -> crate::Result<Self> {
+    pub fn new(size: u64, count: u64, mapped: bool, bf16: bool) -> crate::Result<Self> {
         let sizes = split(size, count)?;
         let mut seed = [0; 8];
         getrandom(&mut seed, GetRandomFlags::empty()).doing("seeding")?;
-        Self::allocate(&sizes, mapped, Random::new(u64::from_ne_bytes(seed))).doing("filling the GPU")
+        Self::allocate(&sizes, mapped, bf16, Random::new(u64::from_ne_bytes(seed))).doing("filling the GPU")
     }
 
-    fn allocate(sizes: &[u64], mapped: bool, random: Random) -> Result<Self> {
+    fn allocate(sizes: &[u64], mapped: bool, bf16: bool, random: Random) -> Result<Self> {
         let module = Module::load(PTX)?;
         let chunks: u64 = sizes.iter().map(|&size| chunks(size)).sum();
         let mut data = Self {
@@ -42,8 +42,8 @@ impl Data {
             seeds: vec![0; chunks as usize],
             table: DeviceBuffer::new(8 + 8 * chunks)?,
             random,
-            fill: module.function(c"gpunap_fill")?,
-            verify: module.function(c"gpunap_verify")?,
+            fill: module.function(if bf16 { c"gpunap_fill_bf16" } else { c"gpunap_fill" })?,
+            verify: module.function(if bf16 { c"gpunap_verify_bf16" } else { c"gpunap_verify" })?,
             nop: module.function(c"gpunap_nop")?,
             _module: module,
         };

@@ -42,6 +42,9 @@ pub struct WorkloadArgs {
     /// Make each buffer with cuMemCreate, in whole pages, in place of cuMemAlloc
     #[arg(long)]
     mapped: bool,
+    /// Fill them with normally distributed bf16 weights in place of random words
+    #[arg(long)]
+    bf16: bool,
     /// Start this many such workloads, and pass each command on to all
     #[arg(long, value_name = "N", group = "errand", value_parser = clap::value_parser!(u32).range(1..=1024))]
     processes: Option<u32>,
@@ -64,6 +67,7 @@ pub fn workload(args: WorkloadArgs) -> Result<()> {
     if let Some(count) = args.processes {
         let mut options = vec![format!("--size={}B", args.size), format!("--buffers={}", args.buffers)];
         options.extend(args.mapped.then(|| "--mapped".into()));
+        options.extend(args.bf16.then(|| "--bf16".into()));
         return group::lead(count, &options);
     }
     gpunap_driver::load(None).doing("no CUDA driver")?;
@@ -87,7 +91,7 @@ pub fn workload(args: WorkloadArgs) -> Result<()> {
         answer("ready", json!({"bytes": size, "free_bytes": free()?}))?;
         return std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).map(drop).doing("reading stdin");
     }
-    let mut data = Data::new(args.size, args.buffers, args.mapped)?;
+    let mut data = Data::new(args.size, args.buffers, args.mapped, args.bf16)?;
     answer("ready", json!({"pid": std::process::id(), "bytes": data.bytes(), "buffers": args.buffers}))?;
     for line in std::io::stdin().lock().lines() {
         let line = line.doing("reading stdin")?;
