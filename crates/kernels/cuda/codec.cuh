@@ -91,14 +91,17 @@ DEVICE void load(Words &w, const uint4 *chunk) {
     }
 }
 
+DEVICE u64 mix(u64 x) {
+#pragma unroll
+    for (u32 round = 0; round < 2; round++) x *= 0xD6E8FEB86659FD93ull, x ^= x >> 32;
+    return x;
+}
+
 DEVICE u64 checksum(const Words &w) {
     u64 hash = threadIdx.x + 1;
 #pragma unroll
-    for (u32 j = 0; j < WORDS; j += 2) {
-        hash = (hash ^ ((u64)w[j + 1] << 32 | w[j])) * 0xD6E8FEB86659FD93ull;
-        hash ^= hash >> 32;
-    }
-    return reduce(hash, [](u64 a, u64 b) { return a + b; });
+    for (u32 j = 0; j < WORDS; j += 2) hash = mix(hash ^ ((u64)w[j + 1] << 32 | w[j]));
+    return reduce(mix(hash), [](u64 a, u64 b) { return a + b; });
 }
 
 // Swaps bit b of word j with bit j of word b, for all b and j.

@@ -124,11 +124,18 @@ fn choose(sample: [u32; LANES]) -> Option<(Format, u8)> {
 
 /// Finds accidents, not forgery. Each step can be undone, so no change to a single word escapes it.
 fn checksum(lanes: &[Lane]) -> u64 {
-    let step = |hash: u64, &[low, high]: &[u32; 2]| {
-        let hash = (hash ^ (u64::from(high) << 32 | u64::from(low))).wrapping_mul(0xD6E8_FEB8_6659_FD93);
-        hash ^ hash >> 32
+    let round = |x: u64| {
+        let x = x.wrapping_mul(0xD6E8_FEB8_6659_FD93);
+        x ^ x >> 32
     };
-    lanes.iter().zip(1..).map(|(lane, start)| lane.as_chunks().0.iter().fold(start, step)).fold(0, u64::wrapping_add)
+    // One round would pass a flipped sign on as two flipped signs, which the next two words could undo.
+    let mix = |x| round(round(x));
+    let step = |hash: u64, &[low, high]: &[u32; 2]| mix(hash ^ (u64::from(high) << 32 | u64::from(low)));
+    lanes
+        .iter()
+        .zip(1..)
+        .map(|(lane, start)| mix(lane.as_chunks().0.iter().fold(start, step)))
+        .fold(0, u64::wrapping_add)
 }
 
 /// Swaps bit `b` of word `j` with bit `j` of word `b`, for all `b` and `j`.

@@ -82,9 +82,23 @@ fn a_flip_of_any_byte_that_matters_is_found() {
     }
 }
 
+#[test]
+fn flipped_signs_do_not_undo_each_other() {
+    let mut stored = round_trip(&samples::weights(Format::Fp32, 2)).unwrap();
+    let signs = stored.len() - 2048;
+    // Any change to one byte of a lane, and the same flip in two lanes.
+    let in_one_lane = (1..=255).map(|bits| [(signs + 3, bits), (signs, 0)]);
+    for flips in in_one_lane.chain((1..256).map(|lane| [(signs + 3, 128), (signs + 4 * lane + 3, 128)])) {
+        flips.iter().for_each(|&(at, bits)| stored[at] ^= bits);
+        assert!(decoded(&stored).is_none(), "{flips:?}");
+        flips.iter().for_each(|&(at, bits)| stored[at] ^= bits);
+    }
+}
+
 /// Stores hold these bytes, so they are taken from the words of `docs/format.md`, bit by bit.
 #[test]
 fn the_form_is_as_documented() {
+    const K: u64 = 0xD6E8_FEB8_6659_FD93;
     for (format, number, shifts, mask) in
         [(Format::Bf16, 0, &[23, 7][..], 255), (Format::Fp16, 1, &[26, 10], 31), (Format::Fp32, 2, &[23], 255)]
     {
@@ -93,12 +107,10 @@ fn the_form_is_as_documented() {
         let word = |lane: usize, j: usize| u32::from_le_bytes(chunk.as_chunks().0[2048 * (j / 4) + 4 * lane + j % 4]);
         let mut lanes: Vec<Vec<u32>> = (0..512).map(|lane| (0..32).map(|j| word(lane, j)).collect()).collect();
         let (base, mut checksum, mut list) = (u32::from(stored[17]), 0u64, Vec::new());
+        let mix = |h| (0..2).fold(h, |h: u64, _| h.wrapping_mul(K) ^ (h.wrapping_mul(K) >> 32));
         for (lane, mut h) in lanes.iter().zip(1u64..) {
-            for pair in lane.chunks(2) {
-                h = (h ^ (u64::from(pair[0]) + (u64::from(pair[1]) << 32))).wrapping_mul(0xD6E8_FEB8_6659_FD93);
-                h ^= h >> 32;
-            }
-            checksum = checksum.wrapping_add(h);
+            lane.chunks(2).for_each(|pair| h = mix(h ^ (u64::from(pair[0]) + (u64::from(pair[1]) << 32))));
+            checksum = checksum.wrapping_add(mix(h));
         }
         for shift in shifts {
             for word in lanes.iter_mut().flatten() {
