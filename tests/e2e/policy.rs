@@ -24,6 +24,7 @@ cases! {
     a_failed_resume_leaves_a_copy_on_disk_there: sim;
     a_loss_is_not_called_none: sim;
     a_job_that_exits_is_said_to_have_ended: sim;
+    status_answers_at_every_moment_of_a_snapshot: criu;
     a_lost_job_is_shown_as_lost: criu;
     a_constructor_that_waits_at_the_gate_holds_nothing_up: criu;
     the_library_alone_suspends_and_resumes: sim;
@@ -224,6 +225,19 @@ fn a_job_that_exits_is_said_to_have_ended(world: World) {
     let job = world.puppet("alloc 0 4M");
     let _exiting = Fault::fail(4).call("cuCtxSynchronize").arm(job.pid).unwrap();
     job.gpunap("suspend").refused(exit::NO_JOB, "it is exiting");
+}
+
+fn status_answers_at_every_moment_of_a_snapshot(world: World) {
+    let (job, site) = (world.puppet("alloc 0 2M"), Site::new(world));
+    let mut seen = std::collections::BTreeSet::new();
+    for _ in 0..8 {
+        let mut command = site.world.begin(&mut site.command(&format!("snapshot {} --to STORE", job.pid)));
+        while !command.has_ended() {
+            seen.insert(job.state());
+        }
+        command.finish().ok();
+    }
+    assert!(seen.contains("snapshotting") && !seen.contains("failed"), "{seen:?}");
 }
 
 fn a_lost_job_is_shown_as_lost(world: World) {

@@ -17,6 +17,8 @@ use crate::{notice, recognise};
 pub const ANSWER: Duration = Duration::from_secs(5);
 /// How often a process that is at work is asked how far it is.
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
+/// How many more times a process is looked for whose socket comes or goes.
+const LOOKS: usize = 3;
 /// The driver reports no progress. It saves what is left to it at about four times this many bytes a second.
 const SLOWEST_DRIVER: u64 = 500_000_000;
 
@@ -34,6 +36,22 @@ pub struct Member {
 impl Member {
     /// Connects to a process. `None` if it does not run CUDA under the preload, or has just ended.
     pub fn find(pid: u32, names: &[(u32, String)]) -> Option<Result<Self>> {
+        let mut found = Self::look(pid, names);
+        // It hangs up on everybody when a snapshot begins, and listens by another name when that has ended.
+        let is_changing = |found: &Option<Result<Self>>| match found {
+            Some(found) => found.as_ref().is_err_and(|failure| failure.kind == Kind::Busy),
+            None => recognise::has_control_thread(pid),
+        };
+        for _ in 0..LOOKS {
+            if !is_changing(&found) {
+                break;
+            }
+            found = Self::look(pid, &socket::job_names());
+        }
+        found
+    }
+
+    fn look(pid: u32, names: &[(u32, String)]) -> Option<Result<Self>> {
         let unconnected = |state| Self::new(pid, Status { state, ..Status::default() }, None);
         if recognise::is_locked(pid) && recognise::is_frozen(pid) {
             return Some(Ok(unconnected(State::Locked)));

@@ -158,6 +158,8 @@ impl Server {
 
     /// CRIU cannot dump a connection to the outside, and a restored copy must not claim the original's name.
     fn stay_detached(&mut self, detacher: Arc<Channel>) -> Result<()> {
+        // First, so that the process is known by its socket or by this name at every moment.
+        name_thread(socket::DETACHED_THREAD);
         self.listener = None;
         for (thread, channel) in self.sessions.drain(..) {
             if let Some(channel) = channel.upgrade().filter(|channel| !Arc::ptr_eq(channel, &detacher)) {
@@ -165,7 +167,6 @@ impl Server {
             }
             let _ = thread.join();
         }
-        name_thread(socket::DETACHED_THREAD);
         drop(detacher);
         while self.read_wakes().is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {}
         self.announced.clear();
