@@ -73,6 +73,8 @@ pub struct Spec {
     pub snapshots: bool,
     /// How many ranks torchrun is to start, for a script that needs it.
     pub ranks: Option<u32>,
+    /// Whether it counts as ready only once its keeper is idle.
+    pub awaits_keeper: bool,
 }
 
 impl Spec {
@@ -84,11 +86,12 @@ impl Spec {
             bytes,
             snapshots: false,
             ranks: None,
+            awaits_keeper: true,
         }
     }
 
     pub fn script(role: Role, file: &'static str, args: Vec<String>, bytes: u64) -> Self {
-        Self { role, script: Some(file), args, bytes, snapshots: false, ranks: None }
+        Self { role, script: Some(file), args, bytes, snapshots: false, ranks: None, awaits_keeper: true }
     }
 
     /// The GPU memory that it needs, and the host memory that a keeper prepares for it.
@@ -265,7 +268,7 @@ impl<'a> Launcher<'a> {
         let mut ready = answer.fields;
         ready["start_seconds"] = json!((answer.at - job.started).as_secs_f64());
         // Ranks are only checked, so they need not wait for what would speed up their first cycle.
-        if spec.role.has_keeper() && spec.ranks.is_none() {
+        if spec.role.has_keeper() && spec.awaits_keeper && spec.ranks.is_none() {
             ready["prepared"] = json!(await_keeper(spec.role.rig(self.rig), job.pid())?);
             ready["prepare_seconds"] = json!(answer.at.elapsed().as_secs_f64());
         }

@@ -112,7 +112,7 @@ class Engine(steer.Workload):
             compilation_config={"cudagraph_capture_sizes": [1, 2, 4, 8]},
         )
         self.llm.apply_model(randomise)
-        self.rounds = self.sprints = self.changes = 0
+        self.rounds = self.sprints = 0
         self.sprint()
 
     def generate(self, requests: list[tuple[list[int], int]]) -> list[Any]:
@@ -161,13 +161,15 @@ class Engine(steer.Workload):
         self.rewind()
         wait_for_gpu()
         weights, layers = self.weights(), self.kv_cache()
+        # Its own in each server, or their keeper would find the changed chunks equal and move them only once.
+        noise = torch.Generator(layers[0].device)
+        noise.seed()
         for weight in weights:
-            # The last bit of the mantissa: the model stays a sound one however often this is done.
-            weight.view(torch.int16).bitwise_xor_(1)
+            # Last bits of the mantissa: the model stays a sound one however often this is done.
+            bits = torch.randint(2, weight.shape[-1:], generator=noise, dtype=torch.int16, device=weight.device)
+            weight.view(torch.int16).bitwise_xor_(bits)
         changed = sum(weight.nbytes for weight in weights)
         each = max(int(limit) - changed, 0) // len(layers) // 2
-        self.changes += 1
-        noise = torch.Generator(layers[0].device).manual_seed(self.changes)
         for layer in layers:
             changed += layer[:each].normal_(generator=noise).nbytes
         wait_for_gpu()

@@ -8,10 +8,12 @@ use gpunap_protocol::keeper;
 /// A metric's name without the prefix, its help, and how to read it.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> u64);
 
-const PROCESS: [Metric<Status>; 6] = [
+const PROCESS: [Metric<Status>; 8] = [
     ("tracked_bytes", "GPU memory that gpunap moves itself.", |it| it.tracked_bytes),
     ("driver_bytes", "GPU allocations that are left to the driver's checkpoint.", |it| it.driver_bytes),
     ("host_bytes", "Host memory that holds a copy of GPU data.", |it| it.host_bytes),
+    ("shared_bytes", "The part of that copy that lies in the host memory of others.", |it| it.shared_bytes),
+    ("disk_bytes", "The part of that copy that lies on disk.", |it| it.disk_bytes),
     ("blockers", "Reasons for which a checkpoint would fail.", |it| it.blockers.len() as u64),
     ("checkpoints_total", "Completed suspends and snapshots.", |it| it.checkpoints),
     ("restores_total", "Restores from a snapshot.", |it| it.restores),

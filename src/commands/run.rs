@@ -10,6 +10,7 @@ use std::time::Duration;
 use gpunap_control::launch::{Launch, Prepared};
 use gpunap_control::snapshot::supervise::{self, Ending};
 use gpunap_control::snapshot::take;
+use gpunap_protocol::job::SPILL_VARIABLE;
 use gpunap_protocol::{Result, dirty, units};
 use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG, SIGUSR1, SIGUSR2, SIGXCPU};
 
@@ -36,9 +37,13 @@ pub struct Args {
     /// Copy inside the job's own processes, with no helper process and no memory prepared ahead
     #[arg(long)]
     no_keeper: bool,
-    /// The most host memory that a new keeper prepares ahead of need [default: half of what is available]
+    /// The most host memory that a new keeper prepares ahead of need [default: 2 GiB for each process's first suspend,
+    /// and half of what is available in all]
     #[arg(long, value_name = "SIZE", env = "GPUNAP_KEEPER_BUDGET", value_parser = units::size)]
     keeper_budget: Option<u64>,
+    /// When host memory runs short, move the suspended job's data to this folder. Those suspended longest go first
+    #[arg(long, value_name = "DIR", env = SPILL_VARIABLE, value_parser = super::folder::parser())]
+    spill: Option<PathBuf>,
     /// Make the job fit for `gpunap snapshot`: check for CRIU now, and keep the job away from io_uring, multicast,
     /// RDMA and this machine's network addresses
     #[arg(long)]
@@ -132,6 +137,7 @@ pub fn run(args: Args) -> Result<()> {
         simulated: args.sim,
         keeper: !args.no_keeper,
         keeper_budget: args.keeper_budget,
+        spill: args.spill,
         dirty: args.dirty,
         saveable: args.snapshots,
         ignore_sigpipe: IGNORED_SIGPIPE.load(Ordering::Relaxed),

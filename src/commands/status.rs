@@ -98,6 +98,13 @@ impl fmt::Display for Table<'_> {
                     "\nProcess {pid} is held by cuda-checkpoint, whose actions restore and unlock bring it back."
                 )?;
             }
+            for (bytes, place) in
+                [(status.shared_bytes, "in host memory that others hold"), (status.disk_bytes, "on disk")]
+            {
+                if bytes > 0 {
+                    write!(f, "\nProcess {pid} has {} {place}.", Bytes(bytes))?;
+                }
+            }
             if status.context_stays {
                 write!(f, "\nProcess {pid} has given up its buffers, and keeps its context on the GPU.")?;
             }

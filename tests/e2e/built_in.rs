@@ -13,6 +13,7 @@ cases! {
     the_benchmark_runs_on_the_simulated_driver: sim;
     the_stencil_survives_cycles_and_its_launches_are_proved: sim;
     jobs_are_switched_whether_or_not_they_fit_together: sim;
+    first_suspends_and_shared_weights_are_measured: sim;
     the_cost_is_measured_on_processes_of_every_kind: sim;
     a_hang_names_its_step_and_leaves_the_results_so_far: sim;
     the_async_checkpoint_is_timed_on_a_later_call_too: criu;
@@ -100,6 +101,12 @@ fn jobs_are_switched_whether_or_not_they_fit_together(world: World) {
     }
     assert_eq!(rows[1]["cycles"][0]["out"]["overlapped"], true);
     assert!(number(&rows[3]["facts"], "free_beside_one_job_bytes") < 32 * MIB);
+}
+
+fn first_suspends_and_shared_weights_are_measured(world: World) {
+    let rows = passed_rows(&world, "--only first,shared --size 16M");
+    assert_eq!([0, 1].map(|row| rows[row]["cycles"][0]["out"]["keeper"] == true), [false, true]);
+    assert!(rows[2]["facts"]["second_share_of_first"].as_f64().is_some_and(|share| share < 0.5), "{}", rows[2]);
 }
 
 fn the_cost_is_measured_on_processes_of_every_kind(world: World) {

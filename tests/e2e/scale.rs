@@ -20,7 +20,7 @@ fn open_files(pid: u32) -> Vec<fs::Metadata> {
 fn small_processes_take_little_host_memory(world: World) {
     const PROCESSES: usize = 16;
     let (job, ranks) = world.launcher::<PROCESSES>();
-    ranks.iter().for_each(|rank| _ = rank.obey("alloc 0 2M"));
+    ranks.iter().zip(1..).for_each(|(rank, seed)| _ = rank.obey(format!("alloc 0 2M; fill 0 0 2M {seed}")));
     assert_eq!(number(&job.suspend(""), "host_bytes"), PROCESSES as u64 * 2 * MIB);
     if world.has_keeper {
         // The same by the kernel's count of the keeper's memory files, with their indexes.

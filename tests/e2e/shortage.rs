@@ -1,9 +1,8 @@
 //! Too little GPU memory, host memory or time.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::support::{MIB, PATIENCE, World, exit, poll, programs};
+use crate::support::{Cgroup, MIB, World, exit, programs};
 
 cases! {
     resume_on_a_filled_gpu_fails_cleanly_or_waits: sim_both, alone_both;
@@ -51,44 +50,11 @@ fn the_room_counts_what_is_left_to_the_driver(world: World) {
     job.gpunap("resume --force").refused(exit::FAILED, "has lost the process's GPU state");
 }
 
-/// A new memory cgroup below this process's own.
-struct Cgroup {
-    folder: PathBuf,
-    limit_file: &'static str,
-}
-
-impl Cgroup {
-    fn new(name: &str) -> Self {
-        let own = std::fs::read_to_string("/proc/self/cgroup").unwrap();
-        let path_after = |mark| own.lines().find_map(|line| Some(line.split_once(mark)?.1));
-        let (parent, limit_file) = match path_after(":memory:") {
-            Some(path) => (format!("/sys/fs/cgroup/memory{path}"), "memory.limit_in_bytes"),
-            None => (format!("/sys/fs/cgroup{}", path_after("0::").unwrap()), "memory.max"),
-        };
-        let folder = PathBuf::from(format!("{parent}/gpunap-e2e-{}-{name}", std::process::id()));
-        std::fs::create_dir(&folder).expect("a cgroup of our own");
-        Self { folder, limit_file }
-    }
-
-    fn limit(&self, bytes: u64) {
-        std::fs::write(self.folder.join(self.limit_file), bytes.to_string()).expect("a memory controller");
-    }
-}
-
-impl Drop for Cgroup {
-    fn drop(&mut self) {
-        // The keeper lingers in it.
-        poll(PATIENCE, || std::fs::remove_dir(&self.folder).ok());
-    }
-}
-
 fn a_cgroup_limit_is_a_refusal(world: World) {
     let cgroup = Cgroup::new(if world.has_keeper { "keeper" } else { "alone" });
     // The simulated device's memory and the puppet's mirror count too, so a third copy does not fit.
     cgroup.limit(250 * MIB);
-    let (inner, mut shell) = (world.under(programs::puppet()), world.bare("sh"));
-    shell.args(["-c", r#"echo $$ >"$0/cgroup.procs" && exec "$@""#]).arg(&cgroup.folder);
-    let job = world.start(shell.arg(inner.get_program()).args(inner.get_args())).ready("");
+    let job = cgroup.puppet(&world, "");
     (0..6).for_each(|buffer| _ = job.obey(format!("alloc {buffer} 16M")));
     job.gpunap("suspend").refused(exit::NO_HOST_MEMORY, "--to DIR");
     job.verify();

@@ -51,7 +51,7 @@ fn later_snapshots_write_only_what_changed(world: World) {
     job.obey("stack 2048");
     assert_eq!(written_and_reused(), [0, 6 * MIB]);
     // A suspend in between brings the keeper's copy up to date, but not the store.
-    job.obey("stack 4096; flip 0 3M 1; flip 0 5 1");
+    job.obey("stack 4096; flip 0 3M 1; fill 0 0 65536 9");
     job.cycle();
     assert_eq!(written_and_reused(), [2 * CHUNK, 6 * MIB - CHUNK]);
 

@@ -11,7 +11,7 @@ use crate::support::{World, exit, programs};
 cases! {
     a_missing_criu_is_reported_before_the_job_starts: sim;
     bad_options_and_folders_are_named: sim;
-    only_a_running_job_is_saved: criu;
+    only_a_job_that_can_leave_the_gpu_is_saved: criu;
     an_exclusive_gpu_is_named_and_the_job_runs_on: criu;
     a_store_has_one_writer_and_is_private: criu;
     a_restore_needs_the_same_driver_and_gpu: criu;
@@ -50,17 +50,17 @@ fn bad_options_and_folders_are_named(world: World) {
     }
 }
 
-fn only_a_running_job_is_saved(world: World) {
+fn only_a_job_that_can_leave_the_gpu_is_saved(world: World) {
     let (job, other) = (world.puppet("alloc 0 2M"), world.start(&mut world.bare("cat")));
     let site = Site::new(world);
     let snapshot = |pid: u32| site.gpunap(&format!("snapshot {pid} --to STORE --timeout 300ms"));
     snapshot(other.pid).refused(exit::NO_JOB, "does not use CUDA");
-    job.suspend("");
-    snapshot(job.pid).refused(exit::WRONG_STATE, "gpunap resume");
-    assert!(!site.store.exists());
-    job.resume("");
     job.obey("managed 1 1M");
     snapshot(job.pid).refused(exit::UNSUPPORTED, "managed");
+    job.suspend("");
+    snapshot(job.pid).refused(exit::UNSUPPORTED, "managed");
+    assert!(!site.store.exists());
+    job.resume("");
     job.obey("free 1; block");
     snapshot(job.pid).refused(exit::TIMEOUT, "the job runs on");
     job.obey("unblock; verify");

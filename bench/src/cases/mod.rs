@@ -13,6 +13,7 @@ mod server;
 mod snapshot;
 mod supervised;
 mod switch;
+mod tiers;
 
 use gpunap_criu::Criu;
 use gpunap_protocol::Bytes;
@@ -86,6 +87,7 @@ pub fn all() -> Vec<Case> {
         usual("random-1600", "the same in 1,600 buffers", random(1600, &[32])),
         usual("bf16", "bf16 weights in one buffer, all changed between cycles", weights(1)),
         usual("sweep", "0 to 100% changed, contiguous and scattered; the cost of fingerprints", random::Sweep),
+        usual("first", "a first suspend straight after the allocation, with and without a keeper", tiers::First),
         usual("launch", "the time that the preload adds to a kernel launch", Cost(None)),
         usual("trainer", "a PyTorch trainer, suspended in mid-step", Framework(TRAINER)),
         usual(
@@ -99,6 +101,9 @@ pub fn all() -> Vec<Case> {
         extra("sizes", "random data of 3, 10, 20 and 30 GiB, in proportion to --size", random(1, &[3, 10, 20, 30])),
         extra("bf16-1600", "bf16 weights in 1,600 buffers", weights(1600)),
         extra("random-64", "random data of twice --size", random(1, &[64])),
+        extra("shared", "the host memory of two suspended jobs with the same weights", tiers::Shared::Weights),
+        extra("shared-vllm", "the same for two vLLMs", tiers::Shared::Servers),
+        extra("disk", "bf16 weights to the last of --stores and back, beside the disk's own rate", tiers::Disk),
         extra("cost-trainer", "the time that the preload adds to the trainer's steps", Cost(Some(TRAINER))),
         extra("cost-deepspeed", "the same for DeepSpeed", Cost(Some(DEEPSPEED))),
         extra("cost-vllm", "the same for vLLM's decoding", Cost(Some(SMALL_VLLM))),

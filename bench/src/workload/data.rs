@@ -26,11 +26,12 @@ pub struct Data {
 }
 
 impl Data {
-    pub fn new(size: u64, count: u64, mapped: bool, bf16: bool) -> crate::Result<Self> {
+    pub fn new(size: u64, count: u64, mapped: bool, bf16: bool, given: Option<u64>) -> crate::Result<Self> {
         let sizes = split(size, count)?;
         let mut seed = [0; 8];
         getrandom(&mut seed, GetRandomFlags::empty()).doing("seeding")?;
-        Self::allocate(&sizes, mapped, bf16, Random::new(u64::from_ne_bytes(seed))).doing("filling the GPU")
+        Self::allocate(&sizes, mapped, bf16, Random::new(given.unwrap_or(u64::from_ne_bytes(seed))))
+            .doing("filling the GPU")
     }
 
     fn allocate(sizes: &[u64], mapped: bool, bf16: bool, random: Random) -> Result<Self> {

@@ -45,6 +45,9 @@ pub struct WorkloadArgs {
     /// Fill them with normally distributed bf16 weights in place of random words
     #[arg(long)]
     bf16: bool,
+    /// Have the same data as every other workload with this seed
+    #[arg(long, conflicts_with = "processes")]
+    seed: Option<u64>,
     /// Start this many such workloads, and pass each command on to all
     #[arg(long, value_name = "N", group = "errand", value_parser = clap::value_parser!(u32).range(1..=1024))]
     processes: Option<u32>,
@@ -91,7 +94,7 @@ pub fn workload(args: WorkloadArgs) -> Result<()> {
         answer("ready", json!({"bytes": size, "free_bytes": free()?}))?;
         return std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).map(drop).doing("reading stdin");
     }
-    let mut data = Data::new(args.size, args.buffers, args.mapped, args.bf16)?;
+    let mut data = Data::new(args.size, args.buffers, args.mapped, args.bf16, args.seed)?;
     answer("ready", json!({"pid": std::process::id(), "bytes": data.bytes(), "buffers": args.buffers}))?;
     for line in std::io::stdin().lock().lines() {
         let line = line.doing("reading stdin")?;

@@ -37,6 +37,9 @@ pub struct SaveSpec {
     pub generation: u64,
     /// How to decide what to copy.
     pub method: Method,
+    /// Whether the process's library reads compressed chunks, which that of a version-1 store does not.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub packed: bool,
     /// The buffers.
     #[serde(rename = "items")]
     pub buffers: Vec<BufferSpec>,
@@ -82,6 +85,8 @@ pub struct Transfer {
     pub zero_bytes: u64,
     /// Chunks whose host copy was still right.
     pub unchanged_bytes: u64,
+    /// Chunks that were not moved, since the keeper held equal ones.
+    pub shared_bytes: u64,
     /// What was fingerprinted.
     pub scanned_bytes: u64,
     /// What a check after loading proved to be as it was.
@@ -109,6 +114,7 @@ impl Transfer {
             link_bytes: self.link_bytes + other.link_bytes,
             zero_bytes: self.zero_bytes + other.zero_bytes,
             unchanged_bytes: self.unchanged_bytes + other.unchanged_bytes,
+            shared_bytes: self.shared_bytes + other.shared_bytes,
             scanned_bytes: self.scanned_bytes + other.scanned_bytes,
             checked_bytes: self.checked_bytes + other.checked_bytes,
             predicted_bytes: self.predicted_bytes + other.predicted_bytes,

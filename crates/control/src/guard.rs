@@ -36,6 +36,8 @@ pub enum Purpose {
     /// The incoming side of a switch.
     SwitchIn,
     Snapshot,
+    /// A snapshot of a job that is suspended, and stays so.
+    SuspendedSnapshot,
     /// `cuda-checkpoint`'s lock.
     Lock,
 }
@@ -57,7 +59,7 @@ impl Purpose {
             Self::Suspend(_) => (&[State::Running, State::Paused], Some(State::Suspended)),
             Self::Resume { .. } => (&[State::Suspended, State::Paused], Some(State::Running)),
             Self::SwitchIn => (&[State::Suspended], Some(State::Running)),
-            Self::Sink(_) => (&[State::Suspended], None),
+            Self::Sink(_) | Self::SuspendedSnapshot => (&[State::Suspended], None),
             Self::Snapshot | Self::Lock => (&[State::Running], None),
         }
     }
@@ -73,7 +75,7 @@ pub fn admit(group: &mut Group, purpose: Purpose) -> Result<()> {
     let ((from, done), root) = (purpose.states(), group.root);
     let is_wrong = |member: &&Member| Some(member.status.state) != done && !from.contains(&member.status.state);
     group.members.iter().find(is_wrong).map_or(Ok(()), |member| Err(wrong_state(member, root)))?;
-    if purpose == Purpose::Snapshot {
+    if matches!(purpose, Purpose::Snapshot | Purpose::SuspendedSnapshot) {
         ranks::on_other_nodes(group).map_or(Ok(()), Err)?;
     }
     // An exporter that ran alone could end before its importers have their memory back.

@@ -88,6 +88,9 @@ impl Guard {
                 }
                 // It may yet detach, on a request that is still on its way.
                 State::Paused => _ = member.ask::<()>(&job::Request::Unpause),
+                // So may this one, until another connection can have it.
+                State::Suspended if member.ask::<()>(&job::Request::RollBackContext).is_err() => {}
+                State::Suspended if member.status_now().is_none_or(|it| it.state != State::Suspended) => {}
                 _ => return Ok(()),
             }
             drop(member);

@@ -13,13 +13,15 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 
-use gpunap_protocol::job::Driver;
+use gpunap_protocol::job::{Driver, SPILL_VARIABLE};
 use gpunap_protocol::{Kind, Result, dirty, keeper};
 
 use crate::host::Host;
 use crate::saveable::Changes;
+use crate::spill;
 
 /// A program, and how to start it.
 #[derive(Clone, Debug)]
@@ -32,6 +34,8 @@ pub struct Launch {
     pub keeper: bool,
     /// The most host memory that a new keeper prepares ahead of need.
     pub keeper_budget: Option<u64>,
+    /// Where the data of the suspended job may move when host memory runs short.
+    pub spill: Option<PathBuf>,
     /// How to find changed memory.
     pub dirty: dirty::Mode,
     /// Keep the job away from what a snapshot cannot hold: io_uring, multicast, RDMA and this machine's addresses.
@@ -57,6 +61,7 @@ impl Launch {
             simulated: false,
             keeper: true,
             keeper_budget: None,
+            spill: None,
             dirty: dirty::Mode::default(),
             saveable: false,
             ignore_sigpipe: false,
@@ -76,6 +81,9 @@ impl Launch {
             command.env("LD_LIBRARY_PATH", joined([folder, std::env::var_os("LD_LIBRARY_PATH")]));
         }
         command.env(dirty::VARIABLE, self.dirty.to_string()).env_remove(keeper::VARIABLE);
+        if let Some(folder) = &self.spill {
+            command.env(SPILL_VARIABLE, spill::check_folder(folder)?);
+        }
         if self.keeper {
             let driver =
                 Driver { simulated: self.simulated, environment: Driver::own_environment(), ..Driver::default() };

@@ -47,6 +47,7 @@ mod resume;
 pub mod room;
 mod saveable;
 pub mod snapshot;
+pub mod spill;
 pub mod status;
 pub mod steps;
 mod suspend;

@@ -142,6 +142,11 @@ impl Operation {
         Ok(())
     }
 
+    /// Lets them run again.
+    pub fn release_neighbours(&mut self) {
+        self.held = None;
+    }
+
     /// Leaves the neighbours to another operation, which holds them for longer.
     pub fn share_neighbours(&mut self) {
         self.held.get_or_insert_default();

@@ -114,11 +114,15 @@ impl fmt::Display for Report {
         }
         if self.simulated { write!(f, " on the simulated driver") } else { write!(f, " in {:.2} s", self.seconds) }?;
         write!(f, ": moved {} of {}", Bytes(transfer.moved_bytes), Bytes(transfer.tracked_bytes))?;
+        if (1..transfer.moved_bytes).contains(&transfer.link_bytes) {
+            write!(f, " as {}", Bytes(transfer.link_bytes))?;
+        }
         if let Some(rate) = self.gb_per_s() {
             write!(f, " at {rate:.1} GB/s")?;
         }
         let parts = [
             (transfer.unchanged_bytes, "unchanged"),
+            (transfer.shared_bytes, "shared"),
             (transfer.zero_bytes, "zeros"),
             (transfer.checked_bytes, "checked"),
         ];

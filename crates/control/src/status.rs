@@ -85,15 +85,17 @@ pub(crate) fn overview(members: Vec<Member>) -> Overview {
     let mut keepers = Vec::new();
     let mut describe = |member: Member| {
         let ask = || member.keeper_status().inspect(|keeper| keepers.push(keeper.clone()));
-        let held = by_name.entry(member.status.keeper.clone()).or_insert_with(ask).iter().flat_map(|it| &it.host_bytes);
+        let keeper = by_name.entry(member.status.keeper.clone()).or_insert_with(ask);
+        let own = |all: &[(u32, u64)]| all.iter().filter(|(pid, _)| *pid == member.pid).map(|(_, bytes)| bytes).sum();
+        let (kept, shared_bytes): (u64, u64) =
+            keeper.as_ref().map_or((0, 0), |it| (own(&it.host_bytes), own(&it.shared_bytes)));
         // The keeper knows best what it holds: it prepares and trims in the background.
-        let kept: u64 = held.filter(|(pid, _)| *pid == member.pid).map(|(_, bytes)| bytes).sum();
-        let host_bytes = if kept > 0 { kept } else { member.status.host_bytes };
+        let host_bytes = if kept + shared_bytes > 0 { kept } else { member.status.host_bytes };
         Process {
             pid: member.pid,
             name: process::name(member.pid),
             job: None,
-            status: Status { host_bytes, ..member.status },
+            status: Status { host_bytes, shared_bytes, ..member.status },
         }
     };
     let processes = members.into_iter().map(&mut describe).collect();

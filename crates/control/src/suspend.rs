@@ -1,8 +1,7 @@
 //! Suspending a job.
 
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -58,6 +57,10 @@ impl Job {
     /// A job that is suspended already goes further: [`Contexts::Free`] frees the contexts that it has kept, and
     /// [`Suspend::to`] moves its data to disk.
     pub fn suspend(&self, how: &Suspend) -> Result<Report> {
+        self.with_host_memory(|| self.suspend_once(how))
+    }
+
+    fn suspend_once(&self, how: &Suspend) -> Result<Report> {
         let started = Instant::now();
         let folder = how.to.as_deref().map(open_folder).transpose()?;
         let group = self.group()?;
@@ -84,6 +87,6 @@ pub(crate) fn sink(operation: &mut Operation, contexts: Contexts, folder: Option
 }
 
 pub(crate) fn open_folder(path: &Path) -> Result<File> {
-    let opened = DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| File::open(path));
-    opened.map_err(|error| Kind::Failed.because(format_args!("cannot use {} as a folder: {error}", path.display())))
+    gpunap_os::files::private_folder(path)
+        .map_err(|error| Kind::Failed.because(format_args!("cannot use {} as a folder: {error}", path.display())))
 }

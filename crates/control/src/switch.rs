@@ -53,6 +53,10 @@ pub struct Switched {
 impl Job {
     /// Suspends this job while it resumes `incoming`. If either fails, both end up as they were.
     pub fn switch(&self, incoming: &Job, how: &Switch) -> Result<Switched> {
+        self.with_host_memory(|| self.switch_once(incoming, how))
+    }
+
+    fn switch_once(&self, incoming: &Job, how: &Switch) -> Result<Switched> {
         let started = Instant::now();
         let begin = |job: &Job, purpose| Operation::begin(&self.host, job.group()?, purpose, how.timeout, started);
         let mut waiting = begin(incoming, Purpose::SwitchIn)?;

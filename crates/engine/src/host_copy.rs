@@ -1,13 +1,15 @@
 //! One process's copy on the host of its buffers on one GPU.
 
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use gpunap_chunk::{ChunkIndex, Extent, SaveSpec, Seed, Transfer};
+use gpunap_chunk::{ChunkIndex, ChunkRef, Extent, SaveSpec, Seed, Transfer};
 use gpunap_kernels::Key;
 use gpunap_os::threads::{try_in_parallel, workers};
 
 use crate::moves::Progress;
+use crate::tier::{self, Adopted};
 use crate::{CHUNK, Error, GpuCopier, Pool, Result, Tier, Window, load, save};
 
 /// Chunks that go from one tier to another in one call: 4 MiB.
@@ -21,6 +23,10 @@ pub struct HostCopy<T: ?Sized = dyn Tier> {
     generation: u64,
     /// Whether any chunk may have been copied without a fingerprint.
     has_unscanned: bool,
+    /// Chunks that have left the index, and that whoever was given its files may still read.
+    retired: Vec<ChunkRef>,
+    /// Whether it has offered the chunks of its last save to other pools.
+    is_offered: bool,
     /// Where the chunks lie.
     pub tier: T,
 }
@@ -28,15 +34,8 @@ pub struct HostCopy<T: ?Sized = dyn Tier> {
 impl<T: Tier> HostCopy<T> {
     /// An empty copy.
     pub fn new(tier: T) -> Self {
-        Self { index: ChunkIndex::default(), seed: Seed::default(), generation: 0, has_unscanned: false, tier }
-    }
-}
-
-impl HostCopy<Pool> {
-    /// Opens another process's copy for reading, from its pool's [`descriptors`](Pool::descriptors).
-    pub fn adopt(descriptors: &[impl AsFd], seed: Seed) -> Result<Self> {
-        let (pool, index) = Pool::adopt(descriptors)?;
-        Ok(Self { index, seed, ..Self::new(pool) })
+        let (index, seed, retired) = Default::default();
+        Self { index, seed, generation: 0, has_unscanned: false, retired, is_offered: false, tier }
     }
 }
 
@@ -51,15 +50,111 @@ impl<T: Tier + ?Sized> HostCopy<T> {
         (&self.seed, self.generation) == (seed, generation)
     }
 
+    /// What [`HostCopy::adopt`] opens in another process, unless it lies in private memory.
+    pub fn files(&self) -> Result<Option<[File; 2]>> {
+        Ok(self.tier.files(&self.index)?)
+    }
+
+    /// Forgets every chunk, but leaves its files as they are until the next save or [`Self::clear`].
+    pub fn retire(&mut self) {
+        self.generation = 0;
+        self.retired.extend(std::mem::take(&mut self.index).buffers.into_values().flatten());
+    }
+
     /// Forgets every chunk. The tier keeps its size.
     pub fn clear(&mut self) {
-        self.generation = 0;
-        std::mem::take(&mut self.index).extents().for_each(|at| self.tier.release(at));
+        self.retire();
+        self.release_retired();
+    }
+
+    /// Frees the chunks that have left the index. Nobody may be reading its files.
+    pub fn release_retired(&mut self) {
+        self.tier.release(&std::mem::take(&mut self.retired));
     }
 }
 
+impl HostCopy<Pool> {
+    /// Whether its heap has other pools.
+    pub fn has_neighbours(&self) -> bool {
+        self.tier.heap.ledger().has_others()
+    }
+
+    /// Lets the other pools in its heap find its chunks. Their bytes must be what their fingerprints say.
+    pub fn offer(&mut self) {
+        if !self.is_offered && self.generation != 0 {
+            self.list();
+        }
+    }
+
+    /// Takes equal chunks that other pools have offered in place of its own, which it retires, and publishes that. If
+    /// `confirm` then succeeds, it offers the rest. Pools take turns at this, so those that were saved at the same time
+    /// end up sharing too.
+    pub fn share<E: From<gpunap_chunk::Error>>(
+        &mut self,
+        since: Listings,
+        confirm: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
+        let heap = self.tier.heap.clone();
+        if !self.has_neighbours() {
+            self.is_offered = false;
+            return confirm();
+        }
+        let _turn = heap.turn();
+        // The save has looked for the chunks that it copied, and earlier turns for those that were offered.
+        if !self.is_offered || self.listings() != since {
+            self.merge()?;
+        }
+        confirm()?;
+        self.list();
+        Ok(())
+    }
+
+    /// A value that changes whenever a pool in its heap offers a chunk.
+    pub fn listings(&self) -> Listings {
+        Listings(self.tier.heap.ledger().listings())
+    }
+
+    fn merge(&mut self) -> gpunap_chunk::Result<()> {
+        let before = self.retired.len();
+        for chunks in self.index.buffers.values_mut().flat_map(|chunks| chunks.chunks_mut(crate::GROUP)) {
+            let ledger = self.tier.heap.ledger();
+            let twins: Vec<&mut ChunkRef> = chunks.iter_mut().filter(|chunk| ledger.has_twin(chunk)).collect();
+            drop(ledger);
+            let found = self.tier.find(&twins.iter().map(|chunk| chunk.fingerprint).collect::<Vec<_>>());
+            for (chunk, at) in twins.into_iter().zip(found).filter(|(_, at)| at.is_some()) {
+                self.retired.push(std::mem::replace(chunk, ChunkRef { at, ..*chunk }));
+            }
+        }
+        if self.retired.len() > before { self.tier.publish(&self.index) } else { Ok(()) }
+    }
+
+    fn list(&mut self) {
+        let groups = self.index.buffers.values().flat_map(|chunks| chunks.chunks(crate::GROUP));
+        groups.for_each(|chunks| self.tier.heap.ledger().list(chunks));
+        self.is_offered = true;
+    }
+}
+
+/// See [`HostCopy::listings`].
+#[derive(Clone, Copy, PartialEq)]
+pub struct Listings(u64);
+
 impl HostCopy {
-    /// Brings the copy up to date with the buffers of `spec`, which `window` shows. After a failure it is empty.
+    /// Opens another process's copy from its [`files`](Self::files). Nothing can be saved into it.
+    pub fn adopt(descriptors: &[impl AsFd], seed: Seed) -> Result<Box<Self>> {
+        Ok(match tier::adopt(descriptors)? {
+            (Adopted::Pool(pool), index) => Box::new(HostCopy { index, seed, ..HostCopy::new(pool) }),
+            (Adopted::Disk(file), index) => Box::new(HostCopy { index, seed, ..HostCopy::new(file) }),
+        })
+    }
+
+    /// The size of its chunks as they are stored.
+    pub fn stored_bytes(&self) -> u64 {
+        self.index.extents().map(|at| u64::from(at.len)).sum()
+    }
+
+    /// Brings the copy up to date with the buffers of `spec`, which `window` shows. After a failure it is
+    /// [retired](Self::retire).
     pub fn save(
         &mut self,
         copier: &GpuCopier,
@@ -71,14 +166,15 @@ impl HostCopy {
         let _current = copier.enter()?;
         let has_baseline = self.holds(&spec.seed, spec.generation.wrapping_sub(1));
         if self.seed != spec.seed {
-            self.clear();
+            self.retire();
             self.seed = spec.seed;
         }
+        self.release_retired();
         self.generation = 0;
         self.has_unscanned |= spec.method.skips_scans();
         self.tier.expect(window.bytes());
         let saved = save::save(copier, (&mut self.index, &self.tier), spec, has_baseline, window, progress);
-        let report = saved.inspect_err(|_| self.clear())?;
+        let report = saved.inspect_err(|_| self.retire())?;
         self.generation = spec.generation;
         Ok(Transfer { host_bytes: self.tier.host_bytes(), seconds: started.elapsed().as_secs_f64(), ..report })
     }
@@ -88,8 +184,8 @@ impl HostCopy {
         let started = Instant::now();
         let from: Vec<Extent> = self.index.extents().collect();
         let tracked_bytes = self.index.buffers.values().map(|chunks| chunks.len() as u64 * CHUNK).sum();
-        let moved_bytes = from.len() as u64 * CHUNK;
-        tier.expect(moved_bytes);
+        let (moved_bytes, link_bytes) = (from.len() as u64 * CHUNK, self.stored_bytes());
+        tier.expect(link_bytes);
         let to = tier.reserve(&from.iter().map(|at| at.len).collect::<Vec<_>>())?;
         try_in_parallel(from.chunks(BATCH).zip(to.chunks(BATCH)).collect(), workers(), |scratch, (from, to)| {
             // SAFETY: the extents have just been reserved, and each is in one batch.
@@ -99,14 +195,16 @@ impl HostCopy {
         })?;
         let mut index = self.index.clone();
         let stored = index.buffers.values_mut().flatten().filter_map(|chunk| chunk.at.as_mut());
-        stored.zip(to).for_each(|(at, to)| *at = Extent { codec: at.codec, ..to });
+        stored.zip(to).for_each(|(at, to)| *at = to);
         tier.publish(&index)?;
+        tier.shrink();
         let (zero_bytes, host_bytes, seconds) =
             (tracked_bytes - moved_bytes, tier.host_bytes(), started.elapsed().as_secs_f64());
         progress(zero_bytes);
         let Self { seed, generation, has_unscanned, .. } = *self;
-        let report = Transfer { tracked_bytes, moved_bytes, zero_bytes, host_bytes, seconds, ..Transfer::default() };
-        Ok((HostCopy { index, seed, generation, has_unscanned, tier }, report))
+        let sizes = Transfer { tracked_bytes, moved_bytes, link_bytes, zero_bytes, ..Transfer::default() };
+        let copy = HostCopy { index, seed, generation, has_unscanned, ..HostCopy::new(tier) };
+        Ok((copy, Transfer { host_bytes, seconds, ..sizes }))
     }
 
     /// Fills the buffers that `window` shows. With `check`, every chunk's fingerprint must then be as saved.
@@ -124,7 +222,7 @@ impl HostCopy {
         let mut report = load(copier, &self.index, &self.tier, window, progress)?;
         if will_rescan {
             load::rescan(copier, (&mut self.index, &self.tier), &Key::new(&self.seed), window, check, &mut report)?;
-            self.has_unscanned = false;
+            self.is_offered &= !std::mem::take(&mut self.has_unscanned);
         }
         Ok(Transfer { host_bytes: self.tier.host_bytes(), seconds: started.elapsed().as_secs_f64(), ..report })
     }

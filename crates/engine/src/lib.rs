@@ -2,7 +2,8 @@
 //!
 //! It does not know who owns the buffers. It maps them side by side in a [`Window`] of its own, so the same code runs
 //! inside an application and in the keeper. A [`GpuCopier`] is one GPU made ready for it. A [`HostCopy`] is one
-//! process's data from that GPU, held in a [`Tier`]: a [`Pool`] of host memory, or a [`DiskFile`].
+//! process's data from that GPU, held in a [`Tier`]: a [`Pool`] of host memory, or a [`DiskFile`]. The
+//! pools in one [`Heap`] hold equal chunks once.
 
 mod coded;
 mod copier;
@@ -20,10 +21,10 @@ mod window;
 
 pub use copier::GpuCopier;
 pub use error::{Error, Result};
-pub use host_copy::HostCopy;
+pub use host_copy::{HostCopy, Listings};
 pub use load::load;
 pub use moves::Progress;
-pub use tier::{DiskFile, Pool, SLAB, Tier, has_huge_tmpfs};
+pub use tier::{DiskFile, Heap, Pinner, Pool, SLAB, Tier, has_huge_tmpfs};
 pub use window::Window;
 
 /// [`gpunap_chunk::CHUNK`] as a device size.

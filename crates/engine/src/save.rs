@@ -11,7 +11,7 @@ use crate::window::{chunks, groups};
 use crate::{CHUNK, GpuCopier, Result, Tier, Window, route};
 
 /// Brings an index and its tier up to date. Predictions count only if they hold the save before this one, which is the
-/// baseline. After a failure the index still has every extent that is taken, but not what they hold.
+/// baseline. After a failure the index is good only for releasing its chunks.
 pub(crate) fn save(
     copier: &GpuCopier,
     (index, tier): (&mut ChunkIndex, &dyn Tier),
@@ -26,7 +26,7 @@ pub(crate) fn save(
     let (report, tracked_bytes) = (save.report, window.bytes());
     outcome.map(|()| Transfer {
         tracked_bytes,
-        unchanged_bytes: tracked_bytes - report.moved_bytes - report.zero_bytes,
+        unchanged_bytes: tracked_bytes - report.moved_bytes - report.shared_bytes - report.zero_bytes,
         ..report
     })
 }
@@ -39,6 +39,9 @@ struct Candidate {
     /// Whether it was predicted to have changed, if there is a prediction.
     predicted: Option<bool>,
 }
+
+/// One whose host copy has to change, and its new fingerprint.
+type Stale<'a> = (&'a Candidate, Fingerprint);
 
 struct Save<'a> {
     index: &'a mut ChunkIndex,
@@ -61,7 +64,7 @@ impl<'a> Save<'a> {
             _ => (vec![NEW; (buffer.size / CHUNK) as usize], None),
         };
         let (buffers, predictions) = spec.buffers.iter().map(take).unzip();
-        std::mem::take(index).extents().for_each(|at| tier.release(at));
+        std::mem::take(index).buffers.values().for_each(|chunks| tier.release(chunks));
         Self { index, tier, spec, buffers, predictions, report: Transfer::default() }
     }
 
@@ -95,7 +98,7 @@ impl<'a> Save<'a> {
             self.put_back();
             Ok(tier.publish(self.index)?)
         };
-        // SAFETY: each extent belongs to one chunk of the host copy, which is borrowed exclusively.
+        // SAFETY: each extent that is written is new or has no other holder, and the host copy is borrowed exclusively.
         unsafe { route::carry(copier, Flow::ToHost(tier), window, progress, plan) }?;
         scanner.put_by();
         Ok(())
@@ -109,38 +112,81 @@ impl<'a> Save<'a> {
         scanner: &mut Scanner,
         window: &Window,
     ) -> Result<Vec<Move>> {
-        let everything = matches!(self.spec.method, Method::CopyAll | Method::ScanAndCopyAll);
-        let mut fingerprints = fingerprints.into_iter();
-        let mut copied = Vec::new();
+        let stale = self.stale(group, fingerprints);
+        let copied = self.without_known(stale);
+        let address = |candidate: &Candidate| window.address(candidate.buffer, candidate.chunk);
+        let lens = scanner.measure(copied.iter().map(|(it, _)| address(it)), self.tier.takes_compressed())?;
+        self.place(&copied, &lens)?;
+        self.report.moved_bytes += copied.len() as u64 * CHUNK;
+        self.report.link_bytes += lens.iter().map(|&len| u64::from(len)).sum::<u64>();
+        let lacking = || crate::Error::failed("internal error: the tier gave too few extents");
+        copied
+            .iter()
+            .map(|(it, _)| Ok(Move { device: address(it), at: self.chunk(it).at.ok_or_else(lacking)? }))
+            .collect()
+    }
+
+    /// The chunks whose host copy is not known to be right, each with its new fingerprint.
+    fn stale<'g>(&mut self, group: &'g [Candidate], fingerprints: Vec<Fingerprint>) -> Vec<Stale<'g>> {
+        let (mut fingerprints, mut stale) = (fingerprints.into_iter(), Vec::new());
         for candidate in group {
-            let chunk = &mut self.buffers[candidate.buffer as usize][candidate.chunk as usize];
             let new = candidate.scan.then(|| fingerprints.next()).flatten().unwrap_or(Fingerprint::UNKNOWN);
-            let old = std::mem::replace(&mut chunk.fingerprint, new);
-            let known = new != Fingerprint::UNKNOWN && old != Fingerprint::UNKNOWN;
-            let changed = known && new != old;
+            let old = *self.chunk(candidate);
+            let known = new != Fingerprint::UNKNOWN && old.fingerprint != Fingerprint::UNKNOWN;
+            let changed = known && new != old.fingerprint;
             self.report.predicted_bytes += CHUNK * u64::from(candidate.predicted == Some(true));
             self.report.changed_bytes += CHUNK * u64::from(changed);
             self.report.missed_bytes += CHUNK * u64::from(changed && candidate.predicted == Some(false));
-            if new == Fingerprint::ZERO && !everything {
-                chunk.at.take().into_iter().for_each(|at| self.tier.release(at));
-            } else if everything || changed || !known {
-                chunk.at.take().into_iter().for_each(|at| self.tier.release(at));
-                copied.push(candidate);
+            if self.copies_all() || changed || !known || new == Fingerprint::ZERO && old.at.is_some() {
+                stale.push((candidate, new));
             }
         }
-        let address = |candidate: &Candidate| window.address(candidate.buffer, candidate.chunk);
-        let lens = scanner.measure(copied.iter().map(|it| address(it)), self.tier.takes_compressed())?;
-        let mut fresh = self.tier.reserve(&lens)?.into_iter();
-        self.report.moved_bytes += copied.len() as u64 * CHUNK;
-        self.report.link_bytes += lens.iter().map(|&len| u64::from(len)).sum::<u64>();
-        let mut moves = Vec::with_capacity(copied.len());
-        for candidate in copied {
-            let at =
-                fresh.next().ok_or_else(|| crate::Error::failed("internal error: the tier gave too few extents"))?;
-            self.buffers[candidate.buffer as usize][candidate.chunk as usize].at = Some(at);
-            moves.push(Move { device: address(candidate), at });
+        stale
+    }
+
+    /// Settles the chunks that are zeros or that the tier has already, and returns the others.
+    fn without_known<'g>(&mut self, stale: Vec<Stale<'g>>) -> Vec<Stale<'g>> {
+        if self.copies_all() {
+            return stale;
         }
-        Ok(moves)
+        let (zeros, data): (Vec<Stale>, Vec<Stale>) = stale.into_iter().partition(|it| it.1 == Fingerprint::ZERO);
+        let mut old: Vec<_> = zeros.iter().map(|(it, _)| std::mem::replace(self.chunk(it), ChunkRef::ZERO)).collect();
+        let (found, mut copied) = (self.tier.find(&data.iter().map(|it| it.1).collect::<Vec<_>>()), Vec::new());
+        for ((candidate, fingerprint), at) in data.into_iter().zip(found) {
+            if at.is_some() {
+                old.push(std::mem::replace(self.chunk(candidate), ChunkRef { fingerprint, at }));
+                self.report.shared_bytes += CHUNK;
+            } else {
+                copied.push((candidate, fingerprint));
+            }
+        }
+        self.tier.release(&old);
+        copied
+    }
+
+    /// Gives each chunk an extent of its length: its old one if it may, so that neighbours stay neighbours.
+    fn place(&mut self, copied: &[Stale], lens: &[u32]) -> Result<()> {
+        let old: Vec<ChunkRef> = copied.iter().map(|(candidate, _)| *self.chunk(candidate)).collect();
+        let fits = |number: usize| old[number].at.is_some_and(|at| at.len == lens[number]);
+        let fitting: Vec<ChunkRef> = (0..old.len()).filter(|&number| fits(number)).map(|number| old[number]).collect();
+        let (mut owned, mut moving) = (self.tier.own(&fitting).into_iter(), Vec::new());
+        for (number, &(candidate, fingerprint)) in copied.iter().enumerate() {
+            let stays = fits(number) && owned.next() == Some(true);
+            *self.chunk(candidate) = ChunkRef { fingerprint, at: old[number].at.filter(|_| stays) };
+            moving.extend((!stays).then_some(number));
+        }
+        self.tier.release(&moving.iter().map(|&number| old[number]).collect::<Vec<_>>());
+        let fresh = self.tier.reserve(&moving.iter().map(|&number| lens[number]).collect::<Vec<_>>())?;
+        moving.into_iter().zip(fresh).for_each(|(number, at)| self.chunk(copied[number].0).at = Some(at));
+        Ok(())
+    }
+
+    fn copies_all(&self) -> bool {
+        matches!(self.spec.method, Method::CopyAll | Method::ScanAndCopyAll)
+    }
+
+    fn chunk(&mut self, candidate: &Candidate) -> &mut ChunkRef {
+        &mut self.buffers[candidate.buffer as usize][candidate.chunk as usize]
     }
 
     /// Puts the buffers back into the index.

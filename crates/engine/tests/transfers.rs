@@ -1,12 +1,12 @@
 //! Saves and loads on the simulated driver, through every tier.
 
 use std::ops::Range;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 
-use gpunap_chunk::{BufferSpec, ChunkSink, ChunkSource, Error, Extent, Method, SaveSpec, Transfer};
+use gpunap_chunk::{BufferSpec, ChunkRef, ChunkSink, ChunkSource, Error, Extent, Method, SaveSpec, Transfer};
 use gpunap_driver::{Access, Current, Device, Physical, Primary, Properties, Reservation, Stream, set_access, unmap};
-use gpunap_engine::{CHUNK, DiskFile, GpuCopier, HostCopy, Pool, Result, Tier, Window};
+use gpunap_engine::{CHUNK, DiskFile, GpuCopier, Heap, HostCopy, Pinner, Pool, Result, Tier, Window};
 
 /// The chunks in a buffer.
 const LEN: usize = 64;
@@ -41,7 +41,14 @@ impl Gpu {
         });
         set_access(addresses.address(), 2 * SIZE, &[Access::full(device)]).unwrap();
         let specs = vec![BufferSpec::new(1, SIZE), BufferSpec::new(2, SIZE)];
-        let spec = SaveSpec { gpu: String::new(), seed: [7; 8], generation: 0, method: Method::Scan, buffers: specs };
+        let spec = SaveSpec {
+            gpu: String::new(),
+            seed: [7; 8],
+            generation: 0,
+            method: Method::Scan,
+            packed: true,
+            buffers: specs,
+        };
         Self { spec, buffers, addresses, _current: current }
     }
 
@@ -106,9 +113,12 @@ fn contents() -> Vec<u8> {
 }
 
 fn pinned_pool() -> Pool {
-    let context = COPIER.0.context();
-    let mut pool = Pool::shared(None).unwrap();
-    pool.pin(context).map(|()| pool).unwrap()
+    pinned_in(&Heap::shared(true).unwrap())
+}
+
+fn pinned_in(heap: &Arc<Heap>) -> Pool {
+    let mut pool = Pool::shared(heap.clone(), None).unwrap();
+    pool.go_direct(&Pinner::new(COPIER.0.context(), Arc::new(()))).map(|()| pool).unwrap()
 }
 
 fn chunks(report: &Transfer) -> [u64; 3] {
@@ -138,8 +148,8 @@ fn every_tier_gets_only_what_has_changed_and_gives_all_back() {
 #[test]
 fn a_shared_pool_outlasts_its_maker() {
     let (mut gpu, mut copy) = (Gpu::with(&contents()), HostCopy::new(pinned_pool()));
-    assert_eq!(gpu.save(&mut copy).unwrap().host_bytes, 2 * SIZE);
-    let descriptors = copy.tier.descriptors().unwrap().map(|descriptor| descriptor.try_clone_to_owned().unwrap());
+    assert_eq!(gpu.save(&mut copy).unwrap().host_bytes, 2 << 20, "such chunks compress into the shortest slab");
+    let descriptors = copy.files().unwrap().unwrap();
     drop(copy);
     let (adopted, fresh) = (HostCopy::adopt(&descriptors, gpu.spec.seed).unwrap(), Gpu::new());
     gpunap_engine::load(&COPIER.0, adopted.index(), &adopted.tier, &mut fresh.window(), &|_| {}).unwrap();
@@ -196,7 +206,7 @@ fn another_buffer_or_key_inherits_nothing() {
     assert!(Gpu::new().load(&mut copy, false).unwrap_err().to_string().contains("lacks buffer 2"));
     gpu.spec.seed = [8; 8];
     let report = gpu.save(&mut copy).unwrap();
-    assert_eq!((report.moved_bytes, report.host_bytes), (2 * SIZE, 2 * SIZE));
+    assert_eq!((report.moved_bytes, report.host_bytes), (2 * SIZE, 2 << 20));
 }
 
 #[test]
@@ -235,8 +245,8 @@ impl Tier for Broken {
         self.0.load(Relaxed) * CHUNK
     }
 
-    fn release(&self, _: Extent) {
-        self.0.fetch_sub(1, Relaxed);
+    fn release(&self, chunks: &[ChunkRef]) {
+        self.0.fetch_sub(chunks.iter().filter(|chunk| chunk.at.is_some()).count() as u64, Relaxed);
     }
 
     fn shrink(&mut self) {}
@@ -247,5 +257,7 @@ fn a_failed_save_leaves_an_empty_copy() {
     let (mut gpu, mut copy) = (Gpu::with(&contents()), HostCopy::new(Broken::default()));
     assert_eq!(gpu.save(&mut copy).unwrap_err().to_string(), "cannot write");
     assert!(!copy.holds(&gpu.spec.seed, 1) && copy.index().buffers.is_empty());
+    assert_eq!(copy.tier.host_bytes(), 119 * CHUNK, "whoever has its files may still read them");
+    copy.clear();
     assert_eq!(copy.tier.host_bytes(), 0);
 }

@@ -2,74 +2,117 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
-use gpunap_engine::{GpuCopier, HostCopy, Pool, Tier};
+use gpunap_chunk::ChunkSource;
+use gpunap_engine::{GpuCopier, Heap, HostCopy, Pinner, Pool, Tier};
 use gpunap_os::threads::catch;
-use gpunap_protocol::{Failure, Result, Transfer};
+use gpunap_protocol::{Failure, Result, SaveSpec, Transfer};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::gpu::{Gpu, Gpus};
-use crate::sizing::{SCARCE, STEP, Sizing, headroom};
+use crate::sizing::{SCARCE, STEP, Sizing, TRIM_STEP, headroom, is_worth_pinning};
 
-/// The copy is declared first so that its pins go before their context.
 struct ClientState {
     copy: HostCopy<Pool>,
     gpu: Option<Arc<Gpu>>,
 }
 
-#[derive(Default)]
+impl Drop for ClientState {
+    fn drop(&mut self) {
+        self.copy.clear();
+    }
+}
+
 pub struct Client {
     uuid: String,
+    pub heap: Arc<Heap>,
     state: Mutex<Option<ClientState>>,
+    notes: Notes,
+}
+
+/// What can be read and written while the state is in use.
+#[derive(Default)]
+struct Notes {
     /// Saves and loads that wait for the state. Maintenance gives way to them.
     waiting: AtomicUsize,
+    /// Those and the one that has it.
+    transfers: AtomicUsize,
     /// What the first save is expected to need.
     expected: AtomicU64,
     /// Whether preparing for that has ended: by a first save, a failure or a request to let go.
     is_past_preparing: AtomicBool,
+    /// The [`headroom`] for its zeros, and what its last save found changed.
     headroom: AtomicU64,
-    /// Whether its last transfer was a load. Only then is headroom refilled, so that no resume waits for that.
-    is_loaded: AtomicBool,
+    changed_bytes: AtomicU64,
+    /// Whether the process is on the GPU. Only then is there headroom, so that a parked job holds only its data.
+    is_running: AtomicBool,
     /// How often something has happened that bears on the pool's size, and how much of that maintenance has dealt with.
     changes: AtomicU64,
     settled: AtomicU64,
-    /// The pool's size and the part of it that is empty slabs, to be read while the state is in use.
+    /// The pool's size, the part of it that is empty slabs, and what it holds in other pools.
     host_bytes: AtomicU64,
     spare_bytes: AtomicU64,
+    shared_bytes: AtomicU64,
 }
 
 impl Client {
-    pub fn new(uuid: &str) -> Self {
-        Self { uuid: uuid.to_owned(), changes: 1.into(), ..Self::default() }
+    pub fn new(uuid: &str, heap: Arc<Heap>) -> Self {
+        Self {
+            uuid: uuid.to_owned(),
+            heap,
+            state: Mutex::new(None),
+            notes: Notes { changes: 1.into(), ..Notes::default() },
+        }
+    }
+
+    pub fn shared_bytes(&self) -> u64 {
+        self.notes.shared_bytes.load(SeqCst)
+    }
+
+    /// Has maintenance look at it again.
+    pub fn unsettle(&self) {
+        self.notes.changes.fetch_add(1, SeqCst);
     }
 
     pub fn host_bytes(&self) -> u64 {
-        self.host_bytes.load(SeqCst)
+        self.notes.host_bytes.load(SeqCst)
     }
 
     /// Whether maintenance has more to do.
     pub fn is_unsettled(&self) -> bool {
-        self.settled.load(SeqCst) != self.changes.load(SeqCst)
+        self.notes.settled.load(SeqCst) != self.notes.changes.load(SeqCst)
     }
 
     /// Whether its pool would shrink or grow if the host's available memory did.
     pub fn follows_host_memory(&self) -> bool {
-        self.spare_bytes.load(SeqCst) > 0 || self.preparing_for() > Some(self.host_bytes())
+        self.notes.spare_bytes.load(SeqCst) > 0 || self.preparing_for() > Some(self.host_bytes())
     }
 
-    /// Notes the process's tracked bytes.
+    /// Notes what to prepare for its first save.
     pub fn expect(&self, bytes: u64) {
-        self.expected.store(bytes, SeqCst);
-        self.changes.fetch_add(1, SeqCst);
+        self.notes.expected.store(bytes, SeqCst);
+        self.unsettle();
     }
 
-    pub fn note_save(&self, transfer: &Transfer) {
-        self.headroom.store(headroom(transfer.tracked_bytes, transfer.zero_bytes), SeqCst);
-        self.is_loaded.store(false, SeqCst);
+    pub fn note_save(&self, transfer: &Transfer, runs_on: bool) {
+        self.notes.headroom.store(headroom(transfer.tracked_bytes, transfer.zero_bytes), SeqCst);
+        self.notes.changed_bytes.store(transfer.changed_bytes, SeqCst);
+        self.notes.is_running.store(runs_on, SeqCst);
     }
 
     pub fn note_load(&self) {
-        self.is_loaded.store(true, SeqCst);
+        self.notes.is_running.store(true, SeqCst);
+    }
+
+    /// Lets other clients find its chunks, unless it is in a transfer. A client that is alone saves itself that work.
+    pub fn offer(&self) {
+        // Maintenance is soon done.
+        while self.notes.transfers.load(SeqCst) == 0 {
+            if let Some(mut state) = self.state.try_lock_for(Duration::from_millis(5)) {
+                return state.iter_mut().for_each(|state| state.copy.offer());
+            }
+        }
     }
 
     /// Whether a save or load would find its context there.
@@ -90,104 +133,133 @@ impl Client {
             state.copy.tier.unpin();
             state.gpu = None;
         }
-        self.changes.fetch_add(1, SeqCst);
+        self.unsettle();
     }
 
-    /// Runs a save or load, with the pool pinned if it can be.
-    ///
-    /// A `streaming` save that fails may leave the only copy of some buffers in the pool. That pool is then left to
-    /// the process as it is, since trimming it would wipe them.
+    /// Runs a load or, for the buffers of `saving`, a save.
     pub fn using<T>(
         &self,
         gpus: &Gpus,
-        streaming: bool,
+        saving: Option<&SaveSpec>,
         work: impl FnOnce(&GpuCopier, &mut HostCopy<Pool>) -> Result<T>,
     ) -> Result<T> {
+        self.notes.transfers.fetch_add(1, SeqCst);
         let mut state = self.claim();
-        let gpu = state.as_ref().and_then(|state| state.gpu.clone()).map_or_else(|| gpus.get(&self.uuid), Ok)?;
-        let copy = self.ready(&mut state, &gpu)?;
-        let outcome = catch(|| work(&gpu.copier, copy));
-        state.take_if(|_| streaming && outcome.is_err());
+        let outcome = catch(|| {
+            let gpu = state.as_ref().and_then(|state| state.gpu.clone()).map_or_else(|| gpus.get(&self.uuid), Ok)?;
+            let copy = self.ready(&mut state, &gpu)?;
+            let new = saving.iter().flat_map(|spec| &spec.buffers).filter(|it| copy.index().get(it).is_none());
+            let lacking = new.map(|buffer| buffer.size).sum::<u64>().saturating_sub(copy.tier.spare_bytes());
+            if !is_worth_pinning(copy.tier.unpinned_bytes(), lacking) {
+                copy.tier.go_indirect();
+            } else if let Err(error) = copy.tier.go_direct(&pinner(&gpu)) {
+                tracing::warn!(gpu = self.uuid, %error, "cannot pin the pool, so threads will copy");
+            }
+            tracing::debug!(gpu = self.uuid, direct = copy.tier.is_pinned(), "chose a route");
+            work(&gpu.copier, copy)
+        });
         self.publish(&state);
-        self.changes.fetch_add(1, SeqCst);
+        self.notes.transfers.fetch_sub(1, SeqCst);
+        self.unsettle();
         outcome
     }
 
     /// One step towards the right pool size, taking at most `budget` more. Returns whether it did anything.
     pub fn maintain(&self, gpus: &Gpus, budget: u64, available: u64) -> bool {
-        let changes = self.changes.load(SeqCst);
+        let changes = self.notes.changes.load(SeqCst);
         // Before the state is taken, so that no save waits for the neighbours.
         let gpu = match (self.preparing_for() > Some(0)).then(|| gpus.get_in_background(&self.uuid)) {
             Some(None) => return false,
             gpu => gpu.flatten(),
         };
-        let Some(mut state) = (self.waiting.load(SeqCst) == 0).then(|| self.state.try_lock()).flatten() else {
+        let Some(mut state) = (self.notes.waiting.load(SeqCst) == 0).then(|| self.state.try_lock()).flatten() else {
             return false;
         };
-        let sizing = Sizing { expected: self.preparing_for(), headroom: self.headroom.load(SeqCst), budget, available };
+        let headroom = state.as_ref().and_then(|state| self.headroom_for(&state.copy.tier));
+        let sizing = Sizing { expected: self.preparing_for(), headroom, budget, available };
         let worked = catch(|| self.resize(&mut state, gpu, sizing)).unwrap_or_else(|failure| {
             tracing::warn!(gpu = self.uuid, %failure, "cannot prepare host memory");
-            self.headroom.store(0, SeqCst);
+            [&self.notes.headroom, &self.notes.changed_bytes].into_iter().for_each(|bytes| bytes.store(0, SeqCst));
             // The next step trims what has been prepared so far.
-            !self.is_past_preparing.swap(true, SeqCst)
+            !self.notes.is_past_preparing.swap(true, SeqCst)
         });
         self.publish(&state);
         if !worked {
-            self.settled.store(changes, SeqCst);
+            self.notes.settled.store(changes, SeqCst);
         }
         worked
     }
 
+    /// Chunks that are shared cannot be overwritten, so those that change need room beside them.
+    fn headroom_for(&self, pool: &Pool) -> Option<u64> {
+        let (borrowed, lent) = pool.borrowed_and_lent();
+        let for_shared = self.notes.changed_bytes.load(SeqCst).min(borrowed + lent);
+        self.notes.is_running.load(SeqCst).then(|| self.notes.headroom.load(SeqCst) + for_shared)
+    }
+
     fn resize(&self, state: &mut Option<ClientState>, gpu: Option<Result<Arc<Gpu>>>, sizing: Sizing) -> Result<bool> {
-        if let Some(gpu) = gpu.filter(|_| sizing.expected.is_some()) {
-            let pool = &mut self.ready(state, &gpu?)?.tier;
+        let prepare = |pool: &mut Pool, bytes, gpu| {
+            tracing::trace!(gpu = self.uuid, bytes, "preparing host memory");
+            pool.prepare(bytes, SCARCE, Some(&pinner(gpu))).map(|()| true).map_err(gpunap_engine::Error::cast)
+        };
+        let gpu = gpu.filter(|_| sizing.expected.is_some()).transpose()?;
+        if let Some(gpu) = &gpu {
+            let pool = &mut self.ready(state, gpu)?.tier;
             let growth = sizing.growth(pool.host_bytes());
             if growth > 0 {
-                tracing::trace!(gpu = self.uuid, growth, "preparing host memory");
-                return pool.prepare(growth, SCARCE).map(|()| true).map_err(gpunap_engine::Error::cast);
+                return prepare(pool, growth, gpu);
             }
         }
         let Some(ClientState { copy: HostCopy { tier: pool, .. }, gpu }) = state else { return Ok(false) };
-        let refill = sizing.refill(pool.spare_bytes());
-        if refill > 0 && gpu.is_some() && self.is_loaded.load(SeqCst) {
-            tracing::trace!(gpu = self.uuid, refill, "refilling headroom");
-            return pool.prepare(refill, SCARCE).map(|()| true).map_err(gpunap_engine::Error::cast);
+        if pool.trim(sizing.spare(), TRIM_STEP) > 0 {
+            return Ok(true);
         }
-        Ok(pool.trim(sizing.spare(), STEP) > 0)
+        let Some(gpu) = gpu else { return Ok(false) };
+        if pool.pin(&pinner(gpu), STEP).map_err(gpunap_engine::Error::cast::<Failure>)? > 0 {
+            return Ok(true);
+        }
+        match sizing.refill(pool.spare_bytes()) {
+            0 => Ok(false),
+            refill => prepare(pool, refill, gpu),
+        }
     }
 
     fn preparing_for(&self) -> Option<u64> {
-        (!self.is_past_preparing.load(SeqCst)).then(|| self.expected.load(SeqCst))
+        (!self.notes.is_past_preparing.load(SeqCst)).then(|| self.notes.expected.load(SeqCst))
     }
 
     /// Takes the state ahead of maintenance, and ends preparing.
     fn claim(&self) -> MutexGuard<'_, Option<ClientState>> {
-        self.waiting.fetch_add(1, SeqCst);
+        self.notes.waiting.fetch_add(1, SeqCst);
         let state = self.state.lock();
-        self.waiting.fetch_sub(1, SeqCst);
-        self.is_past_preparing.store(true, SeqCst);
+        self.notes.waiting.fetch_sub(1, SeqCst);
+        self.notes.is_past_preparing.store(true, SeqCst);
         state
     }
 
     fn ready<'a>(&self, state: &'a mut Option<ClientState>, gpu: &Arc<Gpu>) -> Result<&'a mut HostCopy<Pool>> {
-        let copy = match state.take() {
-            Some(state) => state.copy,
-            None => HostCopy::new(
-                Pool::shared(gpu.copier.device().numa_node()).map_err(gpunap_engine::Error::cast::<Failure>)?,
-            ),
+        let state = match state {
+            Some(state) => state,
+            None => {
+                let pool = Pool::shared(self.heap.clone(), gpu.copier.device().numa_node());
+                let copy = HostCopy::new(pool.map_err(gpunap_engine::Error::cast::<Failure>)?);
+                state.insert(ClientState { copy, gpu: None })
+            }
         };
-        let copy = &mut state.insert(ClientState { copy, gpu: Some(gpu.clone()) }).copy;
-        if let Err(error) = copy.tier.pin(gpu.copier.context()) {
-            tracing::warn!(gpu = self.uuid, %error, "cannot pin the pool, so threads will copy");
-        }
-        Ok(copy)
+        state.gpu = Some(gpu.clone());
+        Ok(&mut state.copy)
     }
 
     fn publish(&self, state: &Option<ClientState>) {
         let pool = state.as_ref().map(|state| &state.copy.tier);
-        self.host_bytes.store(pool.map_or(0, Pool::host_bytes), SeqCst);
-        self.spare_bytes.store(pool.map_or(0, Pool::spare_bytes), SeqCst);
+        self.notes.host_bytes.store(pool.map_or(0, Pool::host_bytes), SeqCst);
+        self.notes.spare_bytes.store(pool.map_or(0, Pool::spare_bytes), SeqCst);
+        self.notes.shared_bytes.store(pool.map_or(0, |pool| pool.borrowed_and_lent().0), SeqCst);
     }
+}
+
+fn pinner(gpu: &Arc<Gpu>) -> Pinner {
+    Pinner::new(gpu.copier.context(), gpu.clone())
 }
 
 #[cfg(test)]
@@ -196,13 +268,17 @@ mod tests {
 
     use super::*;
 
+    fn client() -> Client {
+        Client::new("GPU-1", Heap::plain().unwrap())
+    }
+
     fn without_a_driver() -> Gpus {
         Gpus::new(false, || Err(Kind::Unsupported.because("no driver")))
     }
 
     #[test]
     fn a_client_that_cannot_be_prepared_for_settles_and_is_left_alone() {
-        let (client, gpus) = (Client::new("GPU-1"), without_a_driver());
+        let (client, gpus) = (client(), without_a_driver());
         client.expect(1 << 30);
         assert!(client.is_unsettled() && client.follows_host_memory());
         let steps = [(); 2].map(|()| client.maintain(&gpus, u64::MAX, u64::MAX));
@@ -211,7 +287,7 @@ mod tests {
 
     #[test]
     fn maintenance_gives_way_to_a_transfer_and_is_due_after_it() {
-        let (client, gpus) = (Client::new("GPU-1"), without_a_driver());
+        let (client, gpus) = (client(), without_a_driver());
         let in_use = client.claim();
         assert!(!client.maintain(&gpus, 0, 0) && client.is_unsettled());
         drop(in_use);
@@ -220,8 +296,9 @@ mod tests {
 
     #[test]
     fn spare_memory_goes_back_when_the_host_runs_short() {
-        let (client, gpus, mut pool) = (Client::new("GPU-1"), without_a_driver(), Pool::shared(None).unwrap());
-        pool.prepare(2 << 20, 0).unwrap();
+        let (client, gpus, mut pool) = (client(), without_a_driver(), Pool::private(None));
+        pool.prepare(2 << 20, 0, None).unwrap();
+        client.note_load();
         *client.claim() = Some(ClientState { copy: HostCopy::new(pool), gpu: None });
         assert!(!client.maintain(&gpus, 0, SCARCE) && client.follows_host_memory());
         assert_eq!(client.host_bytes(), 2 << 20);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use gpunap_control::keeper::Guard;
 use gpunap_control::{Job, Resume};
 use gpunap_os::process::ProcessId;
-use gpunap_os::threads::catch;
+use gpunap_os::threads::{catch, worker};
 use gpunap_protocol::keeper::{Event, Request};
 use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
 
@@ -52,22 +52,25 @@ impl Connection {
             Request::Save { pid, spec, streaming } => {
                 let process = self.process(pid)?;
                 let _span = tracing::info_span!("save", process.pid, spec.gpu).entered();
-                let client = processes.client(process, &spec.gpu);
-                return client.using(gpus, streaming, |copier, copy| {
+                let client = processes.client(process, &spec.gpu, spec.packed)?;
+                processes.neighbours(&client).for_each(|neighbour| neighbour.offer());
+                let outcome = client.using(gpus, Some(&spec), |copier, copy| {
                     transfer::save(copier, copy, &spec, pid.is_some(), streaming, channel)
-                        .map(|transfer| client.note_save(&transfer))
+                        .map(|transfer| client.note_save(&transfer, pid.is_some()))
                 });
+                processes.neighbours(&client).for_each(|neighbour| neighbour.unsettle());
+                return outcome;
             }
             Request::Load { spec, headroom, mut reserve, check } => {
                 let process = self.process(None)?;
                 let _span = tracing::info_span!("load", process.pid, spec.gpu).entered();
-                let client = processes.client(process, &spec.gpu);
+                let client = processes.client(process, &spec.gpu, spec.packed)?;
                 // A new context would take its memory without regard to the reserve.
                 if reserve.take_if(|_| !client.is_on_gpu()).is_some() {
                     channel.receive::<()>()?;
                 }
                 let margins = Margins { headroom, reserve, vacating: descriptors.first().map(AsFd::as_fd) };
-                let transfer = client.using(gpus, false, |copier, copy| {
+                let transfer = client.using(gpus, None, |copier, copy| {
                     transfer::load(copier, copy, &spec, margins, check, channel).inspect(|_| client.note_load())
                 })?;
                 return channel.send(&Ok::<_, Failure>(Event::Done(transfer)));
@@ -82,11 +85,18 @@ impl Connection {
                 });
             }
             Request::Attach => processes.add(self.process(None)?),
-            Request::Prepare { gpu, bytes } => processes.client(self.process(None)?, &gpu).expect(bytes),
+            Request::Prepare { gpu, bytes, packed } => {
+                processes.client(self.process(None)?, &gpu, packed)?.expect(bytes.min(keeper.first_save));
+            }
+            Request::Seed => return channel.send(&Ok::<_, Failure>(keeper.seed)),
+            Request::Watch => {
+                let keeper = *keeper;
+                keeper.watching.call_once(|| _ = worker().spawn(move || keeper.watch()));
+            }
             Request::Open { pid } => {
                 let clients = ProcessId::of(pid).map(|process| processes.clients_of(process)).unwrap_or_default();
                 clients.first().ok_or_else(|| Kind::WrongState.because("the keeper does not know its GPUs yet"))?;
-                clients.iter().try_for_each(|client| client.using(gpus, false, |_, _| Ok(())))?;
+                clients.iter().try_for_each(|client| client.using(gpus, None, |_, _| Ok(())))?;
             }
             Request::Resume => {
                 let (pid, how) =
@@ -94,7 +104,11 @@ impl Connection {
                 tracing::info!(pid, "resuming a process that has been told to end");
                 Job::new(host, pid)?.resume_with_peers(&how)?;
             }
-            Request::Forget => processes.clients_of(self.process(None)?).iter().for_each(|client| client.forget()),
+            Request::Forget => {
+                let clients = processes.clients_of(self.process(None)?);
+                clients.iter().for_each(|client| client.forget());
+                clients.iter().flat_map(|client| processes.neighbours(client)).for_each(|it| it.unsettle());
+            }
             Request::Release => processes.clients().iter().for_each(|(_, client)| client.leave_gpu()),
         }
         channel.send(&Ok::<(), Failure>(()))

@@ -1,10 +1,10 @@
 //! The keeper's state, and what it does with it between requests.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
-use gpunap_control::Host;
+use gpunap_control::{Host, spill};
 use gpunap_os::memory;
 use gpunap_protocol::Hello;
 use gpunap_protocol::keeper::Status;
@@ -16,6 +16,8 @@ use crate::sizing;
 
 /// How long it stays without a job.
 const LINGER: Duration = Duration::from_secs(1);
+/// The least time between two looks for jobs to spill.
+const LOOK_AGAIN: Duration = Duration::from_millis(500);
 
 pub struct Keeper {
     pub host: Arc<dyn Host>,
@@ -23,7 +25,13 @@ pub struct Keeper {
     pub gpus: Gpus,
     /// The most host memory that it prepares ahead of need.
     pub budget: u64,
+    /// The most of that for one process's first save.
+    pub first_save: u64,
+    /// Of the fingerprints of its jobs.
+    pub seed: [u32; 8],
     pub processes: Processes,
+    /// Whether a thread watches the host's memory, for jobs that may spill.
+    pub watching: Once,
     /// How many connections are open, and when the last one was. The keeper exits only with this locked.
     pub connections: Mutex<(usize, Instant)>,
 }
@@ -39,6 +47,7 @@ impl Keeper {
             budget_bytes: self.budget,
             preparing: clients.iter().any(|(_, client)| client.is_unsettled()),
             host_bytes: clients.iter().map(|(pid, client)| (*pid, client.host_bytes())).collect(),
+            shared_bytes: clients.iter().map(|(pid, client)| (*pid, client.shared_bytes())).collect(),
         }
     }
 
@@ -57,6 +66,17 @@ impl Keeper {
                 tracing::info!("the keeper exits, since no job is left");
                 std::process::exit(0);
             }
+        }
+    }
+
+    /// Has its suspended jobs spill whenever the host's memory is short.
+    pub fn watch(&self) -> ! {
+        loop {
+            let available = memory::available();
+            if available < sizing::SHORT {
+                spill::make_room(&*self.host, std::process::id(), sizing::SHORT);
+            }
+            std::thread::sleep(sizing::time_to_scarcity(available).max(LOOK_AGAIN));
         }
     }
 

@@ -17,7 +17,7 @@ mod transfer;
 use std::ffi::CString;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use gpunap_control::{Host, room};
@@ -52,12 +52,17 @@ pub fn serve(
     let Some(listener) = detach(name)? else { return Ok(()) };
     let (log, _limit) = (start_log(), RaisedLimit::raise());
     std::env::set_current_dir("/")?;
+    let mut seed = [[0; 4]; 8];
+    socket::random(seed.as_flattened_mut())?;
     let keeper: &'static Keeper = Box::leak(Box::new(Keeper {
         host: host.clone(),
         log,
         gpus: Gpus::new(simulated, move || room::load_driver(&*host, simulated)),
         budget: budget.unwrap_or_else(|| memory::available() / 2),
+        first_save: budget.unwrap_or(sizing::FIRST_SAVE),
+        seed: seed.map(u32::from_ne_bytes),
         processes: Processes::new()?,
+        watching: Once::new(),
         connections: Mutex::new((0, Instant::now())),
     }));
     tracing::info!(name, keeper.budget, "the keeper has started");

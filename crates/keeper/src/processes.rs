@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use dashmap::DashMap;
-use gpunap_os::process::ProcessId;
+use gpunap_engine::{Error, Heap};
+use gpunap_os::process::{self, ProcessId};
+use gpunap_protocol::{Failure, Kind, Result};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
@@ -25,13 +27,19 @@ struct Process {
 
 pub struct Processes {
     table: DashMap<ProcessId, Process>,
+    /// By user, and by whether their jobs read compressed chunks.
+    heaps: DashMap<(u32, bool), Weak<Heap>>,
     /// Readable after [`Self::wake`].
     news: OwnedFd,
 }
 
 impl Processes {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { table: DashMap::new(), news: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)? })
+        Ok(Self {
+            table: DashMap::new(),
+            heaps: DashMap::new(),
+            news: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -43,11 +51,30 @@ impl Processes {
         self.with(id, |_| ());
     }
 
-    /// What is held for a process on a GPU, from now until the process ends.
-    pub fn client(&self, id: ProcessId, gpu: &str) -> Arc<Client> {
-        self.with(id, |process| {
-            process.clients.entry(gpu.to_owned()).or_insert_with(|| Arc::new(Client::new(gpu))).clone()
-        })
+    /// What is held for a process on a GPU, from now until the process ends. It lies in the heap of that process's user.
+    pub fn client(&self, id: ProcessId, gpu: &str, packed: bool) -> Result<Arc<Client>> {
+        let user =
+            process::user(id.pid).ok_or_else(|| Kind::NoJob.because(format_args!("process {} has ended", id.pid)))?;
+        let mut known = self.heaps.entry((user, packed)).or_default();
+        let heap = known.upgrade().map_or_else(|| Heap::shared(packed), Ok).map_err(Error::cast::<Failure>)?;
+        *known = Arc::downgrade(&heap);
+        drop(known);
+        let new = || Arc::new(Client::new(gpu, heap));
+        Ok(self.with(id, |process| process.clients.entry(gpu.to_owned()).or_insert_with(new).clone()))
+    }
+
+    /// The other clients in a client's heap.
+    pub fn neighbours(&self, of: &Client) -> impl Iterator<Item = Arc<Client>> {
+        let all = self.clients().into_iter().map(|(_, client)| client);
+        all.filter(move |client| Arc::ptr_eq(&client.heap, &of.heap) && !std::ptr::eq(&**client, of))
+    }
+
+    /// Has maintenance look at every pool, since another's change can empty or leave them slabs.
+    pub fn unsettle(&self) {
+        self.clients()
+            .iter()
+            .filter(|(_, it)| it.host_bytes() + it.shared_bytes() > 0)
+            .for_each(|(_, it)| it.unsettle());
     }
 
     pub fn clients_of(&self, id: ProcessId) -> Vec<Arc<Client>> {
@@ -78,11 +105,15 @@ impl Processes {
         let _ = poll(&mut watched, patience.and_then(|patience| Timespec::try_from(patience).ok()).as_ref());
         let _ = rustix::io::read(&self.news, &mut [0; 8]);
         let mut announced = watched.iter().map(|watched| !watched.revents().is_empty());
+        let mut has_lost = false;
         for (id, pidfd) in &all {
             if pidfd.as_ref().and_then(|_| announced.next()).unwrap_or_else(|| !id.is_alive()) {
                 tracing::debug!(pid = id.pid, "a process has ended");
-                self.table.remove(id);
+                has_lost |= self.table.remove(id).is_some_and(|(_, process)| !process.clients.is_empty());
             }
+        }
+        if has_lost {
+            self.unsettle();
         }
     }
 
@@ -107,9 +138,9 @@ mod tests {
         let (processes, own) = (Processes::new().unwrap(), ProcessId::of(std::process::id()).unwrap());
         let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
         let id = ProcessId::of(child.id()).unwrap();
-        let client = Arc::downgrade(&processes.client(id, "GPU-1"));
-        processes.client(own, "GPU-1");
-        assert!(client.ptr_eq(&Arc::downgrade(&processes.client(id, "GPU-1"))));
+        let client = Arc::downgrade(&processes.client(id, "GPU-1", true).unwrap());
+        processes.client(own, "GPU-1", true).unwrap();
+        assert!(client.ptr_eq(&Arc::downgrade(&processes.client(id, "GPU-1", true).unwrap())));
 
         processes.wake();
         processes.wait(None);
@@ -121,7 +152,21 @@ mod tests {
     }
 
     #[test]
-    fn so_is_one_that_had_ended_before_it_was_added() {
+    #[ignore = "needs root"]
+    fn only_one_user_s_processes_with_the_same_kind_of_library_share_a_heap() {
+        use std::os::unix::process::CommandExt;
+        let processes = Processes::new().unwrap();
+        let mut children =
+            [0, 0, 65534, 0].map(|user| Command::new("cat").uid(user).stdin(Stdio::piped()).spawn().unwrap());
+        let client =
+            |number: usize| processes.client(ProcessId::of(children[number].id()).unwrap(), "GPU-1", number < 3);
+        let clients = [0, 1, 2, 3].map(|number| client(number).unwrap());
+        assert_eq!(clients.each_ref().map(|client| processes.neighbours(client).count()), [1, 1, 0, 0]);
+        children.iter_mut().for_each(|child| _ = child.wait().unwrap());
+    }
+
+    #[test]
+    fn a_process_that_had_ended_before_it_was_added_is_forgotten() {
         let (processes, mut child) =
             (Processes::new().unwrap(), Command::new("cat").stdin(Stdio::piped()).spawn().unwrap());
         let id = ProcessId::of(child.id()).unwrap();

@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::mpsc;
 
 use gpunap_driver::Physical;
-use gpunap_engine::{Error, GpuCopier, HostCopy, Pool, Window};
-use gpunap_os::threads::worker;
+use gpunap_engine::{Error, GpuCopier, HostCopy, Pool, Tier, Window};
+use gpunap_os::threads::{catch, worker};
 use gpunap_protocol::keeper::Event;
 use gpunap_protocol::{Channel, Failure, Kind, Result, SaveSpec, Transfer};
 
@@ -22,29 +22,39 @@ pub fn save(
     streaming: bool,
     channel: &Channel,
 ) -> Result<Transfer> {
-    let files =
-        copy.tier.descriptors().ok_or_else(|| Kind::Failed.because("internal error: the pool is not shared"))?;
-    let files = [files[0].try_clone_to_owned()?, files[1].try_clone_to_owned()?];
-    let (events, files) = (Events::new(channel), files.each_ref().map(AsFd::as_fd));
-    channel.send(&Ok::<(), Failure>(()))?;
-    let transfer = receive_and_save(copier, copy, spec, channel, &events, &|count| {
-        if streaming {
-            let _ = events.send(Event::Saved(count), &files);
-        }
-    });
-    let transfer = transfer.map_err(Error::cast::<Failure>)?;
-    tracing::info!(spec.generation, transfer.tracked_bytes, transfer.moved_bytes, transfer.seconds, "saved");
-    let told = events.send(Event::Done(transfer), &files);
-    if needs_confirming {
-        // A process that ran on during the save has left chunks that their fingerprints do not describe.
-        told.and_then(|()| channel.receive::<()>()).inspect_err(|_| copy.clear())?;
-    } else if streaming {
-        // So has one that gave up waiting.
-        told?;
+    if copy.tier.takes_compressed() && !spec.packed {
+        return Err(Kind::Unsupported.because("the process has changed its library"));
     }
-    // The caller may be reading the copy until it hangs up.
-    let _ = channel.receive::<()>();
-    Ok(transfer)
+    let files = copy.files().map_err(Error::cast::<Failure>)?;
+    let files = files.ok_or_else(|| Kind::Failed.because("internal error: the pool is not shared"))?;
+    let (events, files, since) = (Events::new(channel), files.each_ref().map(AsFd::as_fd), copy.listings());
+    channel.send(&Ok::<(), Failure>(()))?;
+    let outcome = catch(|| {
+        let transfer = receive_and_save(copier, copy, spec, channel, &events, &|count| {
+            if streaming {
+                let _ = events.send(Event::Saved(count), &files);
+            }
+        });
+        let transfer = transfer.map_err(Error::cast::<Failure>)?;
+        tracing::info!(spec.generation, transfer.tracked_bytes, transfer.moved_bytes, transfer.seconds, "saved");
+        // A process that ran on during the save has left chunks that their fingerprints do not describe. One that
+        // saves for itself hangs up before it runs.
+        let tell = || events.send(Event::Done(transfer), &files);
+        if needs_confirming {
+            tell().and_then(|()| channel.receive::<()>())?;
+            // The caller reads the copy until it hangs up.
+            let _ = channel.receive::<()>();
+            copy.share(since, || Ok::<(), Failure>(()))?;
+            copy.release_retired();
+        } else {
+            copy.share(since, tell)?;
+            copy.release_retired();
+            let _ = channel.receive::<()>();
+        }
+        Ok(transfer)
+    });
+    // A streaming save that fails may leave the only copy of some buffers in the pool.
+    outcome.inspect_err(|_| if streaming { copy.retire() } else { copy.clear() })
 }
 
 fn receive_and_save(

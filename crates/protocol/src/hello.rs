@@ -32,6 +32,8 @@ pub enum Feature {
     Diagnostics,
     /// [`crate::job::Request::Lease`].
     Lease,
+    /// [`crate::job::Request::Spill`], and snapshots while it is suspended.
+    Tiers,
     /// One of a later gpunap's.
     #[serde(other)]
     Unknown,
@@ -46,7 +48,7 @@ impl Default for Hello {
 impl Hello {
     /// This build's.
     pub fn own() -> Self {
-        let features = [Feature::KeepContext, Feature::Diagnostics, Feature::Lease].into();
+        let features = [Feature::KeepContext, Feature::Diagnostics, Feature::Lease, Feature::Tiers].into();
         Self { protocol: 2, oldest: 1, build: env!("CARGO_PKG_VERSION").into(), features }
     }
 

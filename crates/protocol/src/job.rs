@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{BufferSpec, Failure, Hello, SaveSpec, Transfer};
 
+/// The environment variable that names the folder for [`Request::Spill`].
+pub const SPILL_VARIABLE: &str = "GPUNAP_SPILL";
+
 /// A request to a process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -57,6 +60,9 @@ pub enum Request {
         /// Whether contexts that it has kept leave the GPU now.
         free_context: bool,
     },
+    /// Moves a suspended process's host copy to its [`Status::spill`] folder. Answers with a [`Report`]. A command that
+    /// comes meanwhile waits for that.
+    Spill,
     /// Brings a suspended process back, paused. Answers with a [`Report`]. After `RestoreContext`, one descriptor may
     /// come along: a pipe that stays open while another job is making room. Its keeper then takes the room as it appears.
     Resume(ResumeOptions),
@@ -80,13 +86,14 @@ pub enum Request {
     #[serde(rename = "proceed")]
     Unpause,
     /// Hands a paused process's buffers to the caller. Answers with an [`Exported`], then sends the descriptors of
-    /// its specs' buffers.
+    /// its specs' buffers. A suspended process sends the two of each spec's host copy instead.
     Export,
     /// Takes a process that has exported its buffers off the GPU without saving them. Answers with [`Detached`], then
     /// closes every socket, this one last, until a byte arrives on its wake pipe.
     #[serde(rename = "park")]
     Detach,
     /// Brings a detached process back, paused. The descriptors follow in the order of `Export`. Answers with a [`Report`].
+    /// One that was suspended takes its host copies back and stays so, unless it is a restored copy.
     #[serde(rename = "unpark")]
     Attach(Attach),
     /// For `cuda-checkpoint`: pauses, saves the buffers in the process itself, releases them and has the driver lock
@@ -265,6 +272,14 @@ pub struct Status {
     pub driver_bytes: u64,
     /// Host memory that holds its copy of GPU data.
     pub host_bytes: u64,
+    /// What it has of that copy in the host memory of other processes.
+    pub shared_bytes: u64,
+    /// What it has of that copy on disk.
+    pub disk_bytes: u64,
+    /// The folder that the copy may move to when host memory runs short.
+    pub spill: Option<String>,
+    /// For how long it has been suspended.
+    pub suspended_seconds: Option<f64>,
     /// What it predicts to have changed since the last checkpoint.
     pub dirty: crate::dirty::Summary,
     /// How many of the tracked bytes the operation in progress has dealt with.

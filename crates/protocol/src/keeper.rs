@@ -26,7 +26,14 @@ pub enum Request {
         gpu: String,
         /// The caller's tracked bytes there.
         bytes: u64,
+        /// As in [`SaveSpec`].
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        packed: bool,
     },
+    /// Answers with the seed for a new job's fingerprints. Only chunks under the same seed are shared.
+    Seed,
+    /// The caller may be asked to spill from now on. Answers with `()`.
+    Watch,
     /// Takes now the GPU memory that a save of a process's will need. Answers with `()`.
     Open {
         /// The process.
@@ -111,6 +118,8 @@ pub struct Status {
     pub preparing: bool,
     /// The host memory that it holds for each process.
     pub host_bytes: Vec<(u32, u64)>,
+    /// What each has of its chunks in the host memory of others.
+    pub shared_bytes: Vec<(u32, u64)>,
 }
 
 /// Connects to the keeper called `name`, which must be this user's or root's.

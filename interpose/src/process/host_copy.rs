@@ -1,27 +1,19 @@
-//! The host copies of a process's buffers, and who moves the data: the keeper, or the process itself.
+//! The host copies of a process's buffers, and the saves and loads that it does itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::mpsc;
-use std::time::Duration;
 
 use gpunap_driver::{Context, Device};
-use gpunap_engine::{DiskFile, Error, GpuCopier, HostCopy, Pool, Window};
+use gpunap_engine::{DiskFile, Error, GpuCopier, Heap, HostCopy, Pool, Window};
 use gpunap_os::descriptors::Guarded;
-use gpunap_os::threads::{self, in_parallel};
-use gpunap_protocol::job::Report;
-use gpunap_protocol::keeper::{self, Event, Request};
-use gpunap_protocol::{BufferSpec, Channel, Failure, Kind, MAX_DESCRIPTORS, Result, SaveSpec, Transfer};
+use gpunap_os::threads::in_parallel;
+use gpunap_protocol::{BufferSpec, Failure, Kind, Result, SaveSpec, Transfer};
 use rustix::fs::{AtFlags, Mode, OFlags};
-use rustix::process::{Resource, getrlimit};
 
-use super::timing::timed;
+use super::keeper::{self, Progress};
 use crate::memory::Memory;
 use crate::status;
-
-/// A keeper that is silent for this long counts as dead. It reports every GiB.
-const KEEPER_SILENCE: Duration = Duration::from_secs(60);
 
 /// The host copies that the process holds itself. They outlast a resume, so that the next save moves only changes.
 #[derive(Default)]
@@ -31,9 +23,12 @@ pub struct Cache(BTreeMap<Device, Box<HostCopy>>);
 #[derive(Default)]
 pub struct HostCopies {
     cache: Cache,
-    /// Whether those are files.
+    /// Whether those lie in files, into which nothing more is saved.
+    is_sealed: bool,
     is_on_disk: bool,
     saved: BTreeMap<Device, Saved>,
+    /// While a snapshot's taker has the copies: each save, and whether a keeper made it.
+    lent: Option<Vec<(Device, SaveSpec, bool)>>,
 }
 
 /// A save that holds buffers' contents.
@@ -44,16 +39,6 @@ struct Saved {
     kept: Option<Vec<Guarded<OwnedFd>>>,
 }
 
-/// A keeper's word that it has saved the first `count` buffers of a GPU.
-pub struct Progress {
-    device: Device,
-    count: usize,
-    descriptors: Vec<OwnedFd>,
-}
-
-/// The end of a keeper's save or load, with the descriptors that came along.
-pub type Finished = Result<(Transfer, Vec<OwnedFd>)>;
-
 impl HostCopies {
     pub fn new(cache: Cache) -> Self {
         Self { cache, ..Self::default() }
@@ -61,7 +46,12 @@ impl HostCopies {
 
     /// What is worth keeping for the next save. A file is not.
     pub fn into_cache(self) -> Cache {
-        if self.is_on_disk { Cache::default() } else { self.cache }
+        if self.is_sealed { Cache::default() } else { self.cache }
+    }
+
+    /// The size of the chunks that lie on disk.
+    pub fn disk_bytes(&self) -> u64 {
+        self.cache.0.values().filter(|_| self.is_on_disk).map(|copy| copy.stored_bytes()).sum()
     }
 
     /// The ids of the buffers whose contents are in a host copy.
@@ -116,8 +106,8 @@ impl HostCopies {
         folder: Option<BorrowedFd>,
     ) -> Result<Transfer> {
         let mut old = std::mem::take(&mut self.cache.0);
-        old.retain(|_, _| !self.is_on_disk && folder.is_none());
-        self.is_on_disk = folder.is_some();
+        old.retain(|_, _| !self.is_sealed && folder.is_none());
+        (self.is_on_disk, self.is_sealed) = (folder.is_some(), folder.is_some());
         let mut saves = Vec::new();
         for (device, context, spec) in specs {
             saves.push((device, context, spec, old.remove(&device).map_or_else(|| empty(device, folder), Ok)?));
@@ -143,7 +133,7 @@ impl HostCopies {
         for (&device, Saved { spec, kept }) in &self.saved {
             let file = DiskFile::new(unnamed_file(folder)?);
             let copied = match (kept, self.cache.0.get(&device)) {
-                (Some(kept), _) => adopt(kept, spec).and_then(|copy| HostCopy::copy_to(&copy, file, &status::advance)),
+                (Some(kept), _) => adopt(kept, spec).and_then(|copy| copy.copy_to(file, &status::advance)),
                 (None, Some(copy)) => copy.copy_to(file, &status::advance),
                 (None, None) => Err(missing()),
             };
@@ -151,10 +141,61 @@ impl HostCopies {
             moved.0.insert(device, Box::new(copy));
             all = Transfer { seconds: all.seconds + transfer.seconds, ..all.beside(transfer) };
         }
-        (self.cache, self.is_on_disk) = (moved, true);
+        (self.cache, self.is_on_disk, self.is_sealed) = (moved, true, true);
         self.saved.values_mut().for_each(|saved| saved.kept = None);
-        forget_in_keeper();
+        keeper::forget();
         Ok(all)
+    }
+
+    /// The saves, and two descriptors for each in which another process finds it. What is in private memory moves first.
+    pub fn export(&mut self) -> Result<(Vec<SaveSpec>, Vec<OwnedFd>)> {
+        let mut all = Vec::new();
+        for (device, Saved { kept, .. }) in &self.saved {
+            if let Some(kept) = kept {
+                all.extend(kept.iter().map(|it| it.try_clone()).collect::<std::io::Result<Vec<_>>>()?);
+                continue;
+            }
+            let mut export = || {
+                let copy = self.cache.0.get_mut(device).ok_or_else(missing)?;
+                if copy.files()?.is_none() {
+                    *copy = Box::new(copy.copy_to(Pool::shared(Heap::plain()?, None)?, &status::advance)?.0);
+                    self.is_sealed = true;
+                }
+                copy.files()?.ok_or_else(missing)
+            };
+            all.extend(export().map_err(Error::cast::<Failure>)?.map(OwnedFd::from));
+        }
+        Ok((self.saved.values().map(|saved| saved.spec.clone()).collect(), all))
+    }
+
+    /// Closes what it has exported, which must not pass through CRIU.
+    pub fn lend(&mut self) {
+        let saved = std::mem::take(&mut self.saved).into_iter();
+        self.lent = Some(saved.map(|(device, Saved { spec, kept })| (device, spec, kept.is_some())).collect());
+        self.cache = Cache::default();
+    }
+
+    /// Whether [`Self::take_back`] is due.
+    pub fn is_lent(&self) -> bool {
+        self.lent.is_some()
+    }
+
+    /// Undoes [`Self::lend`], or changes nothing.
+    pub fn take_back(&mut self, descriptors: Vec<OwnedFd>) -> Result<()> {
+        let lent = self.lent.as_deref().unwrap_or_default();
+        if descriptors.len() != 2 * lent.len() {
+            return Err(Kind::Failed.because("it was given the wrong number of host copies"));
+        }
+        let (mut descriptors, mut cache, mut saved) = (descriptors.into_iter(), Cache::default(), BTreeMap::new());
+        for (device, spec, is_kept) in lent {
+            let files: Vec<_> = descriptors.by_ref().take(2).map(Guarded::high).collect();
+            if !is_kept {
+                cache.0.insert(*device, adopt(&files, spec).map_err(Error::cast::<Failure>)?);
+            }
+            saved.insert(*device, Saved { spec: spec.clone(), kept: is_kept.then_some(files) });
+        }
+        (self.cache, self.saved, self.lent, self.is_sealed) = (cache, saved, None, true);
+        Ok(())
     }
 
     /// Loads in this process, all of these GPUs at once. The copy of a keeper that cannot load it is read directly.
@@ -170,7 +211,7 @@ impl HostCopies {
                 copy.load(&copier, &mut window(device, memory, &spec.buffers)?, check, &status::advance)
             };
             match (kept, own) {
-                (Some(kept), _) => Ok(Transfer { host_bytes: 0, ..load(&mut adopt(kept, spec)?)? }),
+                (Some(kept), _) => Ok(Transfer { host_bytes: 0, ..load(&mut *adopt(kept, spec)?)? }),
                 (None, Some(copy)) => load(copy),
                 (None, None) => Err(missing()),
             }
@@ -178,8 +219,8 @@ impl HostCopies {
     }
 }
 
-/// Opens a keeper's host copy for reading.
-fn adopt(kept: &[Guarded<OwnedFd>], spec: &SaveSpec) -> gpunap_engine::Result<HostCopy<Pool>> {
+/// Opens a host copy for reading.
+fn adopt(kept: &[Guarded<OwnedFd>], spec: &SaveSpec) -> gpunap_engine::Result<Box<HostCopy>> {
     HostCopy::adopt(&kept.iter().map(|descriptor| descriptor.as_fd()).collect::<Vec<_>>(), spec.seed)
 }
 
@@ -216,96 +257,4 @@ fn unnamed_file(folder: BorrowedFd) -> Result<File> {
     // Refused where the file system has none.
     let _ = rustix::fs::fcntl_setfl(&file, OFlags::DIRECT);
     Ok(file.into())
-}
-
-fn connect(device: Device, memory: &mut Memory) -> Result<Channel> {
-    let name = status::published().keeper.clone().ok_or_else(|| Kind::Failed.because("it has no keeper"))?;
-    if !memory.own_on(device).all(|buffer| buffer.is_shareable()) {
-        return Err(Kind::Unsupported.because("some memory cannot be shared by descriptor"));
-    }
-    // Finding that out by trying would cost a second save.
-    if getrlimit(Resource::Nofile).maximum.is_some_and(|most| memory.own().count() as u64 >= most) {
-        return Err(Kind::Unsupported.because("it has more buffers than it may have open files"));
-    }
-    let channel = keeper::connect(&name)?;
-    channel.set_timeout(Some(KEEPER_SILENCE)).map(|()| channel)
-}
-
-/// Has the keeper start a save. Its events come over the result.
-pub fn start_save(device: Device, memory: &mut Memory, spec: &SaveSpec, streaming: bool) -> Result<Channel> {
-    let channel = connect(device, memory)?;
-    channel.ask::<()>(&Request::Save { pid: None, spec: spec.clone(), streaming })?;
-    send_buffers(device, &channel, memory).map(|()| channel)
-}
-
-/// Sends the buffers' descriptors, in batches so that the receiver can start while the rest are exported.
-pub fn send_buffers(device: Device, channel: &Channel, memory: &mut Memory) -> Result<()> {
-    let mut buffers = memory.own_on(device).peekable();
-    while buffers.peek().is_some() {
-        let batch = buffers.by_ref().take(MAX_DESCRIPTORS).map(|buffer| buffer.share());
-        channel.send_descriptors(&batch.collect::<gpunap_driver::Result<Vec<_>>>()?)?;
-    }
-    Ok(())
-}
-
-/// Has the keeper allocate the buffers and start a load. Its events come over the result.
-pub fn start_load(
-    device: Device,
-    memory: &mut Memory,
-    request: &Request,
-    vacating: Option<BorrowedFd>,
-) -> Result<Channel> {
-    let channel = connect(device, memory)?;
-    channel.send_with(request, vacating.as_slice()).map(|()| channel)
-}
-
-/// Waits until the keeper has secured the buffers of a load, and gives each its descriptor.
-pub fn receive_buffers(device: Device, channel: &Channel, memory: &mut Memory) -> Result<()> {
-    let count = memory.own_on(device).count();
-    let mut descriptors = Vec::new();
-    while descriptors.len() < count {
-        match keeper::next_event(channel, &status::advance)? {
-            (Event::Buffers, batch) => descriptors.extend(batch.into_iter().map(Guarded::high)),
-            _ => return Err(Kind::Failed.because("the keeper sent too few buffers")),
-        }
-    }
-    memory.own_on(device).zip(descriptors).for_each(|(buffer, descriptor)| buffer.descriptor = Some(descriptor));
-    Ok(())
-}
-
-/// Has the keeper, if there is one, drop what it holds for this process.
-pub fn forget_in_keeper() {
-    let name = status::published().keeper.clone();
-    let _ = name.map(|name| {
-        let channel = keeper::connect(&name)?;
-        channel.set_timeout(Some(Duration::from_secs(10)))?;
-        channel.ask::<()>(&Request::Forget)
-    });
-}
-
-/// Runs `work` while the keeper copies for some GPUs, and then waits for it. `work` can listen to streaming saves until
-/// they end.
-pub fn beside_keeper<'a, T>(
-    channels: &'a [(Device, Channel)],
-    report: &mut Report,
-    work: impl FnOnce(&mut Report, mpsc::Receiver<Progress>) -> T,
-) -> (T, Vec<(Device, Finished)>) {
-    std::thread::scope(|scope| {
-        let (news, saved) = mpsc::channel();
-        let follow = |&(device, ref channel): &'a (Device, Channel)| {
-            let news = news.clone();
-            let tell = move |count, descriptors| _ = news.send(Progress { device, count, descriptors });
-            threads::worker().spawn_scoped(scope, move || keeper::finish_streaming(channel, &status::advance, &tell))
-        };
-        let followers: Vec<_> = channels.iter().map(follow).collect();
-        drop(news);
-        let outcome = work(report, saved);
-        let finished = channels.iter().zip(followers).map(|((device, channel), follower)| {
-            let joined = follower.ok().and_then(|follower| follower.join().ok());
-            (*device, joined.unwrap_or_else(|| keeper::finish(channel, &status::advance)))
-        });
-        let finished =
-            if channels.is_empty() { Vec::new() } else { timed(report, "wait for keeper", || finished.collect()) };
-        (outcome, finished)
-    })
 }

@@ -8,9 +8,10 @@ pub mod ending;
 mod external;
 mod fence;
 mod host_copy;
+mod keeper;
 mod residence;
 mod resume;
-mod sink;
+pub mod sink;
 mod snapshot;
 pub mod spares;
 pub mod staging;
@@ -44,7 +45,7 @@ pub static PROCESS: LazyLock<Mutex<Process>> = LazyLock::new(Mutex::default);
 #[derive(Default)]
 pub struct Process {
     state: State<Drained, Away>,
-    /// The seed of the fingerprint key, drawn at the first checkpoint.
+    /// The seed of the fingerprint key, from the first checkpoint on.
     seed: Option<[u32; 8]>,
     /// The number of the last save that was started.
     generation: u64,
@@ -76,16 +77,16 @@ impl Process {
         if let State::Suspended(_, away) | State::Failed(_, away) = &mut self.state {
             away.watch.get_or_insert_with(ending::Watch::start);
         }
-        let (mut needs, mut context_stays) = (Vec::new(), false);
+        let (mut needs, mut context_stays, mut disk_bytes) = (Vec::new(), false, 0);
         if let State::Suspended(drained, away) | State::Snapshotting(drained, away) | State::Locked(drained, away) =
             &self.state
         {
             needs = away.needs(drained, &memory());
-            context_stays = away.contexts.route == Route::Keep;
+            (context_stays, disk_bytes) = (away.contexts.route == Route::Keep, away.copies.disk_bytes());
         }
         let state = self.shown();
         let mut published = status::published();
-        (published.needs, published.context_stays) = (needs, context_stays);
+        (published.needs, published.context_stays, published.disk_bytes) = (needs, context_stays, disk_bytes);
         drop(published);
         status::set_state(state);
         state
@@ -176,7 +177,7 @@ impl Process {
             away.contexts.restore_stacks(true).or_else(|_| away.contexts.restore_stacks(true))?;
         }
         match self.state.settle() {
-            Some(Away { drop_cache: true, .. }) => host_copy::forget_in_keeper(),
+            Some(Away { drop_cache: true, .. }) => keeper::forget(),
             Some(away) => self.cache = away.copies.into_cache(),
             None => {}
         }

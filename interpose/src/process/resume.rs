@@ -14,7 +14,7 @@ use super::contexts::Route;
 use super::drained::{Drained, Gpu};
 use super::state::State;
 use super::timing::timed;
-use super::{Process, host_copy, residence, spares};
+use super::{Process, keeper, residence, spares};
 use crate::memory::{Memory, memory};
 use crate::status;
 
@@ -113,7 +113,7 @@ impl Process {
             let memory = &mut *memory();
             let (spec, headroom) = (away.copies.loadable(gpu.device, memory)?, away.contexts.stack_bytes(gpu.device));
             let request = Request::Load { spec, headroom, reserve: Some(reserve), check: away.check_due };
-            Some((gpu.device, host_copy::start_load(gpu.device, memory, &request, Some(vacating?)).ok()?))
+            Some((gpu.device, keeper::start_load(gpu.device, memory, &request, Some(vacating?)).ok()?))
         };
         away.loads = Some(drained.gpus.iter().filter_map(start).collect());
         catch(|| away.contexts.restore()).inspect_err(|_| self.roll_back_context())
@@ -141,7 +141,7 @@ fn load(
     }
     // Before the buffers, which may leave no room for them.
     side_contexts(drained, away, channels.iter().map(|(device, _)| *device).collect(), options.force)?;
-    let (mapped, finished) = host_copy::beside_keeper(&channels, &mut report, |report, _| {
+    let (mapped, finished) = keeper::beside(&channels, &mut report, |report, _| {
         if away.contexts.route != Route::Keep {
             timed(report, "driver restore", || away.contexts.restore())?;
         }
@@ -215,9 +215,9 @@ fn secure(
         let secure = || {
             let channel = match begun.remove(&device).filter(|channel| channel.send(&()).is_ok()) {
                 Some(channel) => channel,
-                None => host_copy::start_load(device, memory, &request, vacating)?,
+                None => keeper::start_load(device, memory, &request, vacating)?,
             };
-            host_copy::receive_buffers(device, &channel, memory).map(|()| channel)
+            keeper::receive_buffers(device, &channel, memory).map(|()| channel)
         };
         match timed(report, "secure memory", secure) {
             Ok(channel) => channels.push((device, channel)),

@@ -1,7 +1,10 @@
 //! Taking a suspended process further away, without bringing its buffers back.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use gpunap_os::files;
+use gpunap_os::threads::catch;
 use gpunap_protocol::job::{self, Report};
 use gpunap_protocol::{Kind, Result};
 
@@ -13,13 +16,35 @@ use super::{Process, spares};
 use crate::memory::memory;
 use crate::status;
 
+static IS_SPILLING: AtomicBool = AtomicBool::new(false);
+
+/// Whether the process is moving to disk at no user's bidding, so that a command should wait for that.
+pub fn is_spilling() -> bool {
+    IS_SPILLING.load(SeqCst)
+}
+
 impl Process {
+    /// Moves the host copies into the folder that the process was given for that.
+    pub fn spill(&mut self) -> Result<Report> {
+        let path = status::published().spill.clone();
+        let path = path.ok_or_else(|| Kind::WrongState.because("it was given no folder to spill to"))?;
+        let folder = files::private_folder(path.as_ref())
+            .map_err(|error| Kind::Failed.because(format_args!("cannot use {path} as a folder: {error}")))?;
+        IS_SPILLING.store(true, SeqCst);
+        let outcome = catch(|| self.sink(false, Some(folder.as_fd())));
+        IS_SPILLING.store(false, SeqCst);
+        outcome
+    }
+
     /// Frees the contexts if it has kept them, and moves the host copies into `folder`. After a failure it is still
     /// suspended.
     pub fn sink(&mut self, free_context: bool, folder: Option<BorrowedFd>) -> Result<Report> {
         let State::Suspended(drained, away) = &mut self.state else { return Err(self.wrong_state()) };
         let (memory, mut report) = (&mut *memory(), Report::default());
-        status::set_state(job::State::Suspending);
+        // To others, a process that spills is simply suspended.
+        if !is_spilling() {
+            status::set_state(job::State::Suspending);
+        }
         spares::release_all();
         let open_before = spares::count_open();
         if free_context && away.contexts.route == Route::Keep {

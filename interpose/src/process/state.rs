@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! running ⇄ paused → suspended    ⇄ resumed → paused
-//!                  → snapshotting → suspended
+//!                  → snapshotting ⇄ suspended
 //!                  → locked       → resumed
 //! ```
 //!
@@ -56,6 +56,14 @@ impl<D, A> State<D, A> {
     pub fn suspend(&mut self) -> bool {
         self.go(|state| match state {
             Self::Snapshotting(drained, away) | Self::Resumed(drained, away) => Ok(Self::Suspended(drained, away)),
+            other => Err(other),
+        })
+    }
+
+    /// A snapshot's taker has the host copies.
+    pub fn lend(&mut self) -> bool {
+        self.go(|state| match state {
+            Self::Suspended(drained, away) => Ok(Self::Snapshotting(drained, away)),
             other => Err(other),
         })
     }
@@ -142,6 +150,7 @@ mod tests {
         allows_only(|it| it.leave(Locked, 'a'), &[(Paused('d'), of(Locked))]);
         allows_only(Test::suspend, &[(of(Snapshotting), of(Suspended)), (of(Resumed), of(Suspended))]);
         allows_only(Test::resume, &[(of(Suspended), of(Resumed)), (of(Locked), of(Resumed))]);
+        allows_only(Test::lend, &[(of(Suspended), of(Snapshotting))]);
         allows_only(Test::abandon_lock, &[(of(Locked), of(Suspended))]);
         allows_only(Test::fail, &[(of(Suspended), of(Failed)), (of(Locked), of(Failed))]);
     }

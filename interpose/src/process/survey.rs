@@ -82,7 +82,9 @@ pub fn current() -> Status {
     let mut noted = status::published().clone();
     noted.sharing.peers.retain(is_alive);
     let dirty = prediction::summary(noted.dirty.predicted_bytes);
-    Status { progress_bytes: status::progress(), dirty, ..noted }
+    let suspended_seconds =
+        status::suspended_for().filter(|_| noted.state == State::Suspended).map(|it| it.as_secs_f64());
+    Status { progress_bytes: status::progress(), dirty, suspended_seconds, ..noted }
 }
 
 /// Asks the driver about a running process. The caller has to keep checkpoints away meanwhile.

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use gpunap_driver::Device;
 use gpunap_os::threads::catch;
 use gpunap_protocol::job::{self, KeepContext, Report, SuspendOptions};
-use gpunap_protocol::{Bytes, Failure, Kind, Method, Result, SaveSpec, socket};
+use gpunap_protocol::{Bytes, Failure, Kind, Method, Result, SaveSpec};
 
 use super::away::{Away, MARGIN};
 use super::contexts::Route;
@@ -14,7 +14,7 @@ use super::drained::Drained;
 use super::ending::Watch;
 use super::state::State;
 use super::timing::timed;
-use super::{Process, host_copy, residence, spares, survey};
+use super::{Process, keeper, residence, spares, survey};
 use crate::memory::{Buffer, Memory, Tie, memory};
 use crate::prediction;
 use crate::sharing::held;
@@ -76,6 +76,7 @@ impl Process {
             }
         };
         self.away()?.1.check_due = options.check || folder.is_some();
+        keeper::offer_to_spill();
         spares::keep(open_before);
         Ok(report)
     }
@@ -104,15 +105,13 @@ impl Process {
 
     /// What to save on each GPU that has buffers. [`Method::ScanPredicted`] stands for whatever dirty tracking allows.
     pub(super) fn specs(&mut self, memory: &Memory, method: Method) -> Result<BTreeMap<Device, SaveSpec>> {
-        let mut bytes = [[0; 4]; 8];
-        socket::random(bytes.as_flattened_mut())?;
-        let seed = *self.seed.get_or_insert(bytes.map(u32::from_ne_bytes));
+        let seed = *self.seed.insert(self.seed.map_or_else(keeper::seed, Ok)?);
         self.generation += 1;
         let generation = self.generation;
         let gpus = self.drained()?.gpus.iter().map(|gpu| (gpu.device, gpu.uuid.to_string(), memory.specs(gpu.device)));
         let mut specs: BTreeMap<Device, SaveSpec> = gpus
             .filter(|(_, _, buffers)| !buffers.is_empty())
-            .map(|(device, gpu, buffers)| (device, SaveSpec { gpu, seed, generation, method, buffers }))
+            .map(|(device, gpu, buffers)| (device, SaveSpec { gpu, seed, generation, method, packed: true, buffers }))
             .collect();
         prediction::attach(memory, specs.values_mut());
         status::published().dirty.predicted_bytes = Some(0);
@@ -138,7 +137,7 @@ impl Process {
                 })?;
             }
             let start = |(&device, spec): (&Device, &SaveSpec)| {
-                Some((device, host_copy::start_save(device, memory, spec, plan.streaming).ok()?))
+                Some((device, keeper::start_save(device, memory, spec, plan.streaming).ok()?))
             };
             channels = timed(&mut report, "hand over", || specs.iter().filter_map(start).collect());
         }
@@ -146,10 +145,10 @@ impl Process {
             channels.iter().filter_map(|(it, _)| specs.remove_entry(it)).collect();
         if channels.is_empty() {
             // One host copy is enough.
-            host_copy::forget_in_keeper();
+            keeper::forget();
         }
         report.keeper = !channels.is_empty();
-        let (left, finished) = host_copy::beside_keeper(&channels, &mut report, |report, progress| {
+        let (left, finished) = keeper::beside(&channels, &mut report, |report, progress| {
             timed(report, "shrink stacks", || away.contexts.shrink_stacks(&drained.contexts, plan.hand_off));
             let own = drained.gpus.iter().filter_map(|gpu| Some((gpu.device, gpu.context, specs.remove(&gpu.device)?)));
             let own: Vec<_> = own.collect();

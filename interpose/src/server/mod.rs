@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use gpunap_driver::Device;
 use gpunap_os::descriptors::{Guarded, RaisedLimit};
 use gpunap_os::threads::{self, without_signals};
-use gpunap_protocol::job::{Driver, State};
+use gpunap_protocol::job::{Driver, SPILL_VARIABLE, State};
 use gpunap_protocol::{Channel, Hello, Result, keeper, socket};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -55,7 +55,9 @@ fn introduce() {
         environment: Driver::own_environment(),
     };
     let keeper = std::env::var(keeper::VARIABLE).ok().filter(|name| !name.is_empty());
+    let spill = std::env::var_os(SPILL_VARIABLE).and_then(|path| std::path::absolute(path).ok());
     let mut published = status::published();
+    published.spill = spill.and_then(|path| path.into_os_string().into_string().ok());
     (published.hello, published.driver, published.keeper) = (Hello::own(), driver, keeper);
 }
 
@@ -183,7 +185,11 @@ impl Server {
             if self.announced.insert(device, bytes) != Some(bytes) {
                 let channel = keeper::connect(keeper)?;
                 channel.set_timeout(Some(Duration::from_secs(1)))?;
-                channel.ask::<()>(&keeper::Request::Prepare { gpu: device.uuid()?.to_string(), bytes })?;
+                channel.ask::<()>(&keeper::Request::Prepare {
+                    gpu: device.uuid()?.to_string(),
+                    bytes,
+                    packed: true,
+                })?;
             }
         }
         Ok(())

@@ -14,7 +14,7 @@ use super::Shared;
 use super::lease::{Lease, Return};
 use crate::memory::memory;
 use crate::process::drain::{self, Patience};
-use crate::process::{PROCESS, Process, deadline, survey};
+use crate::process::{PROCESS, Process, deadline, sink, survey};
 use crate::{dirty, prediction};
 use crate::{lock_within, log, sharing, status};
 
@@ -107,6 +107,8 @@ impl Session<'_> {
             }
             Request::Suspend(options) => self.act("suspend", |it| it.suspend(&options, descriptor)),
             Request::Sink { free_context } => self.act("sink", |it| it.sink(free_context, descriptor)),
+            // It holds the process for no longer than that takes.
+            Request::Spill => channel.send(&take().and_then(|mut it| it.act("spill", Process::spill))),
             Request::Resume(options) => self.act("resume", |it| it.resume(options, descriptor)),
             Request::RestoreContext { reserve } => {
                 self.act("restore context", |it| it.restore_context(reserve, descriptor))
@@ -173,6 +175,14 @@ impl Session<'_> {
 }
 
 fn take() -> Result<MutexGuard<'static, Process>> {
-    lock_within(&PROCESS, HANDOVER)
-        .ok_or_else(|| Kind::Busy.because("another gpunap command is at work on it; try again when that is done"))
+    loop {
+        let was_spilling = sink::is_spilling();
+        match lock_within(&PROCESS, HANDOVER) {
+            Some(process) => return Ok(process),
+            None if was_spilling || sink::is_spilling() => {}
+            None => {
+                return Err(Kind::Busy.because("another gpunap command is at work on it; try again when that is done"));
+            }
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! What the cases share. A case is a function that takes a [`World`]; [`cases!`] says where it runs.
 
+mod cgroup;
 mod job;
 mod process;
 #[macro_use]
@@ -8,6 +9,7 @@ mod world;
 
 use std::time::{Duration, Instant};
 
+pub use cgroup::Cgroup;
 pub use job::Job;
 pub use process::{Outcome, Pending, signal};
 pub use world::World;

@@ -9,16 +9,24 @@ use gpunap_store::{Buffers, Pending};
 
 use super::stores::store_failure;
 
-/// The keeper's copies of one process's buffers, one for each GPU.
+/// The host copies of one process's buffers, one for each GPU.
 #[derive(Default)]
 pub struct HostCopies {
     /// The keeper leaves a host copy alone for as long as its connection is open.
-    saves: Vec<(SaveSpec, Channel)>,
+    saves: Vec<Channel>,
+    specs: Vec<SaveSpec>,
     /// The files of each, once the keeper has finished. They are read only after the stall.
     files: Vec<Vec<OwnedFd>>,
 }
 
 impl HostCopies {
+    /// The copies that a suspended process has already. They stay as they are while it lives and stays suspended.
+    pub fn lent(specs: &[SaveSpec], descriptors: &[BorrowedFd]) -> Result<Self> {
+        let own = |files: &[BorrowedFd]| files.iter().map(BorrowedFd::try_clone_to_owned).collect();
+        let files = descriptors.chunks(2).map(own).collect::<std::io::Result<_>>()?;
+        Ok(Self { saves: Vec::new(), specs: specs.to_vec(), files })
+    }
+
     /// Has the keeper start. `descriptors` has those of all the specs' buffers.
     pub fn start(
         &mut self,
@@ -31,7 +39,8 @@ impl HostCopies {
             let save = connect()?;
             save.ask::<()>(&Request::Save { pid: Some(pid), spec: spec.clone(), streaming: false })?;
             save.send_descriptors(descriptors.split_off(..spec.buffers.len()).unwrap_or_default())?;
-            self.saves.push((spec.clone(), save));
+            self.saves.push(save);
+            self.specs.push(spec.clone());
         }
         Ok(())
     }
@@ -39,7 +48,7 @@ impl HostCopies {
     /// Waits for the keeper. The process must not have run since it was paused.
     pub fn collect(&mut self) -> Result<Transfer> {
         let mut all = Transfer::default();
-        for (_, save) in &self.saves {
+        for save in &self.saves {
             let (transfer, descriptors) = keeper::finish(save, &|_| {})?;
             save.send(&())?;
             self.files.push(descriptors);
@@ -52,8 +61,8 @@ impl HostCopies {
 /// Writes the chunks that the store lacks, straight from the keeper's pool. A process's number is its place in the list.
 pub fn write(pending: &Pending, processes: &[&HostCopies]) -> Result<()> {
     let mut copies = Vec::new();
-    for (process, HostCopies { saves, files }) in (0..).zip(processes) {
-        for ((spec, _), files) in saves.iter().zip(files) {
+    for (process, HostCopies { specs, files, .. }) in (0..).zip(processes) {
+        for (spec, files) in specs.iter().zip(files) {
             let copy = HostCopy::adopt(files, spec.seed).map_err(Error::cast::<Failure>)?;
             spec.buffers.iter().try_for_each(|buffer| copy.index().chunks(buffer).map(drop))?;
             copies.push((process, copy));

@@ -1,6 +1,6 @@
 //! A job during a snapshot: off the GPU, while this command and the keeper both hold its memory.
 //!
-//! If either of the two dies, the other gives the memory back.
+//! If either of the two dies, the other gives the memory back. Of a suspended job they hold the host copies instead.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -9,13 +9,14 @@ use gpunap_os::process::{self, ProcessId};
 use gpunap_os::threads::in_parallel;
 use gpunap_protocol::job::{self, Attach, Driver, Exported, MemoryRequirement, State};
 use gpunap_protocol::keeper::{self, Request};
-use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
+use gpunap_protocol::{Channel, Failure, Feature, Kind, Result, socket};
+use gpunap_store::Pending;
 
-use super::host_copy::HostCopies;
+use super::host_copy::{self, HostCopies};
 use super::metadata::Process;
 use crate::detached;
 use crate::group::Group;
-use crate::guard::Purpose;
+use crate::guard::{Contexts, Purpose};
 use crate::job::{DEFAULT_TIMEOUT, Job};
 use crate::member::Member;
 use crate::notice::{self, Notice};
@@ -23,12 +24,14 @@ use crate::operation::Operation;
 use crate::recognise;
 use crate::report::Report;
 use crate::room::Gpus;
+use crate::suspend;
 
 /// See the module. After a failure of any step, call [`Self::roll_back`].
 pub struct Stall {
     operation: Operation,
     /// In the order of the operation's members.
     members: Vec<SnapshotMember>,
+    is_suspended: bool,
 }
 
 /// What the snapshot holds of one process.
@@ -51,8 +54,16 @@ impl Stall {
     pub fn begin(job: &Job, timeout: Duration) -> Result<Self> {
         let (started, root) = (Instant::now(), job.live_pid()?);
         let group = if recognise::has_preload(root) { Group::find_any(root) } else { Group::find(root) }?;
-        let operation = Operation::begin(&job.host, group, Purpose::Snapshot, timeout, started)?;
-        Ok(Self { operation, members: Vec::new() })
+        let can_lend = |member: &Member| member.status.state == State::Suspended && member.has(Feature::Tiers);
+        let is_suspended = !group.members.is_empty() && group.members.iter().all(can_lend);
+        let purpose = if is_suspended { Purpose::SuspendedSnapshot } else { Purpose::Snapshot };
+        let operation = Operation::begin(&job.host, group, purpose, timeout, started)?;
+        Ok(Self { operation, members: Vec::new(), is_suspended })
+    }
+
+    /// Whether the job is suspended, and stays so.
+    pub fn is_suspended(&self) -> bool {
+        self.is_suspended
     }
 
     /// The driver that the job runs on, unless it has not begun to use CUDA.
@@ -82,8 +93,16 @@ impl Stall {
 
     /// Pauses the job and takes it off the GPU, so that CRIU can dump it. The keepers start to copy.
     pub fn detach(&mut self) -> Result<()> {
+        if self.is_suspended {
+            if self.operation.group.members.iter().any(|member| member.status.context_stays) {
+                suspend::sink(&mut self.operation, Contexts::Free, None)?;
+                self.operation.release_neighbours();
+            }
+            self.step("export", |own, member| own.export(member, true))?;
+            return self.step("detach", SnapshotMember::detach);
+        }
         self.operation.pause()?;
-        self.step("export", SnapshotMember::export)?;
+        self.step("export", |own, member| own.export(member, false))?;
         // How much the driver is going to free is known only afterwards.
         self.operation.claim = self.operation.gpus.claim_all(self.operation.group.gpus())?;
         self.step("detach", SnapshotMember::detach)?;
@@ -105,6 +124,11 @@ impl Stall {
     /// Waits for the keepers' copies, and lets the job run.
     pub fn release(&mut self) -> Result<()> {
         self.attach()?;
+        if self.is_suspended {
+            // The connections stay, and keep other commands from resuming it and so changing its host copies.
+            self.stand_down();
+            return Ok(());
+        }
         self.collect()?;
         self.operation.await_other_operations();
         self.operation.unpause()?;
@@ -133,7 +157,7 @@ impl Stall {
     pub fn roll_back(&mut self, failure: Failure) -> Failure {
         let members = &self.operation.group.members;
         if !members.is_empty() && !members.iter().any(Member::is_connected) {
-            return failure.and("the job runs on");
+            return failure.and(if self.is_suspended { "the job stays suspended" } else { "the job runs on" });
         }
         let failure = match self.attach() {
             Err(second) if second.kind == Kind::NoJob => second,
@@ -159,9 +183,15 @@ impl Stall {
         self.members.iter().zip(&self.operation.group.members).filter_map(describe).collect()
     }
 
-    /// The keepers' copies, in the order of [`Self::processes`].
-    pub fn copies(&self) -> Vec<&HostCopies> {
-        self.members.iter().map(|member| &member.copies).collect()
+    /// Writes the buffers of [`Self::processes`].
+    pub fn write(&self, pending: &Pending) -> Result<()> {
+        host_copy::write(pending, &self.members.iter().map(|member| &member.copies).collect::<Vec<_>>())?;
+        // A keeper gives the memory of a process that has ended to others.
+        let has_ended = |it: &&SnapshotMember| self.is_suspended && !it.process.is_alive();
+        self.members
+            .iter()
+            .find(has_ended)
+            .map_or(Ok(()), |member| Err(Kind::NoJob.because(format_args!("process {} has ended", member.process.pid))))
     }
 
     /// The report of all steps so far.
@@ -176,7 +206,7 @@ impl Stall {
 
     /// Brings the processes that have left back to the GPU. They stay paused.
     fn attach(&mut self) -> Result<()> {
-        let room_checked = detached::has_room(&self.operation.gpus, &self.driver_needs());
+        let room_checked = !self.is_suspended && detached::has_room(&self.operation.gpus, &self.driver_needs());
         let gpus = self.operation.gpus.clone();
         self.step("attach", |own, member| own.attach(member, &gpus, room_checked))
     }
@@ -205,15 +235,16 @@ impl SnapshotMember {
         }
     }
 
-    /// Takes the process's buffers, and has the keeper start copying them.
-    fn export(&mut self, member: &mut Member) -> Result<()> {
+    /// Takes the process's buffers and has the keeper start copying them, or takes its host copies.
+    fn export(&mut self, member: &mut Member, is_suspended: bool) -> Result<()> {
         let connect = || {
             let channel = keeper::connect_for(&self.keeper.0, self.keeper.1)?;
             // A keeper that is silent for this long counts as dead.
             channel.set_timeout(Some(DEFAULT_TIMEOUT)).map(|()| channel)
         };
         let (pid, exported) = (member.pid, self.exported.insert(member.ask(&job::Request::Export)?));
-        let received = member.channel()?.receive_descriptors(exported.buffers().count());
+        let count = if is_suspended { 2 * exported.specs.len() } else { exported.buffers().count() };
+        let received = member.channel()?.receive_descriptors(count);
         self.descriptors = received.map_err(|failure| member.name_in(failure))?;
         let all: Vec<BorrowedFd> = self.descriptors.iter().map(AsFd::as_fd).collect();
         let mut hand_over = || {
@@ -222,6 +253,9 @@ impl SnapshotMember {
             guard.send(&Request::Guard { pid, wake_pipe, generation, descriptors: all.len() })?;
             guard.send_descriptors(&all)?;
             guard.receive::<Result<()>>()??;
+            if is_suspended {
+                return HostCopies::lent(&exported.specs, &all).map(|copies| self.copies = copies);
+            }
             self.copies.start(pid, &exported.specs, &all, connect)
         };
         hand_over().map_err(|failure| failure.during(format_args!("the keeper of process {pid}")))

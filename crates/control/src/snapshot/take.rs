@@ -21,10 +21,10 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::metadata::{Library, Metadata, run_of};
+use super::record;
 use super::saved_files::Sink;
 use super::stall::Stall;
 use super::stores::{criu_failure, find_criu, log_folder, open_writer, own_io, store_failure};
-use super::{host_copy, record};
 use crate::job::{DEFAULT_TIMEOUT, Job};
 use crate::recognise;
 use crate::report::{Report, merged, phases_line};
@@ -61,6 +61,8 @@ pub struct Taken {
     /// Its number in the store.
     pub id: u64,
     stopped: bool,
+    /// Whether the job was suspended, and is so still unless it was stopped.
+    suspended: bool,
     /// How long the job could not use the GPU.
     stall_seconds: f64,
     write_seconds: f64,
@@ -158,7 +160,7 @@ fn add(job: &Job, criu: &Criu, writer: &Writer, options: &Options) -> Result<Tak
     let write = || {
         let tree = std::thread::scope(|scope| {
             let pages = scope.spawn(|| captured.write().map_err(criu_failure));
-            let chunks = host_copy::write(&sink.0, &stall.copies());
+            let chunks = stall.write(&sink.0);
             chunks.and(pages.join().unwrap_or_else(|_| Err(Kind::Failed.because("internal error while writing pages"))))
         })?;
         let uncovered = tree.uncovered().into_iter().filter(|file| file.written).collect();
@@ -183,7 +185,16 @@ fn add(job: &Job, criu: &Criu, writer: &Writer, options: &Options) -> Result<Tak
         stall.stand_down();
     }
     let (id, sizes) = (committed.id, committed.sizes);
-    Ok(Taken { id, stopped: options.stop, stall_seconds, write_seconds, sizes, uncovered, report: stall.report() })
+    Ok(Taken {
+        id,
+        stopped: options.stop,
+        suspended: stall.is_suspended(),
+        stall_seconds,
+        write_seconds,
+        sizes,
+        uncovered,
+        report: stall.report(),
+    })
 }
 
 /// Kills a process and all below it, except this one and keepers.
@@ -208,6 +219,7 @@ impl Taken {
         line += &format!(", reused {reused}; ");
         line + &match (self.stopped, self.report.simulated) {
             (true, _) => "the job is stopped".into(),
+            _ if self.suspended => "the job stays suspended".into(),
             (false, true) => "the job runs on (simulated driver)".into(),
             (false, false) => {
                 format!("the job stalled for {:.2} s of {:.2} s", self.stall_seconds, self.report.seconds)
@@ -221,6 +233,7 @@ impl Serialize for Taken {
         let own = json!({
             "snapshot": self.id,
             "stopped": self.stopped,
+            "suspended": self.suspended,
             "stall_seconds": self.stall_seconds,
             "written_bytes": self.written_bytes(),
             "reused_bytes": self.sizes.reused,
