@@ -58,10 +58,11 @@ impl Framework {
         bench: &Bench,
         subject: &mut Subject,
         peer: Peer,
-        mut reference: Reference,
+        common: Reference,
         row: &mut Row,
     ) -> Result<()> {
         bench.step(row, "a round before any checkpoint");
+        let mut reference = common.clone();
         let mut verdict = reference.check(0, &subject.job.ask("work")?);
         if verdict.is_err() && self.0.is_vllm() {
             // torch.compile tunes by timing, so two processes may have kernels that round differently.
@@ -74,7 +75,8 @@ impl Framework {
         let last = bench.args.cycles as usize + 1;
         for round in 1..last {
             bench.step(row, format_args!("cycle {round}"));
-            reference.start_round(&mut subject.job, round)?;
+            // At the same moment for every peer, since the work that is queued then decides how long the drain takes.
+            common.start_round(&mut subject.job, round)?;
             cycle(bench.rig, subject, peer, &[], row)?;
             let resumed = Instant::now();
             let answer = subject.job.expect("work")?;
