@@ -10,12 +10,12 @@ cases! {
     ranks_that_wait_for_each_other_on_three_nodes_are_suspended_together: sim_both;
     a_node_that_fails_in_any_phase_leaves_the_job_in_one_state: sim;
     a_coordinator_that_dies_in_any_phase_leaves_the_job_in_one_state: sim;
-    nodes_that_hear_nothing_run_on_when_their_lease_ends: sim_both;
+    nodes_that_hear_nothing_run_on_when_their_lease_ends: sim_both, gpu_both;
     a_node_that_falls_silent_is_named_and_the_others_run_on: sim;
     a_node_whose_agent_is_killed_runs_on_once_it_has_room: sim;
     a_node_without_room_is_named_and_all_stay_suspended: sim;
     a_step_that_fails_on_one_node_is_undone_on_all: sim;
-    a_job_in_two_states_is_mended_either_way: sim;
+    a_job_in_two_states_is_mended_either_way: sim, gpu;
     jobs_that_do_not_fit_together_are_switched_on_all_nodes_or_none: sim;
     bad_plans_are_refused_by_name: sim;
     a_job_with_ranks_on_other_nodes_is_refused_a_snapshot: sim;

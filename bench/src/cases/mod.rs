@@ -3,6 +3,7 @@
 mod cost;
 mod framework;
 mod idle;
+mod nodes;
 mod random;
 mod ranks;
 mod reference;
@@ -136,6 +137,7 @@ pub fn all() -> Vec<Case> {
         ),
         extra("ranks", "two ranks on one GPU: DDP, FSDP and ZeRO-3 over NCCL, and DDP over gloo", ranks::Ranks),
         extra("scale", "how cost grows with ten times the buffers or processes; needs --sim", scale::Scale),
+        extra("nodes", "how coordination grows from 2 to 20 nodes; needs --sim", nodes::Nodes),
     ]
 }
 

@@ -52,7 +52,8 @@ impl Agents {
     /// Runs an operation on one process of each node. Returns its time without the phase in which the data moves, and
     /// with it.
     fn operate(&mut self, rig: &Rig, verb: &str, side: &str, pids: &[u32]) -> Result<[f64; 2]> {
-        let nodes: Map<_, _> = pids.iter().enumerate().map(|(n, pid)| (n.to_string(), json!({ side: [pid] }))).collect();
+        let nodes: Map<_, _> =
+            pids.iter().enumerate().map(|(n, pid)| (n.to_string(), json!({ side: [pid] }))).collect();
         let started = Instant::now();
         let (mut child, mut input, lines) = start(rig.gpunap().arg("coordinate"))?;
         writeln!(input, "{}", json!({ "do": verb, "nodes": nodes })).doing("giving the coordinator its plan")?;
@@ -94,7 +95,8 @@ impl Nodes {
             bench.start_step(row, format_args!("starting {count} nodes"));
             while subjects.len() < count {
                 let rig = bench.rig.with_own_simulator(&format!("node {}", subjects.len()), &[]);
-                subjects.extend(Launcher::new(&rig, Path::new(""), Vec::new(), false).start_together(vec![Self::spec()])?);
+                subjects
+                    .extend(Launcher::new(&rig, Path::new(""), Vec::new(), false).start_together(vec![Self::spec()])?);
                 agents.add(&rig)?;
             }
             bench.step(row, format_args!("{count} nodes"));
@@ -111,7 +113,9 @@ impl Nodes {
         for (count, median) in COUNTS.into_iter().zip(&medians).skip(1) {
             let job = count as f64 / COUNTS[0] as f64;
             let [out, whole_out, back, whole_back] = [0, 1, 2, 3].map(|figure| median[figure] / medians[0][figure]);
-            growth.push(json!({ "nodes": count, "job": job, "suspend": out, "resume": back, "whole": [whole_out, whole_back] }));
+            growth.push(
+                json!({ "nodes": count, "job": job, "suspend": out, "resume": back, "whole": [whole_out, whole_back] }),
+            );
             row.notes.push(format!(
                 "{count} nodes against {}, or {job:.1}x: coordinating a suspend {out:.1}x, a resume {back:.1}x \
                  ({whole_out:.1}x and {whole_back:.1}x with the move)",
@@ -121,7 +125,7 @@ impl Nodes {
         }
         row.fact("growth", growth);
         row.notes.push(format!("the target of no more than the nodes is {}", if is_met { "met" } else { "MISSED" }));
-        subjects.into_iter().try_for_each(|subject| subject.job.quit())
+        subjects.iter_mut().try_for_each(|subject| subject.job.quit())
     }
 }
 

@@ -34,9 +34,10 @@ fn rank_in(name: &str) -> Option<u32> {
     name.split_once("nccl-socket-")?.1.split('-').next()?.parse().ok()
 }
 
-/// The rank for the inode of each such socket.
-fn ranks_by_socket() -> BTreeMap<u64, u32> {
-    let sockets = process::abstract_sockets(std::process::id()).into_iter();
+/// The rank for the inode of each such socket, in the members' network namespaces.
+fn ranks_by_socket(group: &Group) -> BTreeMap<u64, u32> {
+    let networks: BTreeMap<_, _> = group.members.iter().map(|it| (process::namespace(it.pid, "net"), it.pid)).collect();
+    let sockets = networks.into_values().flat_map(process::abstract_sockets);
     sockets.filter_map(|(inode, name)| Some((inode, rank_in(&name)?))).collect()
 }
 
@@ -69,7 +70,7 @@ pub fn hazard(group: &Group) -> Option<Failure> {
     if names.len() < 2 {
         return None;
     }
-    let ranks = ranks_by_socket();
+    let ranks = ranks_by_socket(group);
     let own: Vec<(&Member, Role)> = group.members.iter().filter_map(|it| Some((it, role(it.pid, &ranks)?))).collect();
     let clash = |(one, its_role): (&Member, Role), (other, other_role): (&Member, Role)| {
         let is_near = one.status.driver.machine() == other.status.driver.machine();
@@ -106,9 +107,9 @@ pub fn on_other_nodes(group: &Group) -> Option<Failure> {
         let sign = counted_elsewhere(&set).or_else(|| {
             let tasks = set.get("SLURM_STEP_NUM_NODES").filter(|count| count.parse().is_ok_and(|it: u32| it > 1));
             let sign = tasks.map(|count| format!("SLURM_STEP_NUM_NODES={count}")).or_else(|| {
-                let launchers = process::ancestors(pid).take_while(|&it| it != group.root).chain([group.root, pid]);
+                let launchers = process::ancestors(pid).chain([pid]);
                 let words: Vec<String> = launchers.flat_map(process::command).collect();
-                saveable::other_nodes(&words.join(" "), &set).filter(|_| role(pid, &ranks_by_socket()).is_some())
+                saveable::other_nodes(&words.join(" "), &set).filter(|_| role(pid, &ranks_by_socket(group)).is_some())
             })?;
             let (_, far) = process::connections(pid).into_iter().find(|&(near, far)| may_be_a_rank(near, far))?;
             Some(format!("{sign}, and a connection to {far}"))

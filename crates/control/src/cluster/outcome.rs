@@ -64,7 +64,7 @@ impl fmt::Display for Done {
         for (node, moved) in &self.nodes {
             moved.out.iter().chain(&moved.incoming).try_for_each(|account| writeln!(f, "{node}: {}", account.text))?;
         }
-        write!(f, "the job is {} on every node", self.done)
+        write!(f, "{} on every node", self.done)
     }
 }
 
