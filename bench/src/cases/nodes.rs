@@ -3,13 +3,16 @@
 //! A node is an agent and a workload with simulated devices of its own, and pipes carry the lines. So it gives ratios,
 //! and no speed.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use serde_json::{Map, Value, json};
 
 use super::{Kind, spread};
@@ -22,8 +25,19 @@ use crate::rig::Rig;
 use crate::{Doing, MIB, Result};
 
 const COUNTS: [usize; 4] = [2, 5, 10, 20];
-/// An operation is over in milliseconds, so each of `--cycles` stands for this many.
-const REPEATS: u32 = 4;
+
+/// Has what `start` starts share a network namespace of its own. Without that, every node's processes would be asked by
+/// all other nodes whether they are neighbours. Returns whether this user may make one.
+fn on_own_network(start: impl FnOnce() -> Result<()>) -> Result<bool> {
+    let own = File::open("/proc/thread-self/ns/net").doing("opening the network namespace")?;
+    // SAFETY: no table of descriptors is unshared.
+    let is_apart = unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.is_ok();
+    let started = start();
+    if is_apart {
+        move_into_link_name_space(own.as_fd(), None).doing("returning to the network namespace")?;
+    }
+    started.map(|()| is_apart)
+}
 
 /// Starts a command with pipes, and returns it with its input and its lines.
 fn start(command: &mut Command) -> Result<(Child, ChildStdin, impl Iterator<Item = String> + use<>)> {
@@ -91,17 +105,21 @@ impl Nodes {
 
     fn measure(bench: &Bench, row: &mut Row) -> Result<()> {
         let (mut agents, mut subjects, mut medians) = (Agents::default(), Vec::new(), Vec::new());
-        for count in COUNTS {
+        let mut are_apart = true;
+        // A smaller `--size` allows fewer.
+        for count in COUNTS.into_iter().filter(|&count| count as u64 <= (bench.size() / MIB).max(5)) {
             bench.start_step(row, format_args!("starting {count} nodes"));
             while subjects.len() < count {
                 let rig = bench.rig.with_own_simulator(&format!("node {}", subjects.len()), &[]);
-                subjects
-                    .extend(Launcher::new(&rig, Path::new(""), Vec::new(), false).start_together(vec![Self::spec()])?);
-                agents.add(&rig)?;
+                are_apart &= on_own_network(|| {
+                    let mut launcher = Launcher::new(&rig, Path::new(""), Vec::new(), false);
+                    subjects.extend(launcher.start_together(vec![Self::spec()])?);
+                    agents.add(&rig)
+                })?;
             }
             bench.step(row, format_args!("{count} nodes"));
             let (pids, mut cycles): (Vec<_>, _) = (subjects.iter().map(|it| it.job.pid()).collect(), Vec::new());
-            for _ in 0..=REPEATS * bench.args.cycles {
+            for _ in 0..=bench.args.cycles {
                 let out = agents.operate(&bench.rig, "suspend", "out", &pids)?;
                 cycles.push([out, agents.operate(&bench.rig, "resume", "in", &pids)?].concat());
             }
@@ -124,6 +142,10 @@ impl Nodes {
             is_met &= out.max(back) <= job;
         }
         row.fact("growth", growth);
+        row.notes.extend(
+            (!are_apart)
+                .then(|| "without root the nodes share a network namespace, and ask each other's processes".into()),
+        );
         row.notes.push(format!("the target of no more than the nodes is {}", if is_met { "met" } else { "MISSED" }));
         subjects.iter_mut().try_for_each(|subject| subject.job.quit())
     }
