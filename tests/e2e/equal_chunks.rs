@@ -67,7 +67,8 @@ fn both_outlive_their_keeper(world: World) {
     assert_eq!(moved, [16 * MIB, 0]);
     signal(jobs[0].keeper(), libc::SIGKILL);
     for job in jobs {
-        assert_eq!(job.resume("--check")["keeper"], json!(false));
+        let report = job.resume("");
+        assert_eq!((&report["keeper"], number(&report, "checked_bytes")), (&json!(false), 16 * MIB));
         job.verify();
         assert!(job.finish().success());
     }

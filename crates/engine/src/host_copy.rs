@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use gpunap_chunk::{ChunkIndex, ChunkRef, Extent, SaveSpec, Seed, Transfer};
+use gpunap_chunk::{ChunkIndex, ChunkRef, Extent, Fingerprint, SaveSpec, Seed, Transfer};
 use gpunap_kernels::Key;
 use gpunap_os::threads::{try_in_parallel, workers};
 
@@ -174,6 +174,7 @@ impl HostCopy {
         self.has_unscanned |= spec.method.skips_scans();
         self.tier.expect(window.bytes());
         let saved = save::save(copier, (&mut self.index, &self.tier), spec, has_baseline, window, progress);
+        let saved = saved.and_then(|report| Ok(self.tier.flush().map(|()| report)?));
         let report = saved.inspect_err(|_| self.retire())?;
         self.generation = spec.generation;
         Ok(Transfer { host_bytes: self.tier.host_bytes(), seconds: started.elapsed().as_secs_f64(), ..report })
@@ -193,7 +194,9 @@ impl HostCopy {
             progress(from.len() as u64 * CHUNK);
             Ok::<(), Error>(())
         })?;
+        tier.flush()?;
         let mut index = self.index.clone();
+        self.fingerprint_unscanned(&mut index)?;
         let stored = index.buffers.values_mut().flatten().filter_map(|chunk| chunk.at.as_mut());
         stored.zip(to).for_each(|(at, to)| *at = to);
         tier.publish(&index)?;
@@ -201,10 +204,23 @@ impl HostCopy {
         let (zero_bytes, host_bytes, seconds) =
             (tracked_bytes - moved_bytes, tier.host_bytes(), started.elapsed().as_secs_f64());
         progress(zero_bytes);
-        let Self { seed, generation, has_unscanned, .. } = *self;
+        let Self { seed, generation, .. } = *self;
         let sizes = Transfer { tracked_bytes, moved_bytes, link_bytes, zero_bytes, ..Transfer::default() };
-        let copy = HostCopy { index, seed, generation, has_unscanned, ..HostCopy::new(tier) };
+        let copy = HostCopy { index, seed, generation, ..HostCopy::new(tier) };
         Ok((copy, Transfer { host_bytes, seconds, ..sizes }))
+    }
+
+    /// Completes a copy of its index, so that damage in another tier will show.
+    fn fingerprint_unscanned(&self, index: &mut ChunkIndex) -> Result<()> {
+        let all = index.buffers.values_mut().flatten();
+        let mut unscanned: Vec<_> = all.filter(|chunk| chunk.fingerprint == Fingerprint::UNKNOWN).collect();
+        let key = Key::new(&self.seed);
+        let fill_in = |(): &mut (), batch: &mut [&mut ChunkRef]| {
+            batch
+                .iter_mut()
+                .try_for_each(|it| load::on_the_host(it, &self.tier, &key).map(|found| it.fingerprint = found))
+        };
+        try_in_parallel(unscanned.chunks_mut(BATCH).collect(), workers(), fill_in).map(drop)
     }
 
     /// Fills the buffers that `window` shows. With `check`, every chunk's fingerprint must then be as saved.

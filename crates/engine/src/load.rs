@@ -111,7 +111,7 @@ pub(crate) fn rescan(
     Ok(())
 }
 
-fn on_the_host(chunk: &ChunkRef, source: &dyn ChunkSource, key: &Key) -> Result<Fingerprint> {
+pub(crate) fn on_the_host(chunk: &ChunkRef, source: &dyn ChunkSource, key: &Key) -> Result<Fingerprint> {
     let Some(at) = chunk.at else { return Ok(Fingerprint::ZERO) };
     let mut stored = PageBuffer::new(at.len as usize);
     source.read(&[at], &mut stored)?;

@@ -176,6 +176,18 @@ fn a_copy_goes_from_tier_to_tier_and_a_failure_leaves_it_whole() {
 }
 
 #[test]
+fn chunks_that_were_not_scanned_get_their_fingerprints_on_the_way_to_another_tier() {
+    let (mut gpu, mut scanned, mut copied) =
+        (Gpu::with(&[3; 2 * LEN]), HostCopy::new(pinned_pool()), HostCopy::new(pinned_pool()));
+    gpu.save(&mut scanned).unwrap();
+    gpu.spec.method = Method::CopyAll;
+    gpu.save(&mut copied).unwrap();
+    let moved = HostCopy::copy_to(&copied, Pool::private(None), &|_| {}).unwrap().0;
+    let first = |index: &gpunap_chunk::ChunkIndex| index.buffers[&2][5].fingerprint;
+    assert!(first(moved.index()) == first(scanned.index()) && first(copied.index()) != first(scanned.index()));
+}
+
+#[test]
 fn a_prediction_counts_only_against_the_save_before() {
     let (mut gpu, mut copy) = (Gpu::with(&contents()), HostCopy::new(Pool::private(None)));
     gpu.predict(Method::ScanPredicted, 2..5);

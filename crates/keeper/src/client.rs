@@ -38,6 +38,7 @@ struct Notes {
     waiting: AtomicUsize,
     /// Those and the one that has it.
     transfers: AtomicUsize,
+    saves: AtomicU64,
     /// What the first save is expected to need.
     expected: AtomicU64,
     /// Whether preparing for that has ended: by a first save, a failure or a request to let go.
@@ -120,10 +121,15 @@ impl Client {
         self.claim().as_ref().is_some_and(|state| state.gpu.is_some())
     }
 
-    /// Drops the host copy.
-    pub fn forget(&self) {
+    /// How many saves have begun.
+    pub fn saves(&self) -> u64 {
+        self.notes.saves.load(SeqCst)
+    }
+
+    /// Drops the host copy, unless a save has begun since there were so many. That one may be the only copy.
+    pub fn forget(&self, saves: u64) {
         let mut state = self.claim();
-        *state = None;
+        state.take_if(|_| self.saves() == saves);
         self.publish(&state);
     }
 
@@ -145,6 +151,7 @@ impl Client {
     ) -> Result<T> {
         self.notes.transfers.fetch_add(1, SeqCst);
         let mut state = self.claim();
+        self.notes.saves.fetch_add(saving.is_some().into(), SeqCst);
         let outcome = catch(|| {
             let gpu = state.as_ref().and_then(|state| state.gpu.clone()).map_or_else(|| gpus.get(&self.uuid), Ok)?;
             let copy = self.ready(&mut state, &gpu)?;
@@ -292,6 +299,19 @@ mod tests {
         assert!(!client.maintain(&gpus, 0, 0) && client.is_unsettled());
         drop(in_use);
         assert!(!client.maintain(&gpus, 0, 0) && !client.is_unsettled());
+    }
+
+    #[test]
+    fn a_late_request_to_forget_spares_a_newer_save() {
+        let client = client();
+        *client.claim() = Some(ClientState { copy: HostCopy::new(Pool::private(None)), gpu: None });
+        let (asked_at, seed, method) = (client.saves(), [0; 8], Default::default());
+        let spec = SaveSpec { gpu: String::new(), seed, generation: 1, method, packed: true, buffers: Vec::new() };
+        assert!(client.using(&without_a_driver(), Some(&spec), |_, _| Ok(())).is_err());
+        client.forget(asked_at);
+        assert!(client.claim().is_some());
+        client.forget(client.saves());
+        assert!(client.claim().is_none());
     }
 
     #[test]

@@ -106,7 +106,11 @@ impl Connection {
             }
             Request::Forget => {
                 let clients = processes.clients_of(self.process(None)?);
-                clients.iter().for_each(|client| client.forget());
+                let saves: Vec<u64> = clients.iter().map(|client| client.saves()).collect();
+                // A process that has given up waiting may have been saved again already.
+                if !channel.has_hung_up() {
+                    clients.iter().zip(saves).for_each(|(client, saves)| client.forget(saves));
+                }
                 clients.iter().flat_map(|client| processes.neighbours(client)).for_each(|it| it.unsettle());
             }
             Request::Release => processes.clients().iter().for_each(|(_, client)| client.leave_gpu()),

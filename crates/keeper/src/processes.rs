@@ -107,7 +107,7 @@ impl Processes {
         let mut announced = watched.iter().map(|watched| !watched.revents().is_empty());
         let mut has_lost = false;
         for (id, pidfd) in &all {
-            if pidfd.as_ref().and_then(|_| announced.next()).unwrap_or_else(|| !id.is_alive()) {
+            if pidfd.as_ref().and_then(|_| announced.next()).unwrap_or_else(|| id.has_ended()) {
                 tracing::debug!(pid = id.pid, "a process has ended");
                 has_lost |= self.table.remove(id).is_some_and(|(_, process)| !process.clients.is_empty());
             }

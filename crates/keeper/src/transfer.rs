@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::mpsc;
+use std::time::Duration;
 
 use gpunap_driver::Physical;
 use gpunap_engine::{Error, GpuCopier, HostCopy, Pool, Tier, Window};
@@ -12,6 +13,9 @@ use gpunap_protocol::{Channel, Failure, Kind, Result, SaveSpec, Transfer};
 
 use crate::allocate::{self, Margins};
 use crate::events::Events;
+
+/// How long a process may take to make room for the news that its save has ended.
+const TELLING: Duration = Duration::from_secs(5);
 
 /// Saves the buffers whose descriptors arrive on `channel`. See `Request::Save`.
 pub fn save(
@@ -47,7 +51,10 @@ pub fn save(
             copy.share(since, || Ok::<(), Failure>(()))?;
             copy.release_retired();
         } else {
+            // Other saves wait for their turn meanwhile.
+            channel.set_timeout(Some(TELLING))?;
             copy.share(since, tell)?;
+            let _ = channel.set_timeout(None);
             copy.release_retired();
             let _ = channel.receive::<()>();
         }

@@ -32,6 +32,14 @@ impl ProcessId {
         Self::of(self.pid) == Some(self)
     }
 
+    /// Whether it is known to have ended. Unlike [`Self::is_alive`], it takes no failure to look for an end.
+    pub fn has_ended(self) -> bool {
+        match Stat::from_file(format!("/proc/{}/stat", self.pid)) {
+            Ok(stat) => stat.starttime != self.started || has_exited(&stat) && stat.num_threads <= 1,
+            Err(error) => matches!(error, procfs::ProcError::NotFound(_)),
+        }
+    }
+
     /// Whether it started before `other`.
     pub fn is_older_than(self, other: Self) -> bool {
         self.started < other.started

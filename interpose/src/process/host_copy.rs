@@ -8,7 +8,8 @@ use gpunap_driver::{Context, Device};
 use gpunap_engine::{DiskFile, Error, GpuCopier, Heap, HostCopy, Pool, Window};
 use gpunap_os::descriptors::Guarded;
 use gpunap_os::threads::in_parallel;
-use gpunap_protocol::{BufferSpec, Failure, Kind, Result, SaveSpec, Transfer};
+use gpunap_protocol::job::ResumeOptions;
+use gpunap_protocol::{BufferSpec, Bytes, Failure, Kind, Result, SaveSpec, Transfer};
 use rustix::fs::{AtFlags, Mode, OFlags};
 
 use super::keeper::{self, Progress};
@@ -47,6 +48,10 @@ impl HostCopies {
     /// What is worth keeping for the next save. A file is not.
     pub fn into_cache(self) -> Cache {
         if self.is_sealed { Cache::default() } else { self.cache }
+    }
+
+    pub fn is_on_disk(&self) -> bool {
+        self.is_on_disk
     }
 
     /// The size of the chunks that lie on disk.
@@ -131,12 +136,10 @@ impl HostCopies {
     pub fn move_to_disk(&mut self, folder: BorrowedFd) -> Result<Transfer> {
         let (mut moved, mut all) = (Cache::default(), Transfer::default());
         for (&device, Saved { spec, kept }) in &self.saved {
-            let file = DiskFile::new(unnamed_file(folder)?);
-            let copied = match (kept, self.cache.0.get(&device)) {
-                (Some(kept), _) => adopt(kept, spec).and_then(|copy| copy.copy_to(file, &status::advance)),
-                (None, Some(copy)) => copy.copy_to(file, &status::advance),
-                (None, None) => Err(missing()),
-            };
+            let adopted = kept.as_ref().map(|kept| adopt(kept, spec)).transpose().map_err(Error::cast::<Failure>)?;
+            let copy = adopted.as_ref().or(self.cache.0.get(&device)).ok_or_else(|| missing().cast::<Failure>())?;
+            check_room(folder, copy.stored_bytes())?;
+            let copied = copy.copy_to(DiskFile::new(unnamed_file(folder)?), &status::advance);
             let (copy, transfer) = copied.map_err(Error::cast::<Failure>)?;
             moved.0.insert(device, Box::new(copy));
             all = Transfer { seconds: all.seconds + transfer.seconds, ..all.beside(transfer) };
@@ -198,14 +201,21 @@ impl HostCopies {
         Ok(())
     }
 
-    /// Loads in this process, all of these GPUs at once. The copy of a keeper that cannot load it is read directly.
-    pub fn load_here(&mut self, memory: &Memory, gpus: &[(Device, Context)], check: bool) -> Result<Transfer> {
+    /// Loads in this process, all of these GPUs at once. The copy of a keeper that cannot load it is read directly, and
+    /// is checked unless the resume is forced.
+    pub fn load_here(
+        &mut self,
+        memory: &Memory,
+        gpus: &[(Device, Context)],
+        options: ResumeOptions,
+    ) -> Result<Transfer> {
         let mut own: BTreeMap<_, _> = self.cache.0.iter_mut().collect();
         let with_copy = |&(device, context): &(Device, Context)| {
             Some((device, context, self.saved.get(&device)?, own.remove(&device)))
         };
         let loads = gpus.iter().filter_map(with_copy).collect();
         sum(in_parallel(loads, usize::MAX, |(device, context, Saved { spec, kept }, own)| {
+            let check = options.check || kept.is_some() && !options.force;
             let load = |copy: &mut HostCopy| {
                 let copier = GpuCopier::open(device, context)?;
                 copy.load(&copier, &mut window(device, memory, &spec.buffers)?, check, &status::advance)
@@ -245,6 +255,15 @@ fn empty(device: Device, folder: Option<BorrowedFd>) -> Result<Box<HostCopy>> {
         Some(folder) => Box::new(HostCopy::new(DiskFile::new(unnamed_file(folder)?))),
         None => Box::new(HostCopy::new(Pool::private(device.numa_node()))),
     })
+}
+
+/// Filling the disk in vain would harm its other users.
+fn check_room(folder: BorrowedFd, bytes: u64) -> Result<()> {
+    let disk = rustix::fs::fstatvfs(folder).ok().filter(|disk| disk.f_blocks > 0);
+    match disk.map(|disk| disk.f_bavail * disk.f_frsize).filter(|&free| free < bytes) {
+        Some(free) => Err(Kind::Failed.because(format_args!("the disk has {} free for {}", Bytes(free), Bytes(bytes)))),
+        None => Ok(()),
+    }
 }
 
 /// A file that nobody can delete or replace, and that goes away with the process. Direct I/O keeps it out of memory.

@@ -47,9 +47,11 @@ pub struct Process {
     state: State<Drained, Away>,
     /// The seed of the fingerprint key, from the first checkpoint on.
     seed: Option<[u32; 8]>,
-    /// The number of the last save that was started.
+    /// The number of the last save that was started. It starts at random, since a keeper takes the next program in this
+    /// process for the same.
     generation: u64,
     cache: Cache,
+    spill_failed: Option<Instant>,
 }
 
 /// The deadline for a time limit of any length.
@@ -81,7 +83,8 @@ impl Process {
         if let State::Suspended(drained, away) | State::Snapshotting(drained, away) | State::Locked(drained, away) =
             &self.state
         {
-            needs = away.needs(drained, &memory());
+            // One that has lent its host copies needs no room to take them back.
+            needs = if away.copies.is_lent() { needs } else { away.needs(drained, &memory()) };
             (context_stays, disk_bytes) = (away.contexts.route == Route::Keep, away.copies.disk_bytes());
         }
         let state = self.shown();

@@ -163,7 +163,7 @@ fn load(
     report.keeper = !loaded.is_empty();
     let own = side_contexts(drained, away, loaded, options.force)?;
     if !own.is_empty() {
-        let mut copy = || away.copies.load_here(memory, &own, options.check);
+        let mut copy = || away.copies.load_here(memory, &own, options);
         let transfer = timed(&mut report, "copy", || match &away.contexts.fence {
             Some(fence) => fence.unless_stuck(copy),
             None => copy(),

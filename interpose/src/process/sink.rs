@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use gpunap_os::files;
 use gpunap_os::threads::catch;
@@ -16,6 +17,9 @@ use super::{Process, spares};
 use crate::memory::memory;
 use crate::status;
 
+/// How long after a spill has failed another may be tried.
+const RETRY: Duration = Duration::from_secs(60);
+
 static IS_SPILLING: AtomicBool = AtomicBool::new(false);
 
 /// Whether the process is moving to disk at no user's bidding, so that a command should wait for that.
@@ -26,13 +30,17 @@ pub fn is_spilling() -> bool {
 impl Process {
     /// Moves the host copies into the folder that the process was given for that.
     pub fn spill(&mut self) -> Result<Report> {
-        let path = status::published().spill.clone();
-        let path = path.ok_or_else(|| Kind::WrongState.because("it was given no folder to spill to"))?;
+        let is_pointless =
+            self.away()?.1.copies.is_on_disk() || self.spill_failed.is_some_and(|at| at.elapsed() < RETRY);
+        let path = status::published().spill.clone().filter(|_| !is_pointless);
+        let path = path.ok_or_else(|| Kind::WrongState.because("it has nowhere to spill to now"))?;
+        self.spill_failed = Some(Instant::now());
         let folder = files::private_folder(path.as_ref())
             .map_err(|error| Kind::Failed.because(format_args!("cannot use {path} as a folder: {error}")))?;
         IS_SPILLING.store(true, SeqCst);
         let outcome = catch(|| self.sink(false, Some(folder.as_fd())));
         IS_SPILLING.store(false, SeqCst);
+        self.spill_failed = outcome.is_err().then(Instant::now);
         outcome
     }
 

@@ -25,6 +25,8 @@ impl Process {
     /// Sends the buffers to the caller, which is about to take a snapshot.
     pub fn export(&mut self, channel: &Channel, wake_pipe: i32) -> Result<()> {
         if let State::Suspended(_, away) = &mut self.state {
+            // So that only this taker's guard can give the copies back.
+            self.generation += 1;
             return match check_whole(away, &memory()).and_then(|()| away.copies.export()) {
                 Ok((specs, files)) => {
                     channel.send(&Ok::<_, Failure>(Exported { specs, generation: self.generation, wake_pipe }))?;

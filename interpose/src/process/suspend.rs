@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use gpunap_driver::Device;
 use gpunap_os::threads::catch;
 use gpunap_protocol::job::{self, KeepContext, Report, SuspendOptions};
-use gpunap_protocol::{Bytes, Failure, Kind, Method, Result, SaveSpec};
+use gpunap_protocol::{Bytes, Failure, Kind, Method, Result, SaveSpec, socket};
 
 use super::away::{Away, MARGIN};
 use super::contexts::Route;
@@ -105,6 +105,11 @@ impl Process {
 
     /// What to save on each GPU that has buffers. [`Method::ScanPredicted`] stands for whatever dirty tracking allows.
     pub(super) fn specs(&mut self, memory: &Memory, method: Method) -> Result<BTreeMap<Device, SaveSpec>> {
+        if self.seed.is_none() {
+            let mut start = [0; 4];
+            socket::random(&mut start)?;
+            self.generation = u64::from(u32::from_ne_bytes(start)) << 16;
+        }
         let seed = *self.seed.insert(self.seed.map_or_else(keeper::seed, Ok)?);
         self.generation += 1;
         let generation = self.generation;

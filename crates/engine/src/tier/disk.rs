@@ -34,6 +34,10 @@ impl DiskFile {
     }
 }
 
+fn unwritable(error: std::io::Error) -> Error {
+    Error::Failed(format!("cannot write to the disk: {error}"))
+}
+
 fn padded(at: &Extent) -> usize {
     (at.len as usize).next_multiple_of(PAGE)
 }
@@ -101,9 +105,7 @@ impl ChunkSink for DiskFile {
                 self.file.write_all_at(pages, offset)
             })
         };
-        runs(at)
-            .try_for_each(&mut write_run)
-            .map_err(|error| Error::Failed(format!("cannot write to the disk: {error}")))
+        runs(at).try_for_each(&mut write_run).map_err(unwritable)
     }
 }
 
@@ -118,6 +120,10 @@ impl Tier for DiskFile {
 
     fn release(&self, chunks: &[ChunkRef]) {
         lock(&self.space).give(&chunks.iter().filter_map(|chunk| chunk.at).collect::<Vec<_>>());
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.file.sync_data().map_err(unwritable)
     }
 
     fn files(&self, chunks: &ChunkIndex) -> Result<Option<[File; 2]>> {

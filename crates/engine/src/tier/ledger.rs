@@ -47,9 +47,10 @@ impl Ledger {
         self.last_id
     }
 
-    /// Closes a pool's account. Each of its slabs goes to whoever holds the most in it.
-    pub(super) fn leave(&mut self, id: PoolId) {
-        let Some(Account { space, .. }) = self.accounts.remove(&id) else { return };
+    /// Closes a pool's account. Each of its slabs goes to whoever holds the most in it, and the empty ones are returned.
+    pub(super) fn leave(&mut self, id: PoolId) -> Vec<u16> {
+        let Some(Account { mut space, .. }) = self.accounts.remove(&id) else { return Vec::new() };
+        let empty = space.trim(0, usize::MAX);
         for (&number, slab) in self.slabs.iter_mut().filter(|(_, slab)| slab.owner == id) {
             let holders = slab.held.iter().filter(|(holder, _)| self.accounts.contains_key(holder));
             if let Some((&heir, _)) = holders.max_by_key(|(_, bytes)| **bytes) {
@@ -57,6 +58,7 @@ impl Ledger {
                 self.accounts.entry(heir).and_modify(|account| account.space.inherit(number, &space));
             }
         }
+        empty
     }
 
     pub(crate) fn has_others(&self) -> bool {
@@ -230,7 +232,12 @@ mod tests {
         }
 
         fn trim(&mut self, id: PoolId) {
-            for number in self.ledger.space(id).trim(0, usize::MAX) {
+            let numbers = self.ledger.space(id).trim(0, usize::MAX);
+            self.remove(numbers);
+        }
+
+        fn remove(&mut self, numbers: Vec<u16>) {
+            for number in numbers {
                 self.written.retain(|(slab, _), _| *slab != number);
                 self.ledger.vacate(number);
             }
@@ -240,8 +247,8 @@ mod tests {
         fn end(&mut self, pool: usize) {
             let (id, chunks) = std::mem::replace(&mut self.pools[pool], (self.ledger.join(), vec![ChunkRef::ZERO; 6]));
             self.ledger.release(id, &chunks);
-            self.trim(id);
-            self.ledger.leave(id);
+            let numbers = self.ledger.leave(id);
+            self.remove(numbers);
         }
     }
 
@@ -269,6 +276,18 @@ mod tests {
             (0..3).for_each(|pool| model.end(pool));
             prop_assert!(model.ledger.slabs.is_empty() && model.ledger.listed.is_empty());
         }
+    }
+
+    #[test]
+    fn pools_that_end_together_leave_no_slab_behind() {
+        let mut model = Model::default();
+        model.pools = (0..2).map(|_| (model.ledger.join(), vec![ChunkRef::ZERO])).collect();
+        for pool in 0..2 {
+            model.store(pool, 0, 7);
+            model.ledger.list(&model.pools[pool].1);
+        }
+        model.pools.iter().for_each(|(id, chunks)| model.ledger.release(*id, chunks));
+        assert_eq!([1, 2].map(|id| model.ledger.leave(id)), [vec![0], vec![]]);
     }
 
     #[test]

@@ -51,6 +51,11 @@ pub trait Tier: ChunkSource + ChunkSink + Send {
         Ok(())
     }
 
+    /// Fails unless all that has been written is safe there.
+    fn flush(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// The two files in which another process finds its chunks and their index, unless it is private memory.
     fn files(&self, _index: &ChunkIndex) -> Result<Option<[File; 2]>> {
         Ok(None)

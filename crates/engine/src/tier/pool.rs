@@ -125,6 +125,28 @@ impl Pool {
         self.heap.slabs(&numbers).into_iter().filter(|slab| !slab.is_pinned()).collect()
     }
 
+    /// Adds an extent for each length to `taken`, and grows as far as that needs.
+    fn take(&self, lens: &[u32], taken: &mut Vec<Extent>) -> Result<()> {
+        let pinner = self.direct.as_ref();
+        loop {
+            let mut ledger = self.heap.ledger();
+            ledger.take(self.id, lens, taken);
+            let shortage = ledger.space(self.id).needed(&lens[taken.len()..]);
+            drop(ledger);
+            if shortage == 0 {
+                break;
+            }
+            let ahead = STRIDE.min(self.limit.grown() / SLAB * SLAB);
+            if pinner.is_none() || ahead <= shortage || self.grow(ahead, pinner).is_err() {
+                self.grow(shortage, pinner)?;
+            }
+        }
+        // It may have inherited slabs since it went direct.
+        let numbers: Vec<u16> =
+            taken.chunk_by(|at, next| at.segment == next.segment).map(|run| run[0].segment).collect();
+        pinner.map_or(Ok(()), |by| self.heap.slabs(&numbers).iter().try_for_each(|slab| slab.pin(by)))
+    }
+
     fn grow(&self, bytes: u64, pinner: Option<&Pinner>) -> Result<()> {
         let held = self.host_bytes();
         let (count, size) = slabs_for(held, bytes);
@@ -188,28 +210,14 @@ impl ChunkSource for Pool {
 impl ChunkSink for Pool {
     fn reserve(&self, lens: &[u32]) -> chunk::Result<Vec<Extent>> {
         let mut taken = Vec::with_capacity(lens.len());
-        loop {
-            let mut ledger = self.heap.ledger();
-            ledger.take(self.id, lens, &mut taken);
-            let shortage = ledger.space(self.id).needed(&lens[taken.len()..]);
-            drop(ledger);
-            if shortage == 0 {
-                return Ok(taken);
-            }
-            let (ahead, pinner) = (STRIDE.min(self.limit.grown() / SLAB * SLAB), self.direct.as_ref());
-            if pinner.is_some() && ahead > shortage && self.grow(ahead, pinner).is_ok() {
-                continue;
-            }
-            if let Err(error) = self.grow(shortage, pinner) {
-                let unnamed = taken.iter().map(|&at| ChunkRef { fingerprint: Fingerprint::UNKNOWN, at: Some(at) });
-                self.release(&unnamed.collect::<Vec<_>>());
-                return Err(match error {
-                    Error::Chunk(error) => error,
-                    Error::Driver(error) if error.code == code::OUT_OF_MEMORY => no_memory(error),
-                    Error::Driver(error) => chunk::Error::Failed(error.to_string()),
-                });
-            }
-        }
+        let Err(error) = self.take(lens, &mut taken) else { return Ok(taken) };
+        let unnamed = taken.iter().map(|&at| ChunkRef { fingerprint: Fingerprint::UNKNOWN, at: Some(at) });
+        self.release(&unnamed.collect::<Vec<_>>());
+        Err(match error {
+            Error::Chunk(error) => error,
+            Error::Driver(error) if error.code == code::OUT_OF_MEMORY => no_memory(error),
+            Error::Driver(error) => chunk::Error::Failed(error.to_string()),
+        })
     }
 
     unsafe fn write(&self, at: &[Extent], data: &[u8]) -> chunk::Result<()> {
@@ -266,8 +274,8 @@ impl Tier for Pool {
 /// Chunks that it still holds stay as they are, for whoever has its files.
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.shrink();
-        self.heap.ledger().leave(self.id);
+        let empty = self.heap.ledger().leave(self.id);
+        empty.into_iter().for_each(|number| self.heap.remove(number));
     }
 }
 
