@@ -120,8 +120,8 @@ impl Nodes {
             bench.step(row, format_args!("{count} nodes"));
             let (pids, mut cycles): (Vec<_>, _) = (subjects.iter().map(|it| it.job.pid()).collect(), Vec::new());
             for _ in 0..=bench.args.cycles {
-                let out = agents.operate(&bench.rig, "suspend", "out", &pids)?;
-                cycles.push([out, agents.operate(&bench.rig, "resume", "in", &pids)?].concat());
+                let out = agents.operate(bench.rig, "suspend", "out", &pids)?;
+                cycles.push([out, agents.operate(bench.rig, "resume", "in", &pids)?].concat());
             }
             subjects.iter_mut().try_for_each(|subject| verify(&mut subject.job))?;
             let median = |figure| spread(cycles[1..].iter().map(|cycle: &Vec<f64>| cycle[figure])).map(|it| it.median);
