@@ -11,6 +11,7 @@ cases! {
     the_demo_verifies_and_quotes_no_simulated_speed: sim;
     the_demo_times_the_driver_alone: gpu;
     the_benchmark_runs_on_the_simulated_driver: sim;
+    the_benchmark_gives_the_ratio_of_weights: sim, gpu;
     the_stencil_survives_cycles_and_its_launches_are_proved: sim;
     jobs_are_switched_whether_or_not_they_fit_together: sim;
     first_suspends_and_shared_weights_are_measured: sim;
@@ -81,6 +82,14 @@ fn the_benchmark_runs_on_the_simulated_driver(world: World) {
     let results: Value = std::fs::read_to_string(file).unwrap().parse().unwrap();
     let rows = results["rows"].as_array().unwrap();
     assert!(rows.len() >= 3 && rows.iter().all(|row| row["cycles"].as_array().unwrap().len() == 2), "{results}");
+}
+
+fn the_benchmark_gives_the_ratio_of_weights(world: World) {
+    let words = bench_words(&world, "--only bf16 --size 16M --cycles 2");
+    world.gpunap(&if world.is_gpu { words.replace(" --sim", "") } else { words }).ok();
+    let results = results(&world);
+    let shares = results["rows"].as_array().unwrap().iter().map(|row| row["facts"]["link_share_of_non_zero"].as_f64());
+    assert!(shares.map(|share| (0.69..0.71).contains(&share.unwrap())).eq([true; 2]), "{results}");
 }
 
 fn the_stencil_survives_cycles_and_its_launches_are_proved(world: World) {

@@ -11,6 +11,7 @@ mod bad_input;
 mod built_in;
 mod cluster;
 mod cluster_support;
+mod compression;
 mod contexts;
 mod control;
 mod cycle;

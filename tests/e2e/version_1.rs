@@ -23,7 +23,9 @@ fn protocol(job: &Job) -> u64 {
 #[test]
 #[ignore = "needs CRIU, root and GPUNAP_TEST_V1"]
 fn such_a_job_is_restored_suspended_and_snapshotted() {
-    let site = made_by_the_old_command("alloc 0 6M; fill 0 0 2M 0; vmm 1 2M; alloc 2 4096; record 0; launch 0");
+    let site = made_by_the_old_command(
+        "alloc 0 6M; fill 0 0 2M 0; weights 0 4M 2M 1; vmm 1 2M; alloc 2 4096; record 0; launch 0",
+    );
     let (job, _) = site.restore("");
     assert_eq!(protocol(&job), 1);
     job.obey("verify; replay 0");
@@ -33,7 +35,7 @@ fn such_a_job_is_restored_suspended_and_snapshotted() {
     job.gpunap("suspend --keep-context").refused(exit::UNSUPPORTED, "an earlier gpunap");
     job.gpunap("doctor").ok();
 
-    // Its library then reads the new keeper's pool by itself.
+    // Its library then reads the new keeper's pool by itself, so the weights there have to be raw.
     let keeper = job.keeper();
     job.suspend("");
     crate::support::signal(keeper, libc::SIGKILL);

@@ -1,5 +1,8 @@
 //! Saves and loads on the simulated driver, through every tier.
 
+#[path = "transfers/compressed.rs"]
+mod compressed;
+
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
@@ -59,18 +62,26 @@ impl Gpu {
     }
 
     fn write(&self, contents: &[u8]) {
-        let (bytes, stream) = (expand(contents), Stream::new().unwrap());
+        self.upload(&expand(contents));
+    }
+
+    fn upload(&self, bytes: &[u8]) {
+        let stream = Stream::new().unwrap();
         // SAFETY: the bytes outlive the copy.
-        unsafe { stream.upload(self.addresses.address(), bytes.as_ptr(), 2 * SIZE) }.unwrap();
+        unsafe { stream.upload(self.addresses.address(), bytes.as_ptr(), bytes.len() as u64) }.unwrap();
         stream.synchronize().unwrap();
     }
 
     fn holds(&self, contents: &[u8]) -> bool {
+        self.download() == expand(contents)
+    }
+
+    fn download(&self) -> Vec<u8> {
         let (mut bytes, stream) = (vec![0; 2 * SIZE as usize], Stream::new().unwrap());
         // SAFETY: the bytes outlive the copy.
         unsafe { stream.download(bytes.as_mut_ptr(), self.addresses.address(), 2 * SIZE) }.unwrap();
         stream.synchronize().unwrap();
-        bytes == expand(contents)
+        bytes
     }
 
     fn window(&self) -> Window<'_> {
