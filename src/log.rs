@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use gpunap_control::{Kind, Result};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{Targets, filter_fn};
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 
@@ -34,6 +34,8 @@ fn filter(level: LevelFilter) -> Result<Targets> {
 fn start(filter: Targets, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) {
     let _ = tracing_subscriber::registry()
         .with(filter)
+        // The HTTP libraries' events can hold credentials.
+        .with(filter_fn(|event| event.target().starts_with("gpunap")))
         .with(tracing_subscriber::fmt::layer().with_writer(writer))
         .try_init();
 }

@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use gpunap_protocol::{Kind, Result};
 
-use commands::{completions, inspect, lib_path, restore, resume, run, status, suspend, switch, verify};
+use commands::{completions, inspect, lib_path, restore, resume, run, status, suspend, switch, upload, verify};
 
 /// Checkpoint and restore for unmodified CUDA programs, at PCIe speed.
 #[derive(Parser)]
@@ -55,6 +55,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Check every byte of the snapshots in a folder
     Verify(verify::Args),
+    /// Send an s3:// store the snapshots that could not be uploaded when they were taken
+    Upload(upload::Args),
     /// Show a job's state and memory, or every job's
     Status(status::Args),
     /// Check this machine, and what would block a job's suspend
@@ -114,6 +116,7 @@ impl Command {
             Self::Restore(args) => restore::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Verify(args) => verify::run(args),
+            Self::Upload(args) => upload::run(args),
             Self::Status(args) => status::run(args),
             Self::Doctor(args) => commands::doctor::run(args),
             Self::Explain(args) => commands::explain::run(args),

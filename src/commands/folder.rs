@@ -1,13 +1,45 @@
-//! Folders on the command line.
+//! Folders and stores on the command line.
 
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::error::ErrorKind;
+use clap::{Arg, Command};
+use gpunap_s3::Location;
 
 /// Reads a folder's path. A `~` that the shell has left is the home folder, and a URL is refused.
 pub fn parser() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(|path| local(&path, std::env::home_dir()))
+}
+
+/// Reads a store: a folder, or an `s3://` URL.
+pub fn store() -> impl TypedValueParser<Value = PathBuf> {
+    Store { only_url: false }
+}
+
+/// Reads an `s3://` URL.
+pub fn url() -> impl TypedValueParser<Value = PathBuf> {
+    Store { only_url: true }
+}
+
+#[derive(Clone)]
+struct Store {
+    only_url: bool,
+}
+
+impl TypedValueParser for Store {
+    type Value = PathBuf;
+
+    fn parse_ref(&self, command: &Command, arg: Option<&Arg>, value: &OsStr) -> Result<PathBuf, clap::Error> {
+        if !self.only_url && !Location::is_meant(value.as_ref()) {
+            return parser().parse_ref(command, arg, value);
+        }
+        // The usual error would repeat the URL, which may have a password.
+        let refuse = |reason| command.clone().error(ErrorKind::ValueValidation, reason);
+        Location::parse(value.as_ref()).map(|url| url.to_string().into()).map_err(refuse)
+    }
 }
 
 fn local(path: &Path, home: Option<PathBuf>) -> Result<PathBuf, String> {
@@ -21,7 +53,9 @@ fn local(path: &Path, home: Option<PathBuf>) -> Result<PathBuf, String> {
     match (first.as_bytes(), home.filter(|home| home.is_absolute())) {
         (b"~", Some(home)) => Ok(home.components().chain(components).collect()),
         ([b'~', ..], _) => refuse("the shell has not replaced the ~, so give the full path"),
-        ([scheme @ .., b':'], _) if is_scheme(scheme) => refuse("that is a URL, and gpunap needs a mounted folder"),
+        ([scheme @ .., b':'], _) if is_scheme(scheme) => {
+            refuse("that is a URL, and this must be a mounted folder or, for a store, s3://BUCKET/PREFIX")
+        }
         _ => Ok(path.into()),
     }
 }

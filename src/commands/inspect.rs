@@ -4,19 +4,20 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use gpunap_control::snapshot::{Metadata, Record, store_failure};
+use gpunap_control::snapshot::{Metadata, Record, open_to_examine, store_failure};
 use gpunap_criu::Uncovered;
 use gpunap_protocol::{Bytes, Result};
-use gpunap_store::{SnapshotInfo, Store};
+use gpunap_store::SnapshotInfo;
 use serde::Serialize;
 
+use crate::host::host;
 use crate::output::Format;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  gpunap inspect ckpt")]
 pub struct Args {
-    /// The store
-    #[arg(value_parser = super::folder::parser())]
+    /// The store: a folder, or s3://BUCKET/PREFIX
+    #[arg(value_parser = super::folder::store())]
     dir: PathBuf,
     #[command(flatten)]
     format: Format,
@@ -69,12 +70,19 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn inspect(folder: &Path) -> Result<Contents> {
-    let store = Store::open(folder).map_err(store_failure)?;
-    let snapshots: Vec<Row> = store.list().map_err(store_failure)?.into_iter().map(row).collect();
+    let (store, damage) = open_to_examine(&host(), folder)?;
+    let mut listed = store.list().map_err(store_failure)?;
+    for found in damage {
+        match listed.iter_mut().find(|info| Some(info.id) == found.snapshot) {
+            Some(info) => info.damage = vec![found],
+            None => crate::output::note(found),
+        }
+    }
+    let snapshots: Vec<Row> = listed.into_iter().map(row).collect();
     let record = Record::of(&store).map_err(crate::output::note).ok().flatten();
     let finished = record.as_ref().is_some_and(|record| record.finished);
     let command = record.map(|record| record.command).or_else(|| Some(snapshots.last()?.command.clone()));
-    Ok(Contents { path: store.path().display().to_string(), command: command.unwrap_or_default(), finished, snapshots })
+    Ok(Contents { path: store.name(), command: command.unwrap_or_default(), finished, snapshots })
 }
 
 fn row(info: SnapshotInfo) -> Row {

@@ -18,6 +18,7 @@ pub mod snapshot;
 pub mod status;
 pub mod suspend;
 pub mod switch;
+pub mod upload;
 pub mod verify;
 
 use crate::host::Target;

@@ -14,8 +14,8 @@ use crate::output::Format;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  gpunap restore ckpt >> train.log")]
 pub struct Args {
-    /// The store
-    #[arg(value_parser = super::folder::parser())]
+    /// The store: a folder, or s3://BUCKET/PREFIX
+    #[arg(value_parser = super::folder::store())]
     dir: PathBuf,
     /// This snapshot [default: the newest that can be restored]
     #[arg(long, value_name = "ID")]

@@ -65,8 +65,8 @@ pub struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Snapshots")]
 struct Plan {
-    /// Keep snapshots in this folder, and continue from the newest if there is one
-    #[arg(long, value_name = "DIR", value_parser = super::folder::parser())]
+    /// Keep snapshots in this folder or s3://BUCKET/PREFIX, and continue from the newest if there is one
+    #[arg(long, value_name = "DIR", value_parser = super::folder::store())]
     to: Option<PathBuf>,
     /// Take a snapshot this long after the start or the last one, such as 5m
     #[arg(long, value_name = "DURATION", requires = "to", value_parser = interval)]

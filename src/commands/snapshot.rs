@@ -18,8 +18,8 @@ pub struct Args {
     /// The job: this process and all below it
     #[arg(value_name = "PID|NAME", value_parser = super::target)]
     job: Target,
-    /// The store: a new or empty folder, or one with earlier snapshots
-    #[arg(long, value_name = "DIR", value_parser = super::folder::parser())]
+    /// The store: a new or empty folder, one with earlier snapshots, or s3://BUCKET/PREFIX
+    #[arg(long, value_name = "DIR", value_parser = super::folder::store())]
     to: PathBuf,
     /// End the job once the snapshot is durable
     #[arg(long)]

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use gpunap_control::snapshot::{Metadata, store_failure};
+use gpunap_control::snapshot::{Metadata, fetch, open_to_examine, store_failure};
 use gpunap_kernels::{Fingerprint, Key};
 use gpunap_protocol::{Kind, Result};
-use gpunap_store::{Damage, Store, StoredChunk};
+use gpunap_store::{Damage, Error, StoredChunk};
 use serde::Serialize;
 
+use crate::host::host;
 use crate::output::Format;
 
 /// How much damage is listed as text.
@@ -18,8 +19,8 @@ const SHOWN: usize = 20;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  gpunap verify ckpt && gpunap restore ckpt")]
 pub struct Args {
-    /// The store
-    #[arg(value_parser = super::folder::parser())]
+    /// The store: a folder, or s3://BUCKET/PREFIX
+    #[arg(value_parser = super::folder::store())]
     dir: PathBuf,
     #[command(flatten)]
     format: Format,
@@ -42,9 +43,11 @@ pub fn run(args: Args) -> Result<()> {
 
 /// Checks the store's checksums, and each chunk against the fingerprint that the GPU took of it.
 fn verify(folder: &Path) -> Result<Verdict> {
-    let store = Store::open(folder).map_err(store_failure)?;
+    let (store, mut damage) = open_to_examine(&host(), folder)?;
+    // A snapshot's own is found again below.
+    damage.retain(|damage| damage.snapshot.is_none());
     let listed = store.list().map_err(store_failure)?;
-    let (mut seeds, mut keys, mut damage) = (HashMap::new(), HashMap::new(), Vec::new());
+    let (mut seeds, mut keys) = (HashMap::new(), HashMap::new());
     for (id, summary) in listed.iter().filter_map(|info| Some((info.id, info.summary.as_ref()?))) {
         let metadata = Metadata::parse(&summary.metadata).map_err(|failure| {
             let file = store.path().join(format!("snapshots/{id}/manifest")).display().to_string();
@@ -64,7 +67,16 @@ fn verify(folder: &Path) -> Result<Verdict> {
         }
         _ => true,
     };
-    damage.extend(store.verify(Some(&fits)).map_err(store_failure)?);
+    damage.extend(store.verify_own_files().map_err(store_failure)?);
+    for info in listed.iter().rev() {
+        match fetch(&*host(), &store, info.id).and_then(|snapshot| snapshot.verify(Some(&fits))) {
+            Err(Error::Damaged(found)) => damage.push(*found),
+            Err(Error::NoSuchSnapshot { .. }) => {}
+            found => damage.extend(found.map_err(store_failure)?),
+        }
+    }
+    let (copy, name) = (store.path().display().to_string(), store.name());
+    damage.iter_mut().for_each(|damage| damage.file = damage.file.replacen(&copy, &name, 1));
     if listed.is_empty() && damage.is_empty() {
         return Err(Kind::NoJob.because(format_args!("{} holds no snapshot", folder.display())));
     }

@@ -8,6 +8,7 @@
 mod support;
 
 mod bad_input;
+mod bucket;
 mod built_in;
 mod cluster;
 mod cluster_support;

@@ -283,6 +283,19 @@ fn many_clients_and_random_kills(world: World) {
 }
 
 fn a_crash_starts_from_the_snapshot(world: World) {
+    serve_a_snapshot(world, "store");
+}
+
+#[test]
+#[ignore = "needs MinIO, CRIU and root"]
+fn a_snapshot_in_minio_is_served() {
+    let world = World::sim();
+    let server = gpunap_minio::Server::start(&world.path("")).unwrap();
+    let (site, _relay) = crate::bucket::machine(&world, &server, "cache");
+    serve_a_snapshot(site.world, "s3://jobs/a");
+}
+
+fn serve_a_snapshot(world: World, store: &str) {
     let world = prepared(world, 1);
     let port = free_port();
     let mut command = world.under_with("--snapshots --name warm", "python3");
@@ -290,9 +303,9 @@ fn a_crash_starts_from_the_snapshot(world: World) {
     assert_eq!(job.line(), "a is loaded");
     eventually("it listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
     assert_eq!(chat(port, "a", "warm", false).unwrap(), "a warm 1");
-    world.run(world.command("snapshot warm --stop --to").arg(world.path("store"))).ok();
+    world.run(world.command("snapshot warm --stop --to").arg(store).current_dir(world.path(""))).ok();
     drop(job);
-    std::fs::write(world.path("models.toml"), format!("[models.a]\nsnapshot = 'store'\nport = {port}")).unwrap();
+    std::fs::write(world.path("models.toml"), format!("[models.a]\nsnapshot = '{store}'\nport = {port}")).unwrap();
     let mut serve = Serve::start(&world, "--idle 200ms models.toml");
     assert_eq!(serve.say("a", "hi"), "a hi 2");
     serve.await_state("a", "context_kept");

@@ -408,7 +408,7 @@ fn neither_a_url_nor_a_tilde_names_a_folder(world: World) {
     };
     for words in ["run --to X true", "snapshot PID --to X", "suspend PID --to X", "restore X", "inspect X", "verify X"]
     {
-        for (folder, cause) in [("s3://bucket/x", "URL"), ("~somebody/x", "full path")] {
+        for (folder, cause) in [("gs://bucket/x", "URL"), ("~somebody/x", "full path")] {
             let outcome = run(&words.replace('X', folder));
             assert!(outcome.status.code() == Some(exit::USAGE) && outcome.stderr.contains(cause), "{outcome}");
         }

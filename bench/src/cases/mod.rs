@@ -1,5 +1,6 @@
 //! The cases.
 
+mod bucket;
 mod cost;
 mod framework;
 mod idle;
@@ -135,6 +136,7 @@ pub fn all() -> Vec<Case> {
             "a Hugging Face Trainer under `run --every`, killed three times",
             supervised::Supervised,
         ),
+        extra("s3", "upload and download of --size and of a quarter, beside rclone; starts minio", bucket::Bucket),
         extra("ranks", "two ranks on one GPU: DDP, FSDP and ZeRO-3 over NCCL, and DDP over gloo", ranks::Ranks),
         extra("scale", "how cost grows with ten times the buffers or processes; needs --sim", scale::Scale),
         extra("nodes", "how coordination grows from 2 to 20 nodes; needs --sim", nodes::Nodes),

@@ -28,6 +28,7 @@ pub fn load_driver(host: &dyn Host, simulated: bool) -> Result<()> {
 pub unsafe fn adopt_environment(driver: &Driver) {
     let is_valid = |(name, value): &&(String, String)| !name.contains(['=', '\0']) && !value.contains('\0');
     let wanted = driver.environment.iter().filter(|(name, _)| Driver::reads(name)).filter(is_valid);
+    let _no_lookups = gpunap_s3::without_lookups();
     // SAFETY: the caller vouches for that.
     unsafe {
         Driver::own_environment().into_iter().for_each(|(name, _)| std::env::remove_var(name));

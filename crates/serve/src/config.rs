@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpunap_control::Kind;
@@ -167,6 +167,11 @@ pub fn address(text: &str) -> Result<SocketAddr, String> {
 /// Reads a duration, or `never`.
 pub fn time(text: &str) -> Result<Duration, String> {
     if text.trim().eq_ignore_ascii_case("never") { Ok(NEVER) } else { units::duration(text) }
+}
+
+/// Whether a store is worth a try. Only its restore finds out about one in a bucket.
+pub(crate) fn may_exist(store: &Path) -> bool {
+    gpunap_s3::Location::is_meant(store) || store.is_dir()
 }
 
 /// Reads the path of a URL.

@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 
 use gpunap_control::{Kind, names};
 use gpunap_protocol::{Bytes, units};
+use gpunap_s3::Location;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::config::{self, Config, Model, PORT};
+use crate::config::{self, Config, Model, PORT, may_exist};
 
 const LARGEST: u64 = 1 << 20;
 const TOP_KEYS: &str = "listen, api_key, logs, disk, max_body, max_waiting, max_wait, turn, drain, idle, \
@@ -109,9 +110,16 @@ impl<'a> Entry<'a> {
     fn path(&self, folder: &Path) -> Result<PathBuf, Mistake> {
         self.read(|text| match text {
             "" => Err("it is empty".into()),
-            _ if text.contains("://") => Err("that is a URL, and gpunap needs a mounted folder".into()),
+            _ if text.contains("://") => {
+                Err("that is a URL, and this must be a mounted folder or, for a store, s3://BUCKET/PREFIX".into())
+            }
             _ => Ok(folder.join(at_home(text))),
         })
+    }
+
+    fn store(&self, folder: &Path) -> Result<PathBuf, Mistake> {
+        let url = |text: &str| Location::is_meant(text.as_ref()).then(|| Location::parse(text.as_ref())).transpose();
+        self.read(url)?.map_or_else(|| self.path(folder), |url| Ok(url.to_string().into()))
     }
 
     fn number<T: std::str::FromStr + Default + PartialOrd>(&self, what: &str) -> Result<T, Mistake> {
@@ -180,7 +188,7 @@ fn model(named: &Entry, usual: &Model, config: &Config) -> Result<Model, Mistake
         let shared = |other: &Model| entry.wrong(format_args!("{} has the same", other.name));
         match entry.key {
             "command" => model.command = command(entry)?,
-            "snapshot" => model.snapshot = Some(entry.path(&config.folder)?),
+            "snapshot" => model.snapshot = Some(entry.store(&config.folder)?),
             "port" => {
                 model.port = Some(entry.number("a port from 1 to 65535")?);
                 config.models.iter().find(|it| it.port == model.port).map_or(Ok(()), |it| Err(shared(it)))?;
@@ -203,7 +211,7 @@ fn model(named: &Entry, usual: &Model, config: &Config) -> Result<Model, Mistake
             Err(at("command").wrong(format_args!("put {PORT} where the server takes its port, or add port = N")))
         }
         Some(_) if model.port.is_none() => Err(at("snapshot").wrong("add port = N, the port that the server had")),
-        Some(store) if model.command.is_empty() && !store.is_dir() => {
+        Some(store) if model.command.is_empty() && !may_exist(store) => {
             Err(at("snapshot").wrong(format_args!("there is no folder {}", store.display())))
         }
         _ => Ok(model),

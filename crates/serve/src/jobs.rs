@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, Signal};
 
 use crate::backend::{Backend, Depth, Found, Seen};
-use crate::config::{Config, KEY_VARIABLE, Model, PORT};
+use crate::config::{Config, KEY_VARIABLE, Model, PORT, may_exist};
 use crate::record::{Folder, Record};
 
 /// How long a server gets to end by itself.
@@ -180,7 +180,7 @@ impl Backend for Jobs {
         if entry.is_over {
             return Err(Kind::Failed.because("serve is ending"));
         }
-        let is_usable = |store: &&Path| model.command.is_empty() || store.is_dir() && !entry.avoids_snapshot;
+        let is_usable = |store: &&Path| model.command.is_empty() || may_exist(store) && !entry.avoids_snapshot;
         let store = model.snapshot.as_deref().filter(is_usable);
         let mut child = self.command(model, store, port)?.spawn()?;
         let Some(root) = ProcessId::of(child.id()) else {

@@ -36,7 +36,7 @@ impl Kind {
 pub struct Header {
     pub version: u32,
     length: u64,
-    checksum: u64,
+    pub checksum: u64,
 }
 
 /// Reads and checks the header alone.

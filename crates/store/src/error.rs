@@ -40,6 +40,15 @@ pub enum Error {
     /// The place that chunks were to be taken from has failed.
     #[error("{0}")]
     Source(#[from] gpunap_chunk::Error),
+    /// The server of a store in a bucket has failed or refused.
+    #[error("{0}")]
+    Remote(String),
+    /// Another writer has such a store.
+    #[error("{0}")]
+    Leased(String),
+    /// Such a store is not known to be this user's.
+    #[error("{0}")]
+    Untrusted(String),
     /// The caller asked for something that the store cannot do.
     #[error("{0}")]
     Invalid(String),

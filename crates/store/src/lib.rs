@@ -26,6 +26,7 @@
 mod base;
 mod buffers;
 mod capture;
+mod contents;
 mod envelope;
 mod error;
 mod extract;
@@ -48,6 +49,7 @@ mod writer;
 pub use base::Base;
 pub use buffers::Buffers;
 pub use capture::Saved;
+pub use contents::{Origin, Part, Unread};
 pub use error::{BufferKey, Damage, Error, Result};
 pub use gpunap_chunk::{CHUNK, PageBuffer};
 pub use manifest::{Sizes, Summary};

@@ -53,7 +53,7 @@ pub fn hashes(file: &File, size: u64, failed: impl Fn(io::Error) -> Error + Sync
 }
 
 /// The numbers of the chunks that are not wholly in holes.
-fn data_ranges(file: &File, size: u64) -> io::Result<Vec<Range<u64>>> {
+pub fn data_ranges(file: &File, size: u64) -> io::Result<Vec<Range<u64>>> {
     let end = size.div_ceil(CHUNK as u64);
     let is_sparse = end > 1 && file.metadata()?.blocks() * 512 < size;
     // Seeking moves the offset, which the caller's descriptor may share with the job.

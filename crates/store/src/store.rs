@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::Value;
@@ -9,7 +10,7 @@ use serde_json::Value;
 use crate::envelope::{self, Kind};
 use crate::error::Context;
 use crate::layout::{self, Layout};
-use crate::{Damage, Error, Result, Snapshot, Summary, fsutil};
+use crate::{Damage, Error, Origin, Result, Snapshot, Summary, fsutil};
 
 /// A store, open for reading. It holds no lock and needs no permission to write.
 #[derive(Clone, Debug)]
@@ -17,6 +18,7 @@ pub struct Store {
     pub(crate) layout: Layout,
     /// The path as the caller gave it, made absolute.
     pub(crate) named: PathBuf,
+    pub(crate) origin: Option<Arc<dyn Origin>>,
 }
 
 /// One line of a store's listing.
@@ -49,7 +51,7 @@ impl Store {
         if !root.is_dir() {
             return Err(refuse("it is not a folder"));
         }
-        Ok(Self { layout: Layout(root), named: std::path::absolute(dir).doing("open the store", dir)? })
+        Ok(Self { layout: Layout(root), named: std::path::absolute(dir).doing("open the store", dir)?, origin: None })
     }
 
     /// Whether the marker is whole. Its damage alone does not put the snapshots out of reach.

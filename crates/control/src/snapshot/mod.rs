@@ -1,5 +1,6 @@
 //! Snapshots: a whole job, CPU and GPU, in a store.
 
+mod bucket;
 pub mod check;
 mod history;
 mod host_copy;
@@ -7,6 +8,7 @@ mod load;
 mod machine;
 mod mailbox;
 mod metadata;
+mod open;
 pub mod record;
 pub mod restore;
 mod saved_files;
@@ -17,6 +19,8 @@ pub mod take;
 pub mod watchdog;
 mod work_folder;
 
+pub use bucket::upload;
 pub use metadata::Metadata;
+pub use open::{fetch, open_private, open_to_examine};
 pub use record::Record;
-pub use stores::{criu_failure, exit_code, find_criu, open_private, store_failure};
+pub use stores::{criu_failure, exit_code, find_criu, store_failure};

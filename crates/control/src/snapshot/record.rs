@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use gpunap_os::process;
 use gpunap_protocol::{Kind, Result};
+use gpunap_s3::Location;
 use gpunap_store::Store;
 use serde::{Deserialize, Serialize};
 
@@ -47,7 +48,7 @@ impl Record {
         match &self.running {
             Some((root, _)) if run_of(root.pid) == self.running => Err(Kind::WrongState.because(format_args!(
                 "the job of {} still runs as process {}",
-                store.path().display(),
+                store.name(),
                 root.pid
             ))),
             _ => Ok(()),
@@ -66,8 +67,11 @@ fn is_restored_from(store: &Store, pid: u32) -> bool {
     let Ok(folder) = store.path().canonicalize() else { return false };
     process::ancestors(pid).filter(|&above| recognise::is_supervisor(above)).any(|above| {
         let (words, start) = (process::command(above), PathBuf::from(format!("/proc/{above}/cwd")));
-        words.get(1).is_some_and(|verb| verb == "restore")
-            && words.iter().skip(2).any(|word| start.join(word).canonicalize().is_ok_and(|path| path == folder))
+        let is_store = |word: &String| match Location::parse(word.as_ref()) {
+            Ok(url) => url.to_string() == store.name(),
+            Err(_) => start.join(word).canonicalize().is_ok_and(|path| path == folder),
+        };
+        words.get(1).is_some_and(|verb| verb == "restore") && words.iter().skip(2).any(is_store)
     })
 }
 
@@ -79,7 +83,7 @@ pub fn check_owner(store: &Store, root: u32) -> Result<()> {
     let is_known = owners.iter().any(|owner| owner.0 == command || run.is_some() && owner.1 == run);
     match owners.first() {
         Some((other, _)) if !is_known && !is_restored_from(store, root) => {
-            let (folder, other) = (store.path().display(), other.join(" "));
+            let (folder, other) = (store.name(), other.join(" "));
             Err(Kind::WrongState
                 .because(format_args!("{folder} is the folder of another command ({other}); use a new one")))
         }

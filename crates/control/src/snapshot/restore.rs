@@ -22,9 +22,10 @@ use gpunap_store::{Snapshot, Store};
 use super::load::{Loaded, load};
 use super::machine;
 use super::metadata::Metadata;
+use super::open::{fetch, open_private, read_mending};
 use super::record::Record;
 use super::saved_files::Source;
-use super::stores::{criu_failure, find_criu, log_folder, open_private, own_io, store_failure};
+use super::stores::{criu_failure, find_criu, log_folder, own_io, store_failure};
 use super::watchdog::RestoreWatchdog;
 use super::work_folder::WorkFolder;
 use crate::group::Group;
@@ -53,7 +54,7 @@ impl Options {
         if ids.is_empty() {
             ids.extend(store.ids().map_err(store_failure)?.into_iter().rev());
         }
-        let none = || Kind::NoJob.because(format_args!("{} holds no snapshot", store.path().display()));
+        let none = || Kind::NoJob.because(format_args!("{} holds no snapshot", store.name()));
         if ids.is_empty() { Err(none()) } else { Ok(ids) }
     }
 }
@@ -88,7 +89,7 @@ impl Started {
 /// # Safety
 /// No other thread may be using the environment.
 pub unsafe fn start(host: &Arc<dyn Host>, folder: &Path, options: &Options) -> Result<Started> {
-    let (store, criu) = (open_private(folder)?, find_criu(&**host)?);
+    let (store, criu) = (open_private(host, folder)?, find_criu(&**host)?);
     let record = Record::of(&store).unwrap_or_default().unwrap_or_default();
     record.check_ended(&store)?;
     if record.finished && store.ids().is_ok_and(|ids| !ids.is_empty()) {
@@ -117,13 +118,14 @@ pub(crate) unsafe fn restore(
     let mut last: Option<Failure> = None;
     for id in options.candidates(store)? {
         last.into_iter().for_each(|failure| host.note(&failure.and("trying the one before")));
-        let opened = store.snapshot(id);
+        let opened = fetch(&**host, store, id);
         let is_newer = matches!(opened, Err(gpunap_store::Error::NewerVersion { .. }));
         // SAFETY: the caller vouches for the environment.
-        let failure = match opened.map_err(store_failure).and_then(|snapshot| unsafe { attempt.run(&snapshot) }) {
+        let run = |snapshot: &Snapshot| unsafe { attempt.run(snapshot) };
+        let failure = match opened.map_err(store_failure).and_then(|it| read_mending(&**host, store, &it, run)) {
             Ok((restored, how)) => {
                 restored.notes().iter().for_each(|note| host.note(note));
-                let (folder, root) = (store.path().display(), restored.root());
+                let (folder, root) = (store.name(), restored.root());
                 host.note(&format_args!("restored snapshot {id} from {folder} as process {root}{how}"));
                 return Ok((id, restored));
             }

@@ -16,8 +16,8 @@ pub fn store_failure(error: gpunap_store::Error) -> Failure {
     match error {
         Error::Source(error) => return error.into(),
         Error::Damaged(_) => Kind::Damaged,
-        Error::Locked(_) | Error::Busy(_) => Kind::Busy,
-        Error::NewerVersion { .. } | Error::NotPrivate { .. } => Kind::Unsupported,
+        Error::Locked(_) | Error::Busy(_) | Error::Leased(_) => Kind::Busy,
+        Error::NewerVersion { .. } | Error::NotPrivate { .. } | Error::Untrusted(_) => Kind::Unsupported,
         _ => Kind::Failed,
     }
     .because(error)
@@ -44,11 +44,6 @@ pub fn find_criu(host: &dyn Host) -> Result<Criu> {
     let criu = Criu::find().and_then(|criu| criu.check().map(|()| criu)).map_err(criu_failure)?;
     criu.warning().into_iter().for_each(|warning| host.note(&warning));
     Ok(criu)
-}
-
-/// Opens a store to restore from. Restoring runs its code, so nobody else may have been able to write it.
-pub fn open_private(folder: &Path) -> Result<Store> {
-    Store::open(folder).and_then(|store| store.check_private().map(|()| store)).map_err(store_failure)
 }
 
 /// Opens or makes a store to add to. A writer starts by clearing up, which it must not do where others can write.

@@ -7,6 +7,7 @@
 //! afterwards:  write CRIU's pages and the changed chunks → commit
 //! ```
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -16,15 +17,16 @@ use std::time::{Duration, Instant};
 use gpunap_criu::{Criu, DumpOptions, Pid, Uncovered};
 use gpunap_os::process::{self, ProcessId};
 use gpunap_protocol::{Bytes, Kind, Result};
+use gpunap_s3::Moved;
 use gpunap_store::Writer;
 use serde::Serialize;
 use serde_json::json;
 
 use super::metadata::{Library, Metadata, run_of};
-use super::record;
 use super::saved_files::Sink;
 use super::stall::Stall;
 use super::stores::{criu_failure, find_criu, log_folder, open_writer, own_io, store_failure};
+use super::{bucket, record};
 use crate::job::{DEFAULT_TIMEOUT, Job};
 use crate::recognise;
 use crate::report::{Report, merged, phases_line};
@@ -69,6 +71,8 @@ pub struct Taken {
     sizes: gpunap_store::Sizes,
     /// The files that the job writes and the snapshot does not hold.
     uncovered: Vec<Uncovered>,
+    /// What went to a bucket, if the caller has waited for that.
+    uploaded: Option<Moved>,
     report: Report,
 }
 
@@ -82,9 +86,23 @@ impl Job {
         // Before the store is made, so that a refusal leaves nothing behind.
         drop(Stall::begin(&job, options.timeout)?);
         let criu = find_criu(&*self.host)?;
-        let writer = open_writer(folder)?;
-        record::check_owner(&writer, job.pid())?;
-        take(&job, &criu, &writer, options)
+        let Some(remote) = bucket::writer(&self.host, folder, true)? else {
+            let writer = open_writer(folder)?;
+            record::check_owner(&writer, job.pid())?;
+            return take(&job, &criu, &writer, options, &|| Ok(()));
+        };
+        let (writer, uploaded) = (open_writer(remote.store().path())?, Cell::new(Moved::default()));
+        record::check_owner(remote.store(), job.pid())?;
+        let upload = || bucket::send(&*self.host, &remote).map(|moved| uploaded.set(uploaded.get() + moved));
+        // A container ends with its job, and takes this command and the local copy along. So `stop` uploads first.
+        let taken = take(&job, &criu, &writer, options, &upload)?;
+        drop(writer);
+        match upload() {
+            Err(failure) if options.stop => self.host.note(&failure.during("cannot remove old snapshots")),
+            Err(failure) if !taken.suspended => return Err(failure.and("the job runs on")),
+            outcome => outcome?,
+        }
+        Ok(Taken { uploaded: Some(uploaded.get()), ..taken })
     }
 }
 
@@ -100,11 +118,24 @@ fn supervised(pid: u32) -> Option<u32> {
     oldest.map(|root| root.pid)
 }
 
+/// What has to succeed between a snapshot's commit and the end of its job.
+type BeforeStop<'a> = &'a dyn Fn() -> Result<()>;
+
 /// [`Job::snapshot`] into a store that is open.
-pub(super) fn take(job: &Job, criu: &Criu, writer: &Writer, options: &Options) -> Result<Taken> {
+pub(super) fn take(
+    job: &Job,
+    criu: &Criu,
+    writer: &Writer,
+    options: &Options,
+    before_stop: BeforeStop,
+) -> Result<Taken> {
     let before = own_io().1;
     let progress = job.host.progress("taking a snapshot", Box::new(move || (own_io().1 - before, None)));
-    let taken = add(job, criu, writer, options)?;
+    let progress = Cell::new(Some(progress));
+    let taken = add(job, criu, writer, options, &|| {
+        progress.take();
+        before_stop()
+    })?;
     drop(progress);
     for Uncovered { path, bytes, .. } in &taken.uncovered {
         job.host.note(&format_args!(
@@ -127,7 +158,7 @@ fn newest_covered(writer: &Writer) -> Option<u64> {
     writer.ids().ok()?.into_iter().rfind(|&id| metadata(id).is_some_and(|it| it.is_covered()))
 }
 
-fn add(job: &Job, criu: &Criu, writer: &Writer, options: &Options) -> Result<Taken> {
+fn add(job: &Job, criu: &Criu, writer: &Writer, options: &Options, before_stop: BeforeStop) -> Result<Taken> {
     let (root, mut stall) = (job.pid(), Stall::begin(job, options.timeout)?);
     let libraries = process::tree(root).into_iter().filter_map(recognise::preload).collect::<BTreeSet<_>>();
     let libraries = libraries.into_iter().map(Library::at).collect::<Result<_>>()?;
@@ -181,6 +212,7 @@ fn add(job: &Job, criu: &Criu, writer: &Writer, options: &Options) -> Result<Tak
     stall.end_step("write");
     let write_seconds = writing.elapsed().as_secs_f64();
     if options.stop {
+        before_stop().map_err(|failure| stall.roll_back(failure))?;
         kill_tree(root);
         stall.stand_down();
     }
@@ -193,6 +225,7 @@ fn add(job: &Job, criu: &Criu, writer: &Writer, options: &Options) -> Result<Tak
         write_seconds,
         sizes,
         uncovered,
+        uploaded: None,
         report: stall.report(),
     })
 }
@@ -242,6 +275,8 @@ impl Serialize for Taken {
             "file_bytes_written": self.sizes.saved_files_written,
             "uncovered": self.uncovered,
             "write_gb_per_s": self.write_gb_per_s(),
+            "uploaded_bytes": self.uploaded.map(|moved| moved.bytes),
+            "upload_seconds": self.uploaded.map(|moved| moved.seconds),
         });
         merged(json!(self.report), own).serialize(serializer)
     }

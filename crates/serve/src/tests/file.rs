@@ -39,6 +39,8 @@ fn a_mistake_is_named_with_its_line() {
         ("health = 'health'", "not a path"),
         ("env = { A = 1.5 }", "expected a string"),
         ("snapshot = '/'", "add port = N"),
+        ("snapshot = 'gs://bucket/b'", "that is a URL"),
+        ("snapshot = 's3://'", "names no bucket"),
         ("command = 'server --port 80'", "put ${PORT}"),
         ("command = 'server --port $PORT'", "only ${PORT} is replaced"),
         ("command = 'server ${PORT} > log'", "no shell reads"),

@@ -3,17 +3,22 @@
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use gpunap_protocol::{Failure, Kind, Result};
+use gpunap_s3::Sender;
 use gpunap_store::{Store, SupervisorLock, Writer};
 use serde_json::json;
 
 use super::origin::Origin;
+use crate::host::Host;
+use crate::snapshot::bucket;
 use crate::snapshot::mailbox::random_name;
 use crate::snapshot::metadata::Metadata;
+use crate::snapshot::open::open_private;
 use crate::snapshot::record::{self, Record};
-use crate::snapshot::stores::{open_private, open_writer, store_failure};
+use crate::snapshot::stores::{open_writer, store_failure};
 
 /// See the module.
 pub struct Claim {
@@ -21,19 +26,24 @@ pub struct Claim {
     pub record: Record,
     /// How long to wait for another writer.
     patience: Duration,
+    /// For a store in a bucket, of which `store` is the local copy.
+    sender: Option<Sender>,
+    /// The `keep` of the last pruning, if that had to leave a snapshot that was being read.
+    unpruned: Option<usize>,
     _lock: SupervisorLock,
 }
 
 impl Claim {
     /// Makes sure that the folder is new or this job's, and can take a snapshot.
-    pub fn new(folder: &Path, origin: &Origin, patience: Duration) -> Result<Self> {
-        if Store::open(folder).is_err() {
+    pub fn new(host: &Arc<dyn Host>, folder: &Path, origin: &Origin, patience: Duration) -> Result<Self> {
+        let remote = bucket::writer(host, folder, true)?;
+        if remote.is_none() && Store::open(folder).is_err() {
             drop(writer(folder, patience)?);
         }
-        let store = open_private(folder)?;
+        let store = remote.as_ref().map_or_else(|| open_private(host, folder), |remote| Ok(remote.store().clone()))?;
         let taken = || Kind::Busy.because(format_args!("another `gpunap run` is using {}", folder.display()));
-        let _lock = Store::lock_for_supervisor(folder).map_err(store_failure)?.ok_or_else(taken)?;
-        let writer = writer(folder, patience)?;
+        let _lock = Store::lock_for_supervisor(store.path()).map_err(store_failure)?.ok_or_else(taken)?;
+        let writer = writer(store.path(), patience)?;
         let has_snapshots = !store.ids().map_err(store_failure)?.is_empty();
         let found = match Record::of(&store) {
             Err(failure) if failure.kind == Kind::Damaged => {
@@ -51,7 +61,8 @@ impl Claim {
         if record.token.is_empty() {
             record.token = random_name()?;
         }
-        Ok(Self { store, record, patience, _lock })
+        let sender = remote.map(Sender::start).transpose().map_err(store_failure)?;
+        Ok(Self { store, record, patience, sender, unpruned: None, _lock })
     }
 
     /// The store's writer. Hold it only while needed, so that `gpunap snapshot` can add to the same store.
@@ -62,6 +73,26 @@ impl Claim {
     /// Makes the record durable.
     pub fn save(&self, writer: &Writer) -> Result<()> {
         writer.set_job_record(&json!(self.record)).map_err(store_failure)
+    }
+
+    /// Has a store's bucket brought up to date, without waiting for that.
+    pub fn publish(&self) {
+        self.sender.iter().for_each(Sender::wake);
+    }
+
+    /// Waits until a store's bucket is up to date. The local copy of a job that has finished is then removed.
+    pub fn finish(mut self, host: &dyn Host) -> Result<()> {
+        let Some(sender) = self.sender.take() else { return Ok(()) };
+        let _progress = bucket::progress(host);
+        let remote = sender.finish(self.patience).map_err(store_failure)?;
+        if let Some(keep) = self.unpruned {
+            self.prune(&self.writer()?, keep)?;
+            remote.upload().map_err(store_failure)?;
+        }
+        if self.record.finished {
+            remote.remove_copy();
+        }
+        Ok(())
     }
 
     /// Brings the history up to date with the snapshots, whoever has taken them. Returns their ids, oldest first.
@@ -89,6 +120,7 @@ impl Claim {
         let spared = self.record.history.spared(keep);
         let pruned = writer.prune_except(keep, &spared).map_err(store_failure)?;
         tracing::info!(?spared, removed = ?pruned.removed, "pruned");
+        self.unpruned = (!pruned.in_use.is_empty()).then_some(keep);
         saved.or_else(|_| self.save(writer))
     }
 

@@ -87,10 +87,16 @@ pub unsafe fn supervise(host: &Arc<dyn Host>, launch: &Launch, plan: &Plan) -> R
         return Err(Kind::Unsupported.because(format_args!("signal {signal} cannot be a warning")));
     }
     let (criu, origin) = (find_criu(&**host)?, Origin::here(&launch.command));
-    let claim = Claim::new(&plan.folder, &origin, plan.timeout)?;
+    let claim = Claim::new(host, &plan.folder, &origin, plan.timeout)?;
     let warnings = Warnings::listen(&plan.on_signal, &claim.record.token)?;
     root::adopt_orphans()?;
-    Supervisor { host, launch, plan, criu, origin, claim, warnings, restarts: 0, counted: Instant::now() }.run()
+    let mut supervisor =
+        Supervisor { host, launch, plan, criu, origin, claim, warnings, restarts: 0, counted: Instant::now() };
+    let ending = supervisor.run();
+    if let Err(failure) = supervisor.claim.finish(&**host) {
+        host.note(&failure.during("the bucket is not up to date"));
+    }
+    ending
 }
 
 /// It is made by [`supervise`] alone, whose caller vouches for the environment.
@@ -117,7 +123,7 @@ enum End {
 }
 
 impl Supervisor<'_> {
-    fn run(mut self) -> Result<Ending> {
+    fn run(&mut self) -> Result<Ending> {
         loop {
             let ids = self.claim.survey()?;
             let newest = ids.last().copied();
@@ -134,6 +140,7 @@ impl Supervisor<'_> {
             (self.claim.record.running, self.counted) = (run_of(root.pid()), Instant::now());
             self.save_record();
             drop(watchdog);
+            self.host.started();
             let end = self.watch(&mut root, &forwarding)?;
             drop(forwarding);
             self.count_time();
@@ -260,11 +267,12 @@ impl Supervisor<'_> {
         let writer = self.claim.writer()?;
         let Plan { timeout, file_budget, ref leave, .. } = *self.plan;
         let options = take::Options { stop, keep: None, timeout, file_budget, leave: leave.clone() };
-        let taken = take::take(job, &self.criu, &writer, &options)?;
+        let taken = take::take(job, &self.criu, &writer, &options, &|| Ok(()))?;
         self.count_time();
         if let Err(failure) = self.claim.prune(&writer, self.plan.keep as usize) {
             self.host.note(&failure.during("cannot remove old snapshots"));
         }
+        self.claim.publish();
         Ok(taken)
     }
 
@@ -309,5 +317,6 @@ impl Supervisor<'_> {
         if let Err(failure) = self.claim.writer().and_then(|writer| self.claim.save(&writer)) {
             self.host.note(&failure.during("cannot record the job's state"));
         }
+        self.claim.publish();
     }
 }

@@ -9,10 +9,11 @@ use gpunap_protocol::{Kind, Result};
 use crate::saveable::{self, Variables};
 use crate::snapshot::record::Record;
 
-/// Variables that tell one login, allocation or container from the next. A name that ends in `_` is a prefix.
+/// Variables that tell one login, allocation or container from the next, and credentials, of which not even a hash is
+/// recorded. A name that ends in `_` is a prefix.
 const PASSING: &str = "SLURM_ SLURMD_ SRUN_ PBS_ LSB_ KUBERNETES_ SSH_ TMUX TMUX_ TERM TERM_ XDG_SESSION_ SUDO_ VSCODE_ \
     DBUS_ MEMORY_PRESSURE_ INVOCATION_ID JOURNAL_STREAM SYSTEMD_EXEC_PID HOSTNAME DISPLAY WINDOW WINDOWID STY COLUMNS \
-    LINES PWD OLDPWD SHLVL GPUNAP_LOG";
+    LINES PWD OLDPWD SHLVL GPUNAP_LOG AWS_ GPUNAP_S3_";
 /// The most names in a message.
 const NAMED: usize = 12;
 

@@ -1,0 +1,56 @@
+//! Opening a store to read it, be it a folder or in a bucket.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use gpunap_protocol::{Kind, Result};
+use gpunap_s3::Purpose;
+use gpunap_store::{Damage, Snapshot, Store};
+
+use super::bucket;
+use super::stores::{own_io, store_failure};
+use crate::host::Host;
+
+/// Opens a store to restore from. Restoring runs its code, so nobody else may have been able to write it.
+pub fn open_private(host: &Arc<dyn Host>, folder: &Path) -> Result<Store> {
+    let (store, damage) = open(host, folder, Purpose::Restore)?;
+    damage.iter().filter(|damage| damage.snapshot.is_none()).for_each(|damage| host.note(damage));
+    store.check_private().map(|()| store).map_err(store_failure)
+}
+
+/// Opens a store to look at, and gives the damage that has been found on the way.
+pub fn open_to_examine(host: &Arc<dyn Host>, folder: &Path) -> Result<(Store, Vec<Damage>)> {
+    open(host, folder, Purpose::Examine)
+}
+
+fn open(host: &Arc<dyn Host>, folder: &Path, purpose: Purpose) -> Result<(Store, Vec<Damage>)> {
+    match bucket::settings(host, folder)? {
+        Some(settings) => gpunap_s3::open(&settings, purpose),
+        None => Store::open(folder).map(|store| (store, Vec::new())),
+    }
+    .map_err(store_failure)
+}
+
+/// [`Store::fetch`], with the progress of any download.
+pub fn fetch(host: &dyn Host, store: &Store, id: u64) -> gpunap_store::Result<Snapshot> {
+    let before = own_io().1;
+    let _progress =
+        store.is_copy().then(|| host.progress("downloading", Box::new(move || (own_io().1 - before, None))));
+    store.fetch(id)
+}
+
+/// Calls `read`. If that finds damage in a bucket's local copy, it is called again after a new download.
+pub fn read_mending<T>(
+    host: &dyn Host,
+    store: &Store,
+    snapshot: &Snapshot,
+    mut read: impl FnMut(&Snapshot) -> Result<T>,
+) -> Result<T> {
+    match read(snapshot) {
+        Err(failure) if failure.kind == Kind::Damaged && store.is_copy() => {
+            host.note(&failure.and("downloading it again"));
+            read(&fetch(host, store, snapshot.id()).map_err(store_failure)?)
+        }
+        outcome => outcome,
+    }
+}
