@@ -5,7 +5,8 @@
 //! counts as saved only if it has done so again as it was written. The CPU decodes samples of what arrives. At a load,
 //! the CPU has the last word on each chunk that the GPU refuses.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::UNIX_EPOCH;
 
 use gpunap_chunk::codec;
 use gpunap_driver::{Function, Stream};
@@ -13,12 +14,20 @@ use gpunap_kernels::{CHUNK, CODEC_THREADS, Task};
 
 use crate::{Error, Result};
 
-/// For the rest of the process's life, since a job opens a copier for each save.
-static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+/// How long a process saves raw after compression has failed. Not for ever, since a job that runs on during a save looks
+/// the same as a faulty kernel, and a keeper serves many jobs.
+const DISTRUST_SECONDS: u64 = 3600;
+
+/// In seconds since 1970. It is the process's, since a job opens a copier for each save.
+static RAW_UNTIL: AtomicU64 = AtomicU64::new(0);
+
+fn now() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
 
 /// Whether saves may compress.
 pub(crate) fn is_trusted() -> bool {
-    !HAS_FAILED.load(Relaxed)
+    now() >= RAW_UNTIL.load(Relaxed)
 }
 
 /// Tasks in pinned memory that a kernel has been given.
@@ -69,14 +78,15 @@ impl Tasks {
         let tasks = unsafe { self.done() };
         // SAFETY: and for the host memory that it names.
         let is_readable = |task: &Task| unsafe { on_the_cpu(task.to, task.len) }.is_some();
-        if tasks.iter().any(|task| task.result != task.len) {
-            return Err(Error::failed("a chunk has changed while it was saved, or the GPU has failed to compress it"));
-        }
-        if sample && !tasks.last().is_none_or(is_readable) {
-            HAS_FAILED.store(true, Relaxed);
-            return Err(Error::failed("the GPU has compressed a chunk wrongly; the next attempt will not compress"));
-        }
-        Ok(())
+        let problem = if tasks.iter().any(|task| task.result != task.len) {
+            "a chunk has changed while it was saved, or the GPU has failed to compress it"
+        } else if sample && !tasks.last().is_none_or(is_readable) {
+            "the GPU has compressed a chunk wrongly"
+        } else {
+            return Ok(());
+        };
+        RAW_UNTIL.store(now() + DISTRUST_SECONDS, Relaxed);
+        Err(Error::failed(format_args!("{problem}; the next attempt will not compress")))
     }
 
     /// Loads the chunks that the GPU has refused but the CPU can decode, and gives the device addresses of the others.
@@ -130,7 +140,9 @@ mod tests {
             unsafe { tasks(&mut [task]).check_saved(true) }.map_err(|error| error.to_string())
         };
         assert_eq!(check(&stored, stored.len()), Ok(()));
-        assert!(check(&stored, CHUNK).unwrap_err().contains("failed to compress") && is_trusted());
+        assert!(is_trusted() && check(&stored, CHUNK).unwrap_err().contains("failed to compress") && !is_trusted());
+        RAW_UNTIL.fetch_sub(DISTRUST_SECONDS, Relaxed);
+        assert!(is_trusted());
         stored[9999] ^= 1;
         assert!(check(&stored, stored.len()).unwrap_err().contains("wrongly") && !is_trusted());
     }

@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gpunap_driver::{Context, Current, Device, DeviceBuffer, Function, Module, Pinned, attribute};
-use gpunap_kernels::PTX;
+use gpunap_kernels::{COMPRESS_PTX, PTX};
 use gpunap_os::region::Region;
 
 use crate::Result;
@@ -45,10 +45,11 @@ pub struct GpuCopier {
     device: Device,
     context: Context,
     node: Option<u32>,
-    module: ManuallyDrop<Module>,
+    modules: Vec<Module>,
     pub(crate) fingerprint: Function,
     pub(crate) copy: Function,
-    pub(crate) compress: Function,
+    /// Without it, saves are raw.
+    pub(crate) compress: Option<Function>,
     pub(crate) decompress: Function,
     pub(crate) multiprocessors: usize,
     spares: Mutex<Spares>,
@@ -57,6 +58,15 @@ pub struct GpuCopier {
 impl GpuCopier {
     /// Loads the kernels into `context`, which is on `device`.
     pub fn open(device: Device, context: Context) -> Result<Self> {
+        let (mut copier, _current) = (Self::open_for_loading(device, context)?, context.enter()?);
+        let module = Module::load(COMPRESS_PTX)?;
+        copier.compress = Some(module.function(c"gpunap_compress")?);
+        copier.modules.push(module);
+        Ok(copier)
+    }
+
+    /// The same without the kernel that compresses, which is slow to load unless the driver has it in its cache.
+    pub fn open_for_loading(device: Device, context: Context) -> Result<Self> {
         let _current = context.enter()?;
         let module = Module::load(PTX)?;
         Ok(Self {
@@ -65,10 +75,10 @@ impl GpuCopier {
             node: device.numa_node(),
             fingerprint: module.function(c"gpunap_fingerprint")?,
             copy: module.function(c"gpunap_copy")?,
-            compress: module.function(c"gpunap_compress")?,
+            compress: None,
             decompress: module.function(c"gpunap_decompress")?,
             multiprocessors: device.attribute(attribute::MULTIPROCESSORS)?.max(1) as usize,
-            module: ManuallyDrop::new(module),
+            modules: vec![module],
             spares: Mutex::default(),
         })
     }
@@ -116,7 +126,6 @@ impl Drop for GpuCopier {
     fn drop(&mut self) {
         let _current = self.context.enter();
         *self.spares() = Spares::default();
-        // SAFETY: dropped once, here, where its context is current.
-        unsafe { ManuallyDrop::drop(&mut self.module) };
+        self.modules.clear();
     }
 }

@@ -13,7 +13,8 @@ use crate::{CHUNK, Error, GpuCopier, Result, Tier};
 const DMA_RUN: usize = 32;
 /// Enough blocks of the gathering kernel to fill the link, and few enough to leave the GPU to the fingerprints.
 const GATHER_BLOCKS: usize = 32;
-/// The same for the codec's kernels, of which a block takes a whole multiprocessor. They never get more than half.
+/// The same for the codec's kernels, of which a block takes a whole multiprocessor. They never get more than two
+/// fifths, so that a save and a load together leave some to the scans.
 const CODEC_BLOCKS: usize = 48;
 /// The room that a move needs in a list.
 pub(crate) const LISTED: usize = size_of::<Task>();
@@ -119,8 +120,9 @@ pub(crate) unsafe fn enqueue(
         Ok(Task { from, to, len: at.len, result: 0 })
     };
     let tasks: Vec<_> = moves.iter().filter(|it| it.at.codec == Codec::Compressed).map(task).collect::<Result<_>>()?;
-    let kernel = if matches!(flow, Flow::ToHost(_)) { copier.compress } else { copier.decompress };
-    let blocks = CODEC_BLOCKS.min(copier.multiprocessors.div_ceil(2));
+    // A copier that cannot compress has measured every chunk as raw, and so has no task.
+    let kernel = copier.compress.filter(|_| matches!(flow, Flow::ToHost(_))).unwrap_or(copier.decompress);
+    let blocks = CODEC_BLOCKS.min((2 * copier.multiprocessors).div_ceil(5));
     // SAFETY: the rest of the list has room for the rest of the moves, and the caller vouches for what they name.
     unsafe { Tasks::start((kernel, blocks), kernels, tasks.into_iter(), list.add(gathered).cast()) }
 }

@@ -82,11 +82,11 @@ impl<'a> Scanner<'a> {
     /// The lengths in which the chunks at up to a group of addresses cross the link and are stored. Each is compressed
     /// and decompressed for this, in the GPU's registers, and stays raw unless it comes back exactly.
     pub(crate) fn measure(&mut self, addresses: impl Iterator<Item = u64>, compress: bool) -> Result<Vec<u32>> {
-        if !compress || !coded::is_trusted() {
+        let Some(kernel) = self.copier.compress.filter(|_| compress && coded::is_trusted()) else {
             return Ok(addresses.map(|_| CHUNK as u32).collect());
-        }
+        };
         let tasks = addresses.take(self.capacity).map(|from| Task { from, to: 0, len: 0, result: 0 });
-        let kernel = (self.copier.compress, self.blocks());
+        let kernel = (kernel, self.blocks());
         // SAFETY: the memory holds a group's tasks, and no launch is reading it. They write nothing but their results.
         let tasks = unsafe { Tasks::start(kernel, &self.stream, tasks, self.memory.start().cast()) }?;
         self.stream.synchronize()?;

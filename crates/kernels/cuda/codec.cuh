@@ -4,6 +4,11 @@
 // A block works on one chunk at a time and holds all of it in registers, 32 words in each thread. Every branch around
 // a barrier depends only on values that are the same in all threads of the block.
 
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+constexpr int CHUNK = 64 * 1024;
+
 namespace codec {
 
 constexpr u32 THREADS = 512;
@@ -283,14 +288,3 @@ template <class Work> DEVICE void do_tasks(Task *tasks, u64 count, Work work) {
 }
 
 }  // namespace codec
-
-// Compresses the chunk at each task's `from`, decompresses it again and compares. The result is its length, or 65,536
-// if it has to stay raw. It goes to `to` if that length is the task's `len`, so a `len` of 0 only measures.
-extern "C" __global__ void __launch_bounds__(codec::THREADS, 1) gpunap_compress(codec::Task *tasks, u64 count) {
-    codec::do_tasks(tasks, count, [](u64 from, u64 to, u32 len) { return codec::compress(from, to, len); });
-}
-
-// Decompresses each task's `len` bytes at `from` into the chunk at `to`. The result is `len`, or 0 for damage.
-extern "C" __global__ void __launch_bounds__(codec::THREADS, 1) gpunap_decompress(codec::Task *tasks, u64 count) {
-    codec::do_tasks(tasks, count, [](u64 from, u64 to, u32 len) { return codec::decompress(from, to, len); });
-}

@@ -1,16 +1,12 @@
 // gpunap's GPU kernels. scripts/build-kernels turns this file into kernels.ptx, which is what ships.
 // Each has a CPU twin that must give the same values.
 
-typedef unsigned int u32;
-typedef unsigned long long u64;
+#include "codec.cuh"
 
 constexpr int THREADS = 256;
-constexpr int CHUNK = 64 * 1024;
 constexpr int VECTORS = CHUNK / 16 / THREADS;  // 16-byte loads per thread and chunk
 constexpr int LANES = 4;                       // independent 64-bit sums in a fingerprint
 constexpr int KEY_WORDS = 4 * VECTORS + 2 * (LANES - 1);
-
-#include "codec.cuh"
 
 // NH with a Toeplitz-shifted key over each chunk whose address is in `chunks`; four sums per chunk go to `out`.
 // A thread always sees the same positions of a chunk, so its part of the key stays in registers.
@@ -65,6 +61,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) gpunap_copy(const u64 *pai
 #pragma unroll
         for (int v = 0; v < VECTORS; v++) __stcs(to + v * THREADS, held[v]);
     }
+}
+
+// Decompresses each task's `len` bytes at `from` into the chunk at `to`. The result is `len`, or 0 for damage.
+extern "C" __global__ void __launch_bounds__(codec::THREADS, 1) gpunap_decompress(codec::Task *tasks, u64 count) {
+    codec::do_tasks(tasks, count, [](u64 from, u64 to, u32 len) { return codec::decompress(from, to, len); });
 }
 
 static __device__ u64 pattern(u64 seed, u64 word) {

@@ -45,5 +45,8 @@ pub struct Task {
     pub result: u32,
 }
 
-/// The kernels, for sm_70 and later. The source is `cuda/kernels.cu`.
+/// `gpunap_compress`, which takes longer to compile than all others together. The source is `cuda/compress.cu`.
+pub const COMPRESS_PTX: &str = include_str!("../cuda/compress.ptx");
+
+/// The other kernels. All are for sm_70 and later. The source is `cuda/kernels.cu`.
 pub const PTX: &str = include_str!("../cuda/kernels.ptx");

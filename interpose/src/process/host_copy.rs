@@ -217,7 +217,7 @@ impl HostCopies {
         sum(in_parallel(loads, usize::MAX, |(device, context, Saved { spec, kept }, own)| {
             let check = options.check || kept.is_some() && !options.force;
             let load = |copy: &mut HostCopy| {
-                let copier = GpuCopier::open(device, context)?;
+                let copier = GpuCopier::open_for_loading(device, context)?;
                 copy.load(&copier, &mut window(device, memory, &spec.buffers)?, check, &status::advance)
             };
             match (kept, own) {

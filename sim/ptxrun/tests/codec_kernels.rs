@@ -6,7 +6,7 @@ use std::ops::Range;
 use gpunap_chunk::codec::samples::{self, Sample, pattern};
 use gpunap_chunk::codec::{self, Format};
 use gpunap_driver::{Device, DeviceBuffer, Primary, Stream};
-use gpunap_kernels::{CHUNK, CODEC_THREADS, PTX};
+use gpunap_kernels::{CHUNK, CODEC_THREADS, COMPRESS_PTX, PTX};
 use gpunap_ptxrun::{Fault, Memory, Module, Region};
 
 /// What lies where nothing should be written.
@@ -76,6 +76,7 @@ impl Memory for Fenced {
 
 impl Machine {
     fn run(self, kernel: &str, cases: &[Case]) {
+        let ptx = if kernel == "gpunap_compress" { COMPRESS_PTX } else { PTX };
         let list = 2 * SPACING * cases.len();
         let lay_out = |base: u64| {
             let mut bytes = vec![UNTOUCHED; list];
@@ -89,10 +90,9 @@ impl Machine {
         let after = match self {
             Self::Interpreter(_) | Self::Faulty(..) => {
                 let blocks = if let Self::Interpreter(blocks) = self { blocks } else { 1 };
-                let (before, own) = PTX.split_at(PTX.find(".entry gpunap_compress").unwrap());
                 let ptx = match self {
-                    Self::Faulty(right, wrong) => before.to_owned() + &own.replacen(right, wrong, 1),
-                    _ => PTX.to_owned(),
+                    Self::Faulty(right, wrong) => ptx.replacen(right, wrong, 1),
+                    _ => ptx.to_owned(),
                 };
                 let (region, args) = lay_out(0x7f00_0000_0000);
                 let (mut readable, mut writable) = (Vec::new(), Vec::new());
@@ -113,7 +113,7 @@ impl Machine {
                 gpunap_driver::init().unwrap();
                 let primary = Primary::retain(Device(0)).unwrap();
                 let (_current, module) =
-                    (primary.context().enter().unwrap(), gpunap_driver::Module::load(PTX).unwrap());
+                    (primary.context().enter().unwrap(), gpunap_driver::Module::load(ptx).unwrap());
                 let buffer = DeviceBuffer::new((list + ENTRY * cases.len()) as u64).unwrap();
                 let ((mut region, args), stream) = (lay_out(buffer.address()), Stream::new().unwrap());
                 buffer.write(0, &region.bytes).unwrap();

@@ -1,6 +1,6 @@
 //! gpunap's own kernels, interpreted, must leave memory exactly as their CPU twins do.
 
-use gpunap_kernels::{CHUNK, Key, PTX, THREADS, pattern, twin};
+use gpunap_kernels::{CHUNK, COMPRESS_PTX, Key, PTX, THREADS, pattern, twin};
 use gpunap_ptxrun::{Module, Region};
 
 const BASE: u64 = 0x7f00_0000_0000;
@@ -51,7 +51,8 @@ fn agreed(name: &str, args: &[u64], before: &Region) -> Region {
 
 #[test]
 fn every_kernel_has_a_twin() {
-    let names: Vec<_> = Module::parse(PTX).unwrap().kernels().map(|kernel| kernel.name().to_owned()).collect();
+    let modules = [PTX, COMPRESS_PTX].map(|ptx| Module::parse(ptx).unwrap());
+    let names: Vec<_> = modules.iter().flat_map(Module::kernels).map(|kernel| kernel.name().to_owned()).collect();
     assert!(names.len() >= 9 && names.iter().all(|name| twin(name).is_some()), "{names:?}");
 }
 

@@ -48,7 +48,7 @@ fn load_gpu(
     let index = snapshot.chunk_index(process);
     spec.buffers.iter().try_for_each(|buffer| index.chunks(buffer).map(drop))?;
     let primary = Primary::retain(device)?;
-    let copier = GpuCopier::open(device, primary.context())?;
+    let copier = GpuCopier::open_for_loading(device, primary.context())?;
     let (properties, mut descriptors) = (Properties::ordinary(device), Vec::new());
     let mut window = Window::new(device, &spec.buffers, |buffer, address| {
         let size = spec.buffers[buffer].size;

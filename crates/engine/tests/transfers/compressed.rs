@@ -1,5 +1,7 @@
 //! Chunks of every length, by both routes.
 
+use std::process::Command;
+
 use gpunap_chunk::codec::{self, Format, samples};
 use gpunap_chunk::{ChunkRef, ChunkSink, ChunkSource, Error, Extent, Method};
 use gpunap_engine::{CHUNK, DiskFile, HostCopy, Pool, Tier};
@@ -107,9 +109,16 @@ impl Tier for Meddling {
 }
 
 #[test]
-fn a_chunk_that_outgrows_its_extent_fails_the_save() {
+fn a_chunk_that_outgrows_its_extent_fails_the_save_and_the_next_is_raw() {
+    // In a process of its own, since it turns compression off there.
+    if std::env::var_os("GPUNAP_TEST_ALONE").is_none() {
+        let (mut alone, test) = (Command::new(std::env::current_exe().unwrap()), std::thread::current());
+        let output = alone.args([test.name().unwrap(), "--exact"]).env("GPUNAP_TEST_ALONE", "1").output().unwrap();
+        return assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
+    }
     let mut gpu = Gpu::with(&[1; 2 * LEN]);
     let mut copy = HostCopy::new(Meddling(Pool::private(None), gpu.addresses.address()));
     assert!(gpu.save(&mut copy).unwrap_err().to_string().starts_with("a chunk has changed while it was saved"));
     assert!(!copy.holds(&gpu.spec.seed, 1));
+    assert_eq!(gpu.save(&mut copy).unwrap().link_bytes, 2 * LEN as u64 * CHUNK);
 }
