@@ -101,7 +101,7 @@ impl Connection {
             Request::Resume => {
                 let (pid, how) =
                     (self.process(None)?.pid, Resume { wait: LAST_WAIT, timeout: LAST_WAIT, ..Resume::default() });
-                tracing::info!(pid, "resuming a process that has been told to end");
+                tracing::info!(pid, "resuming a process at its own request");
                 Job::new(host, pid)?.resume_with_peers(&how)?;
             }
             Request::Forget => {
