@@ -8,7 +8,7 @@
 #SBATCH --signal=B:USR1@300
 #SBATCH --open-mode=append
 
-# A requeued job keeps its id, and so finds its snapshots. It also needs its libraries at the same path on every node.
+# A requeued job keeps its id, and so finds its snapshots. Its libraries are at one path on every node.
 snapshots=$SLURM_SUBMIT_DIR/snapshots-$SLURM_JOB_ID
 export GPUNAP_HOME=$SLURM_SUBMIT_DIR/.gpunap
 

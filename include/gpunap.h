@@ -4,7 +4,9 @@
 #define GPUNAP_H
 
 #include <dlfcn.h>
+#include <inttypes.h>
 #include <stdint.h>
+#include <stdio.h>
 
 enum {
     GPUNAP_OK = 0,
@@ -27,6 +29,17 @@ static inline int gpunap_withdraw_dead(void) {
     int (*call)(void);
     *(void **)&call = dlsym((void *)0 /* RTLD_DEFAULT */, "gpunap_v1_withdraw_dead");
     return call ? call() : GPUNAP_UNAVAILABLE;
+}
+
+/* The id of the replica that this process belongs to, or 0 in the original. Replicas begin with the same random state,
+ * so seed each with this. It changes when a snapshot is restored, so ask each time. It needs no library. */
+static inline uint64_t gpunap_replica(void) {
+    uint64_t id = 0;
+    FILE *mark = fopen("/dev/shm/gpunap-replica", "re");
+    if (!mark) return 0;
+    if (fscanf(mark, "%16" SCNx64, &id) != 1) id = 0;
+    fclose(mark);
+    return id;
 }
 
 #endif

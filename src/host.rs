@@ -33,6 +33,10 @@ impl Host for Command {
         output::note(text);
     }
 
+    fn started(&self) {
+        crate::start_report::started();
+    }
+
     fn progress(&self, doing: &'static str, measure: Measure) -> Box<dyn Send> {
         // The job writes to the same terminal, and a short step should not get in its way.
         Box::new(Bar::start(doing, Duration::from_secs(1), measure))

@@ -87,6 +87,8 @@ enum Command {
     #[command(hide = true)]
     WatchRestore,
     #[command(hide = true)]
+    HoldNetwork,
+    #[command(hide = true)]
     FreeMemory {
         gpu: String,
         #[arg(long)]
@@ -130,6 +132,7 @@ impl Command {
             Self::Agent(args) => commands::cluster::agent(args),
             Self::Coordinate => commands::cluster::coordinate(),
             Self::WatchRestore => gpunap_control::snapshot::watchdog::serve(),
+            Self::HoldNetwork => gpunap_control::network::serve(),
             Self::FreeMemory { gpu, sim } => {
                 output::line(serde_json::json!(gpunap_control::room::measure(&*host::host(), &gpu, sim)));
                 Ok(())

@@ -13,6 +13,7 @@ mod dirty;
 mod fork;
 mod gate;
 mod hooks;
+mod io_uring;
 mod local;
 mod log;
 mod memory;

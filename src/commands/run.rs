@@ -11,7 +11,7 @@ use gpunap_control::launch::{Launch, Prepared};
 use gpunap_control::snapshot::supervise::{self, Ending};
 use gpunap_control::snapshot::take;
 use gpunap_protocol::job::SPILL_VARIABLE;
-use gpunap_protocol::{Result, dirty, units};
+use gpunap_protocol::{Kind, Result, dirty, units};
 use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG, SIGUSR1, SIGUSR2, SIGXCPU};
 
 use super::snapshot::FileArgs;
@@ -45,7 +45,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR", env = SPILL_VARIABLE, value_parser = super::folder::parser())]
     spill: Option<PathBuf>,
     /// Make the job fit for `gpunap snapshot`: check for CRIU now, and keep the job away from io_uring, multicast,
-    /// RDMA and this machine's network addresses
+    /// RDMA and this machine's network addresses. Without root, give it namespaces of its own
     #[arg(long)]
     snapshots: bool,
     /// How to find changed memory: auto (verified, but without launch tracking where that cannot spare a scan),
@@ -161,7 +161,9 @@ pub fn run(args: Args) -> Result<()> {
         Ending::Stopped => STOPPED,
         // As a shell does.
         Ending::CannotRun(error) => {
-            output::note(format_args!("cannot run {}: {error}", launch.command[0].display()));
+            let failure = Kind::Failed.because(format_args!("cannot run {}: {error}", launch.command[0].display()));
+            crate::start_report::failed(&failure);
+            output::note(failure);
             if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
         }
     })

@@ -16,7 +16,7 @@ cases! {
     a_store_has_one_writer_and_is_private: criu;
     a_restore_needs_the_same_driver_and_gpu: criu;
     a_restore_needs_room_on_the_gpu: criu;
-    a_restore_needs_the_same_library: criu;
+    a_library_that_has_changed_is_not_used: criu;
 }
 
 const STRANGER: &str = "GPU-00000000-1111-2222-3333-444444444444";
@@ -144,16 +144,15 @@ fn a_restore_needs_room_on_the_gpu(world: World) {
     site.restore("").0.verify();
 }
 
-fn a_restore_needs_the_same_library(world: World) {
+fn a_library_that_has_changed_is_not_used(world: World) {
     let library = world.path("libgpunap.so");
     fs::copy(World::preload(), &library).unwrap();
     let job = world.start(world.plain(programs::puppet()).env("LD_PRELOAD", &library)).ready("alloc 0 2M");
     let site = Site::new(world);
     site.snapshot(&job, "--stop");
     flip(&library, 5000, 0);
-    site.gpunap("restore STORE").refused(exit::UNSUPPORTED, "libgpunap.so is missing or differs");
-    fs::remove_file(&library).unwrap();
-    site.gpunap("restore STORE").refused(exit::UNSUPPORTED, "libgpunap.so is missing or differs");
-    fs::copy(World::preload(), &library).unwrap();
-    site.restore("").0.verify();
+    let (job, _) = site.restore("");
+    job.verify();
+    site.snapshot(&job, "--keep 1");
+    assert!(job.finish().success() && fs::read(&library).unwrap() != fs::read(World::preload()).unwrap());
 }

@@ -16,7 +16,7 @@ use crate::support::{Job, Outcome, PATIENCE, World, eventually, number, programs
 pub struct Site {
     pub world: World,
     pub store: PathBuf,
-    spins: Cell<u32>,
+    pub spins: Cell<u32>,
 }
 
 impl Site {

@@ -8,6 +8,7 @@ mod nodes;
 mod random;
 mod ranks;
 mod reference;
+mod replicas;
 mod scale;
 mod script;
 mod serve;
@@ -137,6 +138,11 @@ pub fn all() -> Vec<Case> {
             supervised::Supervised,
         ),
         extra("s3", "upload and download of --size and of a quarter, beside rclone; starts minio", bucket::Bucket),
+        extra(
+            "replicas",
+            "three replicas of a warmed-up vLLM from one store, beside its cold start",
+            replicas::Replicas,
+        ),
         extra("ranks", "two ranks on one GPU: DDP, FSDP and ZeRO-3 over NCCL, and DDP over gloo", ranks::Ranks),
         extra("scale", "how cost grows with ten times the buffers or processes; needs --sim", scale::Scale),
         extra("nodes", "how coordination grows from 2 to 20 nodes; needs --sim", nodes::Nodes),

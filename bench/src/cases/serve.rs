@@ -13,12 +13,12 @@ use crate::report::Row;
 use crate::rig::Rig;
 use crate::{Doing, MIB, Result};
 
-const FRONT: &str = "front.py";
+pub const FRONT: &str = "front.py";
 const MODELS: [&str; 3] = ["a", "b", "c"];
 const COMPLETIONS: &str = "/v1/completions";
 
 /// Servers of one size.
-struct Fronts {
+pub struct Fronts {
     rig: Rig,
     python: String,
     bytes: u64,
@@ -26,14 +26,14 @@ struct Fronts {
 }
 
 impl Fronts {
-    fn words(&self, name: &str, port: &str) -> Vec<String> {
+    pub fn words(&self, name: &str, port: &str) -> Vec<String> {
         let script = self.rig.path(FRONT).display().to_string();
         let words = [script, format!("--name={name}"), format!("--port={port}"), format!("--bytes={}", self.bytes)];
         words.into_iter().chain((!self.has_vllm).then(|| "--rehearse".into())).collect()
     }
 
     /// They share a compile cache, which the first fills.
-    fn prepared(&self, mut command: std::process::Command) -> std::process::Command {
+    pub fn prepared(&self, mut command: std::process::Command) -> std::process::Command {
         for variable in ["VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"] {
             command.env(
                 variable,
@@ -76,14 +76,14 @@ impl Fronts {
 }
 
 /// A model's entry under `/v1/models`.
-fn entry(client: &mut Client, name: &str) -> Result<Value> {
+pub fn entry(client: &mut Client, name: &str) -> Result<Value> {
     let mut all = client.ask("/v1/models", &Value::Null)?.1;
     let found = all["data"].as_array_mut().into_iter().flatten().find(|entry| entry["id"] == name);
     found.map(Value::take).ok_or_else(|| format!("{name} is not listed"))
 }
 
 /// The seconds for a prompt, whose tokens and cached prefix must be those from before any nap.
-fn complete(client: &mut Client, model: &Value, prompt: &str) -> Result<f64> {
+pub fn complete(client: &mut Client, model: &Value, prompt: &str) -> Result<f64> {
     let (seconds, answer) = client.ask(COMPLETIONS, &json!({"model": model["id"], "prompt": prompt}))?;
     match &model["expected"][prompt] {
         expected if *expected == answer => Ok(seconds),
@@ -92,7 +92,7 @@ fn complete(client: &mut Client, model: &Value, prompt: &str) -> Result<f64> {
 }
 
 /// Reports a row of times to the first token.
-fn report(bench: &mut Bench, mut row: Row, target: Option<f64>, times: Result<Vec<f64>>) {
+pub fn report(bench: &mut Bench, mut row: Row, target: Option<f64>, times: Result<Vec<f64>>) {
     match times.and_then(|times| Ok((spread(times.iter().copied())?, times))) {
         Ok((all, times)) => {
             let within = |target| times.iter().filter(|&&time| time <= target).count();
@@ -109,7 +109,7 @@ fn report(bench: &mut Bench, mut row: Row, target: Option<f64>, times: Result<Ve
     bench.add(row);
 }
 
-fn fronts(bench: &Bench, rig: Rig, bytes: u64, has_vllm: bool) -> Fronts {
+pub fn fronts(bench: &Bench, rig: Rig, bytes: u64, has_vllm: bool) -> Fronts {
     // The commands run in another folder.
     let python = &bench.args.python;
     let python =

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use gpunap_criu::Criu;
 use gpunap_driver::{Device, MIN_DRIVER, attribute};
+use gpunap_os::namespace::is_rootless;
 use gpunap_os::{memory, process};
 use gpunap_protocol::job::{self, Request, State};
 use gpunap_protocol::{Bytes, Failure, Feature, Kind, Result, socket};
@@ -16,6 +17,7 @@ use crate::group::Group;
 use crate::guard::{self, Contexts, Decision};
 use crate::host::Host;
 use crate::member::Member;
+use crate::network::Pasta;
 use crate::{recognise, room};
 
 /// Descriptors that a checkpoint needs besides one for each buffer.
@@ -181,9 +183,11 @@ fn machine() -> Vec<Finding> {
     vec![
         criu(),
         match Criu::check_privileges() {
+            Ok(()) if is_rootless() => Finding::ok("privileges", "enough for snapshots, in a user namespace"),
             Ok(()) => Finding::ok("privileges", "enough for snapshots"),
             Err(error) => Finding::new("privileges", Verdict::Warning, error),
         },
+        network(),
         Finding::ok("huge pages", &anonymous).warn_if(
             !["always", "madvise"].contains(&anonymous.as_str()),
             "copies are slower; write madvise to /sys/kernel/mm/transparent_hugepage/enabled",
@@ -199,6 +203,19 @@ fn machine() -> Vec<Finding> {
         Finding::ok("host memory", format!("{} available, cgroup limits included", Bytes(available)))
             .warn_if(available < DRIVER_STATE, "the driver's own checkpoint needs more"),
     ]
+}
+
+fn network() -> Finding {
+    const NAME: &str = "network";
+    match Pasta::find() {
+        Ok(Some(pasta)) => {
+            let found = Finding::ok(NAME, format!("pasta at {}", pasta.path.display()));
+            pasta.warning().into_iter().fold(found, |found, problem| found.warn_if(true, problem))
+        }
+        Ok(None) => Finding::ok(NAME, "none, by GPUNAP_NETWORK"),
+        Err(failure) if is_rootless() => Finding::new(NAME, Verdict::Warning, failure),
+        Err(failure) => Finding::ok(NAME, format!("the machine's; for a replica, {failure}")),
+    }
 }
 
 fn criu() -> Finding {

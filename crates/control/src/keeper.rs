@@ -1,15 +1,17 @@
 //! Finding or starting the keeper for a job, and what a keeper does for a job whose snapshot was killed.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpunap_os::namespace::Namespaces;
 use gpunap_os::process::ProcessId;
 use gpunap_protocol::job::{self, Attach, Driver, State};
 use gpunap_protocol::keeper::{self, Request};
 use gpunap_protocol::{Kind, Result, socket};
+use rustix::net::SocketType;
 
 use crate::detached;
 use crate::host::{self, Host};
@@ -41,6 +43,28 @@ pub fn attach(host: &dyn Host, driver: &Driver, budget: Option<u64>) -> Result<S
         }
     }
     outcome.map(|()| name).map_err(|failure| failure.during("cannot start a keeper"))
+}
+
+/// Has a keeper serve the network namespace of a process too, if that is another, for as long as the process lives.
+fn extend(name: &str, pid: u32) -> Result<()> {
+    let network = Namespaces::of(pid, &["net"])?;
+    if !network.is_apart() {
+        return Ok(());
+    }
+    let socket = match socket::bind_in(&network, name, SocketType::STREAM) {
+        Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => return Ok(()),
+        bound => bound?,
+    };
+    let channel = keeper::connect(name)?;
+    channel.set_timeout(Some(Duration::from_secs(5)))?;
+    channel.send_with(&Request::Listen { pid }, &[socket.as_fd()])?;
+    channel.receive::<Result<()>>()?
+}
+
+/// [`attach`] for a job that may be in the network namespace of the process `beside`.
+pub fn attach_beside(host: &dyn Host, driver: &Driver, budget: Option<u64>, beside: Option<u32>) -> Result<String> {
+    let name = attach(host, driver, budget)?;
+    beside.map_or(Ok(()), |pid| extend(&name, pid)).map(|()| name)
 }
 
 /// Returns once the keeper listens, or has found that another does.

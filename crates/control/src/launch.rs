@@ -15,11 +15,15 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Arc;
 
+use gpunap_os::namespace::{self, is_rootless};
 use gpunap_protocol::job::{Driver, SPILL_VARIABLE};
 use gpunap_protocol::{Kind, Result, dirty, keeper};
+use rustix::thread::UnshareFlags;
 
 use crate::host::Host;
+use crate::network::Network;
 use crate::saveable::Changes;
 use crate::spill;
 
@@ -39,7 +43,7 @@ pub struct Launch {
     /// How to find changed memory.
     pub dirty: dirty::Mode,
     /// Keep the job away from what a snapshot cannot hold: io_uring, multicast, RDMA and this machine's addresses.
-    /// This needs root.
+    /// Without root, it also gets user, mount and network namespaces.
     pub saveable: bool,
     /// Start it with `SIGPIPE` ignored, where [`Command`] gives it the default action.
     pub ignore_sigpipe: bool,
@@ -70,6 +74,11 @@ impl Launch {
 
     /// Builds its environment from this process's, and has a keeper run for at least as long as this process.
     pub fn prepare(&self, host: &dyn Host) -> Result<Prepared> {
+        self.prepare_in(host, if self.saveable { Network::for_snapshots(host)? } else { None })
+    }
+
+    /// The same, for a job that is to have this network.
+    pub fn prepare_in(&self, host: &dyn Host, network: Option<Arc<Network>>) -> Result<Prepared> {
         let (program, arguments) =
             self.command.split_first().ok_or_else(|| Kind::Failed.because("no program to run"))?;
         let mut command = Command::new(program);
@@ -87,7 +96,12 @@ impl Launch {
         if self.keeper {
             let driver =
                 Driver { simulated: self.simulated, environment: Driver::own_environment(), ..Driver::default() };
-            match crate::keeper::attach(host, &driver, self.keeper_budget) {
+            match crate::keeper::attach_beside(
+                host,
+                &driver,
+                self.keeper_budget,
+                network.as_deref().map(Network::holder),
+            ) {
                 Ok(name) => _ = command.env(keeper::VARIABLE, name),
                 Err(failure) => host.note(&failure.and("the job will copy for itself")),
             }
@@ -95,13 +109,19 @@ impl Launch {
         let changes = self.saveable.then(|| Changes::for_command(&self.command));
         command.envs(changes.iter().flat_map(Changes::variables).cloned());
         let Self { saveable, ignore_sigpipe, .. } = *self;
-        // SAFETY: both calls are async-signal-safe, and ignoring a signal is always sound.
+        // The command keeps the network until the job is in it.
+        let inside = network.map(|network| network.namespaces().map(|way| (way, network))).transpose()?;
+        command.envs((saveable && is_rootless()).then_some(("GPUNAP_NO_IO_URING", "1")));
+        // SAFETY: all calls are async-signal-safe, and ignoring a signal is always sound.
         unsafe {
             command.pre_exec(move || {
                 if ignore_sigpipe {
                     libc::signal(libc::SIGPIPE, libc::SIG_IGN);
                 }
-                if saveable { gpunap_criu::forbid_io_uring() } else { Ok(()) }
+                if let Some((way, _)) = &inside {
+                    way.enter().and_then(|()| namespace::unshare(UnshareFlags::NEWNS))?;
+                }
+                if saveable && !is_rootless() { gpunap_criu::forbid_io_uring() } else { Ok(()) }
             })
         };
         // Its arguments may hold secrets.

@@ -37,6 +37,7 @@ pub mod launch;
 mod member;
 pub mod names;
 pub mod neighbours;
+pub mod network;
 mod notice;
 mod operation;
 mod pause;

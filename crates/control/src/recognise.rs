@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
+use gpunap_os::namespace::{Namespaces, is_rootless};
 use gpunap_os::process;
 use gpunap_os::threads::THREAD_NAME;
 use gpunap_protocol::keeper;
-use gpunap_protocol::socket::{DETACHED_THREAD, LOCKED_THREAD};
+use gpunap_protocol::socket::{self, DETACHED_THREAD, LOCKED_THREAD};
 
 fn has_thread(pid: u32, name: &str) -> bool {
     process::threads(pid).iter().any(|thread| thread.comm == name)
@@ -31,6 +32,14 @@ pub fn listens_elsewhere(pid: u32) -> bool {
 pub fn has_control_thread(pid: u32) -> bool {
     process::threads(pid).iter().any(|thread| [THREAD_NAME, DETACHED_THREAD].contains(&&*thread.comm))
         && has_preload(pid)
+        && !is_in_known_network(pid)
+}
+
+/// Whether its network namespace is one that commands look into: this user's own, or one that is announced.
+fn is_in_known_network(pid: u32) -> bool {
+    let network = process::namespace(pid, "net");
+    let is_own = || is_rootless() && Namespaces::of(pid, &["net"]).is_ok_and(|inside| inside.within(|| Ok(())).is_ok());
+    socket::announced_networks().into_iter().any(|holder| process::namespace(holder, "net") == network) || is_own()
 }
 
 /// Whether a signal or a tracer has stopped gpunap's threads in it.

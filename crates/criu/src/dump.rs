@@ -7,9 +7,12 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use std::{fs, io, thread};
 
+use gpunap_os::namespace::is_rootless;
+
 use crate::error::{Context, Error, Result};
 use crate::files::{Exempt, FileSink, InFolder, Saver};
 use crate::images::{self, Files, Image, Kind, pstree, regular};
+use crate::map_files::Covers;
 use crate::pages::{self, Buffers, Pages};
 use crate::survey::{self, Survey};
 use crate::tool::{self, Criu};
@@ -155,6 +158,7 @@ impl PreparedDump {
         for external in &survey.externals {
             self.worker.declare_external(external);
         }
+        let covers = is_rootless().then(|| Covers::mount(&mut survey)).transpose()?;
         let diverted =
             self.buffers.as_mut().map(|buffers| pages::divert(&self.images, &survey, buffers)).unwrap_or_default();
 
@@ -168,6 +172,7 @@ impl PreparedDump {
         tracing::debug!(files = survey.files.len(), "saved the files that have changed");
         self.worker.reach("post-dump", &mut || ())?;
 
+        covers.map_or(Ok(()), |covers| covers.correct(&self.images))?;
         let mut files = Files::read(&self.images)?;
         sockets::check_consistency(self.root, &self.images, &files)?;
         if !survey.foreign_files.is_empty() {

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
+use gpunap_os::namespace::is_rootless;
 use gpunap_os::process;
 
 use crate::error::{Error, Result};
@@ -39,6 +40,9 @@ pub(crate) fn check(processes: &[Pid]) -> Result<()> {
         if status.state.starts_with('Z') && status.threads > 1 {
             return refuse(&format!("the main thread of {} has exited, which CRIU cannot save", proc::describe(pid)));
         }
+        if is_rootless() && status.seccomp.is_some_and(|mode| mode != 0) {
+            return refuse(&format!("{} has a seccomp filter, which only root can save", proc::describe(pid)));
+        }
         // The CRIU of a snapshot that has just been killed lets go by itself.
         let is_criu = || process::command(status.tracerpid as u32).iter().any(|word| word == "swrk");
         if status.tracerpid != 0 && !is_criu() {
@@ -51,6 +55,12 @@ pub(crate) fn check(processes: &[Pid]) -> Result<()> {
         Some(status) if status.state.starts_with('Z') => refuse("it has exited"),
         _ if proc::own_id(root) == Some(1) => refuse("it is process 1 of its container; start that with --init"),
         Some(status) if status.nssid.as_ref().and_then(|ids| ids.last()) == Some(&0) => refuse(tool::NO_SESSION),
+        _ if is_rootless() && !["user", "net", "mnt"].iter().all(|kind| proc::is_apart(root, kind)) => {
+            refuse("without root, a job can be saved only if it was started with `gpunap run --snapshots` or `--to`")
+        }
+        Some(status) if !is_rootless() && status.euid != 0 && proc::is_apart(root, "user") => {
+            refuse(&format!("it runs in a user namespace of user {}; take the snapshot as that user", status.euid))
+        }
         _ => system_v::check(processes),
     }
 }

@@ -20,6 +20,20 @@ pub(crate) mod pstree {
     pub const THREADS: u32 = 5;
 }
 
+/// `core-N.img`: the state of a thread, and with a main thread that of its process.
+pub(crate) mod core {
+    pub const PROCESS: u32 = 3;
+    pub const THREAD: u32 = 5;
+    /// In `PROCESS`.
+    pub const STATE: u32 = 1;
+    pub const STOPPED: u64 = 3;
+    pub const LIMITS: u32 = 8;
+    /// In `THREAD`.
+    pub const CREDENTIALS: u32 = 10;
+    pub const SECCOMP_MODE: u32 = 11;
+    pub const CONTROL_GROUPS: u32 = 16;
+}
+
 /// `fdinfo-N.img`: one entry per descriptor of a descriptor table.
 pub(crate) mod fdinfo {
     pub const ID: u32 = 1;
@@ -110,16 +124,18 @@ impl Image {
     fn read_some(directory: &Path, name: &str, limit: usize) -> Result<Self> {
         let path = directory.join(name);
         let bytes = fs::read(&path).cannot(|| format!("read {}", path.display()))?;
-        let parse = || {
-            let (magic, mut rest) = bytes.split_at_checked(8)?;
-            let mut entries = Vec::new();
-            while !rest.is_empty() && entries.len() < limit {
-                let length = u32::from_le_bytes(rest.split_off(..4)?.try_into().ok()?);
-                entries.push(Message::decode(rest.split_off(..length as usize)?)?);
-            }
-            Some(Self { name: name.to_owned(), magic: magic.to_vec(), entries, data: rest.to_vec() })
-        };
-        parse().ok_or(Error::Damaged(path))
+        Self::parse(name, &bytes, limit).ok_or(Error::Damaged(path))
+    }
+
+    /// An image from its bytes, of which all after `limit` entries are raw data.
+    pub fn parse(name: &str, bytes: &[u8], limit: usize) -> Option<Self> {
+        let (magic, mut rest) = bytes.split_at_checked(8)?;
+        let mut entries = Vec::new();
+        while !rest.is_empty() && entries.len() < limit {
+            let length = u32::from_le_bytes(rest.split_off(..4)?.try_into().ok()?);
+            entries.push(Message::decode(rest.split_off(..length as usize)?)?);
+        }
+        Some(Self { name: name.to_owned(), magic: magic.to_vec(), entries, data: rest.to_vec() })
     }
 
     /// Writes the image into `directory`. A symbolic link in its place is replaced, not followed.
@@ -197,6 +213,13 @@ impl Files {
         self.0.entries.push(entry);
         id
     }
+}
+
+/// Every pid and thread id in the tree.
+pub(crate) fn ids(processes: &Image) -> impl Iterator<Item = Pid> {
+    let ids =
+        processes.entries.iter().flat_map(|entry| entry.numbers(pstree::PID).chain(entry.numbers(pstree::THREADS)));
+    ids.map(|id| id as Pid)
 }
 
 /// The name of the image of a process's descriptor table. Zombies have none.

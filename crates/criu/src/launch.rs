@@ -6,21 +6,22 @@ use std::io::{self, ErrorKind};
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
+use gpunap_os::namespace::is_rootless;
 use gpunap_os::process;
 use rustix::process::{WaitId, WaitIdOptions, waitid};
 
 use crate::error::{Context, Error, Result};
 use crate::files::sqlite::Moved;
-use crate::images::{Files, Image, pstree};
+use crate::images::{Files, Image, core, ids, pstree};
 use crate::kernel_files::{self, Postponed};
 use crate::namespace::Namespace;
 use crate::restored::{Launched, Restored};
 use crate::spawn::{self, Place};
 use crate::stuck::{Progress, Verdict};
 use crate::tool::{Criu, Log};
-use crate::tree::Tree;
+use crate::tree::{Process, Tree};
 use crate::worker::Worker;
-use crate::{Pid, explain, proc, settings};
+use crate::{Pid, explain, proc, rootless, settings};
 
 /// CRIU's log in a restore's work directory.
 pub const RESTORE_LOG: &str = "restore.log";
@@ -32,6 +33,9 @@ pub const RESTORE_PID_FILE: &str = "restored.pid";
 /// Words in CRIU's errors that mean a pid was taken after all.
 const PID_TAKEN: [&str; 5] =
     ["Can't fork for", "Unable to create a thread", "do not match expected", "Thread pid mismatch", "intersects with"];
+
+/// CRIU lets the threads go one by one, and fails with these words if the first ends its process before the last is free.
+pub(crate) const ENDED_EARLY: &str = "Unable to detach";
 
 /// A restore whose files are in place.
 pub(crate) struct Launch<'a> {
@@ -46,6 +50,12 @@ pub(crate) struct Launch<'a> {
     /// The job's three streams, and whatever CRIU should keep open.
     pub held: &'a [BorrowedFd<'a>],
     pub notify: &'a dyn Fn(&str),
+    /// A process whose network the job is to have. It then gets a pid namespace too.
+    pub network: Option<Pid>,
+    /// Prepares the mounts of a new pid namespace, whose init it is given.
+    pub furnish: &'a dyn Fn(Pid) -> Result<()>,
+    /// Keeps the processes stopped until CRIU has ended. They can notice that, so it is only for a second attempt.
+    pub holds_back: bool,
 }
 
 impl Launch<'_> {
@@ -63,7 +73,11 @@ impl Launch<'_> {
         let mut processes = self.processes.clone();
         let (session, group) = (spawn::session(), spawn::group());
         let exists = |target| !spawn::kill(target, 0).is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH));
-        if session == 0 || group == 0 || ids(&processes).any(|id| id == session || exists(id) || exists(-id)) {
+        if self.network.is_some()
+            || session == 0
+            || group == 0
+            || ids(&processes).any(|id| id == session || exists(id) || exists(-id))
+        {
             return Ok(None);
         }
         // The job joins the caller's session and group, and so its terminal, unless it led a session of its own.
@@ -85,19 +99,20 @@ impl Launch<'_> {
     }
 
     fn in_namespace(&self) -> Result<Restored> {
-        tracing::info!("a pid of the job is taken; restoring it in a new pid namespace");
+        tracing::info!("restoring the job in a new pid namespace");
         let (mut processes, root) = (self.processes.clone(), self.root());
         // CRIU moves the job into its own new session, in which the root leads a group that signals can be sent to.
         move_root(&mut processes, pstree::GROUP, root);
         let leaders =
             processes.entries.iter().flat_map(|entry| [pstree::GROUP, pstree::SESSION].map(|f| entry.number(f)));
         let last_pid = ids(&processes).chain(leaders.map(|id| id as Pid)).max().unwrap_or(root);
-        let mut namespace = Namespace::create(last_pid)?;
+        let mut namespace = Namespace::create(last_pid, self.network)?;
         let pid_file = self.work.join(RESTORE_PID_FILE);
         fs::write(&pid_file, namespace.init.to_string()).cannot(|| format!("write {}", pid_file.display()))?;
         // A job that has ended by now shows no namespace any more.
         let mut members = Vec::new();
-        let outcome = self.attempt(&processes, Some(&namespace), &mut members);
+        let outcome =
+            (self.furnish)(namespace.init).and_then(|()| self.attempt(&processes, Some(&namespace), &mut members));
         members.extend(namespace.members());
         let outside = |own_pid| members.iter().find(|(inside, _)| *inside == own_pid).map(|(_, outside)| *outside);
         let lost = || Err(io::Error::from(ErrorKind::NotFound)).cannot(|| "find the restored job".into());
@@ -126,8 +141,13 @@ impl Launch<'_> {
             let _ = fs::remove_file(&pid_file);
             arguments.extend(["--pidfile".into(), pid_file.into()]);
         }
-        let (log, place) =
-            (Log::of_restore(self.work.join(RESTORE_LOG))?, namespace.map_or(Place::CallersGroup, Namespace::place));
+        let log = Log::of_restore(self.work.join(RESTORE_LOG))?;
+        let clocks = is_rootless().then(|| rootless::clock_offsets(self.images, self.root())).transpose()?;
+        let place = match (namespace, &clocks) {
+            (Some(namespace), Some(clocks)) => Place::BesideWithClocks(namespace.init, clocks),
+            (Some(namespace), None) => Place::Beside(namespace.init),
+            (None, _) => Place::CallersGroup,
+        };
         let mut worker = Worker::restore(self.criu, self.overlay, log, &arguments, self.held, place)?;
 
         let members = || match namespace {
@@ -152,11 +172,20 @@ impl Launch<'_> {
             *restored = members();
             let launched = Launched::new(restored.iter().map(|(_, pid)| *pid), self.complete(restored, &postponed)?);
             let root = restored.iter().find(|(own_pid, _)| *own_pid == self.root()).map(|(_, pid)| *pid);
-            match worker.finish(&mut watch) {
-                // CRIU lets the threads go one by one, and the first may end the job before the last is free.
-                Err(Error::Failed { cause, .. })
-                    if cause.contains("Unable to detach") && root.is_some_and(has_exited) =>
-                {
+            let mut held = Vec::new();
+            if self.holds_back {
+                worker.reach("pre-resume", &mut watch)?;
+                let outside = |process: &Process| restored.iter().find(|(own_pid, _)| *own_pid == process.own_pid);
+                // A process that was stopped at the snapshot stays so.
+                let running = self.tree.living().filter(|process| !self.was_stopped(process.own_pid));
+                held.extend(running.filter_map(outside).map(|(_, pid)| *pid));
+                held.iter().for_each(|&pid| drop(spawn::kill(pid, libc::SIGSTOP)));
+            }
+            let finished = worker.finish(&mut watch);
+            // Children first, so that no parent finds one stopped.
+            held.iter().rev().filter(|_| finished.is_ok()).for_each(|&pid| drop(spawn::kill(pid, libc::SIGCONT)));
+            match finished {
+                Err(Error::Failed { cause, .. }) if cause.contains(ENDED_EARLY) && root.is_some_and(has_exited) => {
                     Ok(launched)
                 }
                 finished => finished.map(|()| launched),
@@ -168,9 +197,15 @@ impl Launch<'_> {
         }
     }
 
+    fn was_stopped(&self, own_pid: Pid) -> bool {
+        let image = Image::read_single(self.images, &format!("core-{own_pid}.img"));
+        image.is_ok_and(|image| image.entries[0].nested(core::PROCESS).number(core::STATE) == core::STOPPED)
+    }
+
     /// Gives the processes what CRIU does not. They have their memory, threads and descriptors, and do not run yet.
     fn complete(&self, members: &[(Pid, Pid)], postponed: &[Postponed]) -> Result<Vec<String>> {
-        let (moved, mut notes) = (Moved::find(self.tree), Vec::new());
+        let view = members.first().map(|(_, pid)| proc::View::of(*pid)).unwrap_or_default();
+        let (moved, mut notes) = (Moved::find(self.tree, &view), Vec::new());
         for &(own_pid, pid) in
             members.iter().filter(|(own_pid, _)| self.tree.processes.iter().any(|it| it.own_pid == *own_pid))
         {
@@ -192,13 +227,6 @@ fn has_exited(child: Pid) -> bool {
 
 fn is_child(pid: Pid) -> bool {
     process::parent(pid as u32) == Some(std::process::id())
-}
-
-/// Every pid and thread id in the tree.
-pub(crate) fn ids(processes: &Image) -> impl Iterator<Item = Pid> {
-    let ids =
-        processes.entries.iter().flat_map(|entry| entry.numbers(pstree::PID).chain(entry.numbers(pstree::THREADS)));
-    ids.map(|id| id as Pid)
 }
 
 /// Moves the root, and the processes that are with it, to another session or process group.

@@ -13,7 +13,8 @@
 //! # Ok(()) }
 //! ```
 //!
-//! CRIU is the program that `GPUNAP_CRIU` names, or `criu` on `PATH`, and needs root. On Linux 6.16 and later,
+//! CRIU is the program that `GPUNAP_CRIU` names, or `criu` on `PATH`. Without root, the job must be in user, mount and
+//! network namespaces of its user's, and is restored into [such a network](RestoreOptions::network). On Linux 6.16 and later,
 //! a job with TCP or UDP sockets needs CRIU 4.2. After a failure its log is `dump.log` or `restore.log` in the work
 //! directory; `GPUNAP_CRIU_VERBOSITY=4` makes it detailed.
 //!
@@ -33,14 +34,17 @@ mod inject;
 mod io_uring;
 mod kernel_files;
 mod launch;
+mod map_files;
 mod namespace;
 mod occupied;
 mod pages;
 mod present;
+mod privileges;
 mod proc;
 mod proto;
 mod restore;
 mod restored;
+mod rootless;
 mod settings;
 mod signals;
 mod sockets;
@@ -57,12 +61,14 @@ mod worker;
 
 pub use dump::{Captured, DEFAULT_FILE_BUDGET, DumpOptions, PreparedDump};
 pub use error::{Error, Result};
-pub use files::{FileSink, FileSource};
+pub use files::{FileSink, FileSource, REPLICA_MARK, Replica};
 pub use io_uring::forbid_io_uring;
 pub use launch::{RESTORE_LOG, RESTORE_PID_FILE};
+pub use namespace::is_init;
 pub use restore::RestoreOptions;
 pub use restored::{Restored, RestoredProcess};
 pub use signals::Forwarding;
+pub use sockets::bound_ports;
 pub use tool::Criu;
 pub use tree::{Process, Tree, Uncovered};
 

@@ -1,4 +1,4 @@
-//! A pid namespace for a job whose pids are taken.
+//! A pid namespace for a job whose pids are taken, or that has a network of its own.
 //!
 //! The job's root is the caller's own child there too, so the namespace's init has nothing to report and can be a
 //! shell loop: it reaps orphans, and ends when it is alone.
@@ -9,11 +9,22 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::thread;
 
+use gpunap_os::process;
+
 use crate::error::{Context, Result};
 use crate::spawn::{self, Place};
 use crate::{Pid, proc};
 
 const INIT: &str = "PATH=$PATH:/usr/bin:/bin; read -r _; while kill -0 -1; do sleep 1; done";
+
+const NAME: &str = "gpunap-init";
+
+/// Whether a process is the init of such a namespace, or its pause. It outlasts a job whose end nobody collects.
+pub fn is_init(pid: Pid) -> bool {
+    let is_it = |pid| process::command(pid).last().is_some_and(|name| name == NAME);
+    is_it(pid as u32)
+        || process::command(pid as u32) == ["sleep", "1"] && process::parent(pid as u32).is_some_and(is_it)
+}
 
 #[derive(Debug)]
 pub(crate) struct Namespace {
@@ -23,21 +34,17 @@ pub(crate) struct Namespace {
 }
 
 impl Namespace {
-    /// Creates a namespace that gives out only pids above `last_pid`.
-    pub fn create(last_pid: Pid) -> Result<Self> {
+    /// Creates a namespace that gives out only pids above `last_pid`, in the network of the process `network`.
+    pub fn create(last_pid: Pid, network: Option<Pid>) -> Result<Self> {
         let create = || {
             let (held, hold) = io::pipe()?;
             let null = File::options().write(true).open("/dev/null")?;
-            let arguments = ["-c", INIT, "gpunap-init"].map(Into::into);
+            let arguments = ["-c", INIT, NAME].map(Into::into);
             let descriptors = [held.as_fd(), null.as_fd(), null.as_fd()];
-            let init = spawn::spawn(Path::new("/bin/sh"), &arguments, &descriptors, Place::Init { last_pid })?;
+            let init = spawn::spawn(Path::new("/bin/sh"), &arguments, &descriptors, Place::Init { last_pid, network })?;
             Ok(Self { init, hold: Some(hold) })
         };
-        create().cannot(|| "create a pid namespace for the job, whose pids are taken".into())
-    }
-
-    pub fn place(&self) -> Place {
-        Place::Beside(self.init)
+        create().cannot(|| "create a pid namespace for the job".into())
     }
 
     /// Lets the namespace end with its last process.

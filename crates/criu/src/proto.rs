@@ -81,6 +81,24 @@ impl Message {
         Self::decode(self.bytes(field)).unwrap_or_default()
     }
 
+    /// Lets `change` edit each message of a field, in order.
+    pub fn edit_nested(&mut self, field: u32, mut change: impl FnMut(&mut Self)) {
+        for (_, value) in self.0.iter_mut().filter(|(found, _)| *found == field) {
+            if let Value::Bytes(bytes) = value
+                && let Some(mut nested) = Self::decode(bytes)
+            {
+                change(&mut nested);
+                *bytes = nested.encode();
+            }
+        }
+    }
+
+    /// Sets all values of a repeated integer field.
+    pub fn set_numbers(&mut self, field: u32, numbers: &[u64]) {
+        self.remove(field);
+        self.0.extend(numbers.iter().map(|number| (field, Value::Number(*number))));
+    }
+
     pub fn remove(&mut self, field: u32) {
         self.0.retain(|(found, _)| *found != field);
     }

@@ -14,16 +14,18 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use gpunap_os::namespace::{Namespaces, is_rootless};
+
 use crate::error::{Context, Error, Result};
-use crate::files::{self, Applied, Contents, Exempt, FileSource, InFolder, Plan, Situation};
-use crate::images::{self, Files, Image, Kind, pstree, regular, remap};
+use crate::files::{self, Applied, Contents, Exempt, FileSource, InFolder, Layers, Plan, Replica, Situation};
+use crate::images::{self, Files, Image, Kind, core, pstree, regular, remap};
 use crate::launch::{self, Launch};
 use crate::occupied::{self, Obstacle};
 use crate::restored::Restored;
 use crate::streams::Redirection;
 use crate::tool::{self, Criu};
 use crate::tree::Tree;
-use crate::{Pid, kernel_files, proc, sockets, streams, terminals, watches};
+use crate::{Pid, kernel_files, proc, rootless, sockets, streams, terminals, watches};
 
 /// The kernel forgets a closed connection after a minute.
 const LINGERING: Duration = Duration::from_secs(65);
@@ -46,6 +48,12 @@ pub struct RestoreOptions<'a> {
     pub notify: Option<&'a dyn Fn(&str)>,
     /// Whether to fail without waiting if another process holds a port or a lock of the job.
     pub at_once: bool,
+    /// A process whose network namespace the job is to have. A restore without root, and a replica, need one.
+    pub network: Option<Pid>,
+    /// Makes the job a copy that writes to files of its own, and changes none of the machine's.
+    pub replica: Option<Replica<'a>>,
+    /// The folder for gpunap's libraries, if they cannot be put back where they were.
+    pub libraries: Option<&'a Path>,
 }
 
 impl Criu {
@@ -65,20 +73,63 @@ impl Criu {
 
     /// Like [`restore`](Self::restore), with options.
     pub fn restore_as(&self, images: &Path, work: &Path, tree: &Tree, options: RestoreOptions) -> Result<Restored> {
+        match self.restore_once(images, work, tree, options, false) {
+            Err(error) if error.to_string().contains(launch::ENDED_EARLY) => {
+                tracing::info!(%error, "a process has ended before CRIU had let go of it; restoring again");
+                options.replica.iter().for_each(Replica::clear);
+                self.restore_once(images, work, tree, options, true)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn restore_once(
+        &self,
+        images: &Path,
+        work: &Path,
+        tree: &Tree,
+        options: RestoreOptions,
+        holds_back: bool,
+    ) -> Result<Restored> {
         let (input, output, errors) = (io::stdin(), io::stdout(), io::stderr());
         let streams = options.streams.unwrap_or([input.as_fd(), output.as_fd(), errors.as_fd()]);
         let notify = options.notify.unwrap_or(&|_| ());
+        if options.network.is_none() && (is_rootless() || options.replica.is_some()) {
+            return Err(Error::Unavailable("a replica, and a restore without root, need a network namespace".into()));
+        }
         let work = tool::private_directory(work)?;
-        let mut edited = Edited::read(images, tree, streams)?;
+        let mut edited = Edited::read(images, tree, streams, options.network)?;
         let (plan, turn) =
             edited.plan(tree, options, Some((if options.at_once { Duration::ZERO } else { self.patience }, notify)))?;
         let overlay = Overlay::create(&edited.directory, &work)?;
-        let mut applied = files::apply(&plan.changes, &edited.contents(options), &work)?;
+        let (contents, exempt) = (edited.contents(options), Exempt::new(options.leave));
+        let layers = options.replica.map(|_| Layers::plan(tree, &edited.files, &plan.changes, &exempt));
+        let mut layers = layers.transpose()?;
+        layers.iter_mut().for_each(|layers| layers.share(&work));
+        let mut applied =
+            if layers.is_some() { Applied::default() } else { files::apply(&plan.changes, &contents, &work)? };
         let outcome = edited.write(&overlay.0, &applied).and_then(|()| {
             let held: Vec<BorrowedFd> = streams.into_iter().chain(turn.as_ref().map(AsFd::as_fd)).collect();
+            let replica = options.replica.zip(layers.as_ref());
+            let furnish =
+                &|init| replica.map_or(Ok(()), |(it, layers)| it.furnish(init, layers, &plan.changes, &contents));
             let Edited { directory: images, processes, files, .. } = &edited;
-            Launch { criu: self, tree, images, overlay: &overlay.0, processes, files, work: &work, held: &held, notify }
-                .run()
+            let (overlay, network) = (&*overlay.0, options.network);
+            Launch {
+                criu: self,
+                tree,
+                images,
+                overlay,
+                processes,
+                files,
+                work: &work,
+                held: &held,
+                notify,
+                network,
+                furnish,
+                holds_back,
+            }
+            .run()
         });
         applied.unname_private();
         let mut restored = outcome.map_err(|error| applied.roll_back_after(error))?;
@@ -92,7 +143,7 @@ impl Criu {
     /// and sockets that the user should hear of.
     pub fn check_restore(&self, images: &Path, tree: &Tree, options: RestoreOptions) -> Result<Vec<String>> {
         let null = File::open("/dev/null").cannot(|| "open /dev/null".into())?;
-        let mut edited = Edited::read(images, tree, options.streams.unwrap_or([null.as_fd(); 3]))?;
+        let mut edited = Edited::read(images, tree, options.streams.unwrap_or([null.as_fd(); 3]), options.network)?;
         let (plan, _) = edited.plan(tree, options, None)?;
         plan.changes.check_space()?;
         Ok([plan.changes.describe(), plan.notes, edited.notes].concat())
@@ -110,11 +161,12 @@ struct Edited {
     remaps: Image,
     tables: Vec<Image>,
     redirection: Redirection,
+    network: Namespaces,
     notes: Vec<String>,
 }
 
 impl Edited {
-    fn read(images: &Path, tree: &Tree, streams: [BorrowedFd; 3]) -> Result<Self> {
+    fn read(images: &Path, tree: &Tree, streams: [BorrowedFd; 3], network: Option<Pid>) -> Result<Self> {
         let directory = images.canonicalize().cannot(|| format!("open {}", images.display()))?;
         let processes = Image::read(&directory, pstree::FILE)?;
         let root = processes.entries.first().map(|root| root.number(pstree::PID) as Pid);
@@ -127,10 +179,20 @@ impl Edited {
         let redirection = streams::redirect(tree, &mut files, &mut tables, streams)?;
         let mut notes = Vec::new();
         sockets::close_outside(&directory, &mut files)?;
-        sockets::adapt_udp(&mut files, &mut notes);
+        if is_rootless() {
+            rootless::check(&directory, &processes)?;
+            sockets::set_group(&mut files, rootless::group());
+        }
+        let network = network.map_or(Ok(Namespaces::default()), |pid| Namespaces::of(pid as u32, &["net"]));
+        let network = network.cannot(|| "enter the job's network".into())?;
+        within(&network, || {
+            sockets::move_tcp(&mut files, &mut notes);
+            sockets::adapt_udp(&mut files, &mut notes);
+            Ok(())
+        })?;
         kernel_files::forget_remaps(&files, &mut remaps);
         rearm_timers(&mut files);
-        Ok(Self { directory, processes, files, remaps, tables, redirection, notes })
+        Ok(Self { directory, processes, files, remaps, tables, redirection, network, notes })
     }
 
     fn contents<'a>(&self, options: RestoreOptions<'a>) -> Contents<'a> {
@@ -153,9 +215,14 @@ impl Edited {
             exempt: &exempt,
             redirection: &self.redirection,
             replaced: options.replaced,
+            libraries: options.libraries,
+            is_replica: options.replica.is_some(),
         };
-        let (connections, bound, exclusive) =
+        let (connections, mut bound, exclusive) =
             (sockets::tcp(&self.files), sockets::bound(&self.files), situation.exclusive());
+        // A replica has its paths and its locks to itself.
+        bound.retain(|bound| !situation.is_replica || !matches!(bound, sockets::Bound::Path(_)));
+        let locks = if situation.is_replica { &[][..] } else { &tree.locks };
         let socket_path =
             bound.iter().find_map(|bound| if let sockets::Bound::Path(path) = bound { Some(&**path) } else { None });
         let exclusive = exclusive.first().copied().or(socket_path);
@@ -179,10 +246,10 @@ impl Edited {
                 let is_root = proc::own_id(pid) == Some(tree.processes[0].own_pid);
                 (Error::StillRuns(problem), if is_root { limit.min(MOMENT) } else { limit })
             } else {
-                match occupied::obstacle(&connections, &bound, &tree.locks)? {
+                match within(&self.network, || occupied::obstacle(&connections, &bound, locks))? {
                     Some(Obstacle::Held(problem)) => (Error::Occupied(problem), limit),
                     Some(Obstacle::Closed(dead)) if patience.is_some() => {
-                        dead.iter().for_each(|dead| drop(occupied::clear(dead)));
+                        dead.iter().for_each(|dead| drop(self.network.within(|| occupied::clear(dead))));
                         if !std::mem::replace(&mut has_cleared, true) {
                             continue;
                         }
@@ -238,8 +305,15 @@ impl Edited {
             .chain(&queues)
             .chain([&self.remaps, &terminals])
             .try_for_each(|image| image.write(overlay))?;
+        if is_rootless() {
+            rootless::adapt(&self.processes, overlay, &mut self.notes)?;
+        }
         forget_control_groups(&self.processes, overlay)
     }
+}
+
+fn within<T>(network: &Namespaces, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    network.within(|| Ok(work())).cannot(|| "enter the job's network".into())?
 }
 
 /// A name that only one process can have, and that the kernel frees when it ends. `None` if another has it.
@@ -254,19 +328,13 @@ fn take_turn(tree: &Tree) -> Option<UnixDatagram> {
 /// CRIU records the job's own if they differ from the dump's. Although it is told to ignore them, it would then start
 /// a helper for them, and wait for ever for that to end.
 fn forget_control_groups(processes: &Image, overlay: &Path) -> Result<()> {
-    const THREAD: u32 = 5;
-    const GROUPS: u32 = 16;
     if fs::remove_file(overlay.join(CONTROL_GROUPS)).is_err() {
         return Ok(());
     }
-    for thread in launch::ids(processes) {
-        let mut core = Image::read_single(overlay, &format!("core-{thread}.img"))?;
-        let mut details = core.entries[0].nested(THREAD);
-        if details.numbers(GROUPS).next().is_some() {
-            details.remove(GROUPS);
-            core.entries[0].set_bytes(THREAD, details.encode());
-            core.write(overlay)?;
-        }
+    for thread in images::ids(processes) {
+        let mut image = Image::read_single(overlay, &format!("core-{thread}.img"))?;
+        image.entries[0].edit_nested(core::THREAD, |details| details.remove(core::CONTROL_GROUPS));
+        image.write(overlay)?;
     }
     Ok(())
 }

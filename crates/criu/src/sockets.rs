@@ -1,8 +1,11 @@
 //! The sockets in an image: which lead out of the tree, and whether those within it fit together.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::path::{Path, PathBuf};
+
+use procfs::FromRead;
 
 use crate::error::{Error, Result};
 use crate::images::{self, Files, Image, Kind};
@@ -246,7 +249,7 @@ pub(crate) fn adapt_udp(files: &mut Files, notes: &mut Vec<String>) {
         }
         let (local, remote) = ends(socket);
         let any = SocketAddr::new(
-            if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { std::net::Ipv6Addr::UNSPECIFIED.into() },
+            if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() },
             0,
         );
         let fails = |address: SocketAddr, kind| UdpSocket::bind(address).is_err_and(|error| error.kind() == kind);
@@ -272,6 +275,56 @@ pub(crate) fn adapt_udp(files: &mut Files, notes: &mut Vec<String>) {
             );
         }
     });
+}
+
+/// The addresses to which the job in `images` has bound TCP sockets that are not connected.
+pub fn bound_ports(images: &Path) -> Result<Vec<SocketAddr>> {
+    let all = tcp(&Files::read(images)?);
+    Ok(all.iter().filter(|socket| socket.remote.port() == 0 && socket.local.port() != 0).map(|it| it.local).collect())
+}
+
+/// Moves the TCP sockets at addresses that this machine lacks to its own. Connections that lead out must be closed by now.
+pub(crate) fn move_tcp(files: &mut Files, notes: &mut Vec<String>) {
+    let is_gone = |ip: &IpAddr| UdpSocket::bind((*ip, 0)).is_err_and(|it| it.kind() == ErrorKind::AddrNotAvailable);
+    let used = tcp(files).into_iter().filter(|socket| socket.local.port() != 0).map(|socket| socket.local.ip());
+    let gone = used.collect::<BTreeSet<_>>().into_iter().filter(|ip| !ip.is_loopback() && is_gone(ip));
+    for old in gone {
+        let new = if old.is_ipv4() { own_address() } else { Ipv6Addr::LOCALHOST.into() };
+        notes.push(format!("this machine does not have the address {old}; the job's TCP sockets there move to {new}"));
+        files.edit_all(Kind::Inet, |_, socket| {
+            for field in
+                [inet::LOCAL_ADDRESS, inet::REMOTE_ADDRESS].into_iter().filter(|_| !is_udp(socket)).collect::<Vec<_>>()
+            {
+                let mut words: Vec<u64> = socket.numbers(field).collect();
+                if address(words.iter().map(|word| *word as u32), 0).ip() == old {
+                    let bytes = match new {
+                        IpAddr::V4(ip) => ip.octets().to_vec(),
+                        IpAddr::V6(ip) => ip.octets().to_vec(),
+                    };
+                    // IPv4 may be mapped into IPv6, as its last word.
+                    words.truncate(words.len() - bytes.len() / 4);
+                    words.extend(bytes.as_chunks().0.iter().map(|word| u64::from(u32::from_ne_bytes(*word))));
+                    socket.set_numbers(field, &words);
+                }
+            }
+        });
+    }
+}
+
+/// The address from which this machine reaches its default gateway, or else loopback's. Nothing is sent.
+fn own_address() -> IpAddr {
+    let routes = procfs::net::RouteEntries::from_file("/proc/thread-self/net/route").map(|it| it.0).unwrap_or_default();
+    let source = |route: &procfs::net::RouteEntry| {
+        let probe = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).ok()?;
+        probe.connect((route.gateway, 9)).and_then(|()| probe.local_addr()).ok().map(|address| address.ip())
+    };
+    routes.iter().filter(|route| route.mask.is_unspecified()).find_map(source).unwrap_or(Ipv4Addr::LOCALHOST.into())
+}
+
+/// Gives the paths of Unix sockets this group.
+pub(crate) fn set_group(files: &mut Files, group: u64) {
+    const GROUP: u32 = 3;
+    files.edit_all(Kind::Unix, |_, socket| socket.edit_nested(unix::PERMISSIONS, |it| _ = it.set(GROUP, group)));
 }
 
 /// Turns the connections that lead out of the tree into ones that the other side has closed.

@@ -6,14 +6,17 @@
 use std::ffi::{CString, OsStr, OsString, c_char, c_int, c_void};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
 use std::{env, mem, ptr};
 
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use gpunap_os::namespace::{self, Namespaces, is_rootless};
+use gpunap_os::threads::without_signals;
+use rustix::fs::{Mode, OFlags};
+use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 
 use crate::Pid;
 use crate::error::checked;
@@ -33,17 +36,23 @@ const IGNORED: [c_int; 11] = [
     libc::SIGTTOU,
 ];
 
+/// The namespaces that CRIU shares with a job.
+pub(crate) const KINDS: [&str; 3] = ["net", "mnt", "pid"];
+
 /// Where a program runs.
 #[derive(Clone, Copy)]
-pub(crate) enum Place {
+pub(crate) enum Place<'a> {
     /// In the caller's session and process group.
     CallersGroup,
     /// In a session of its own.
     OwnSession,
-    /// In a session of its own, in the pid and mount namespaces of this process.
+    /// In a session of its own, in the namespaces of this process. Without root it has every capability there.
     Beside(Pid),
-    /// As process 1 of a new pid namespace with a matching `/proc`, where new pids start after this one.
-    Init { last_pid: Pid },
+    /// The same, with clocks that have these `timens_offsets`.
+    BesideWithClocks(Pid, &'a str),
+    /// As process 1 of a new pid namespace with a matching `/proc`, where new pids start after `last_pid`. It is in
+    /// the network of the process `network`, if that is given.
+    Init { last_pid: Pid, network: Option<Pid> },
 }
 
 /// Everything the child needs, prepared beforehand because it must not allocate.
@@ -52,7 +61,6 @@ struct Plan {
     environment: Vec<*const c_char>,
     descriptors: Vec<RawFd>,
     own_session: bool,
-    mount_namespace: Option<RawFd>,
     last_pid: Option<String>,
     errno: c_int,
 }
@@ -77,49 +85,62 @@ pub(crate) fn spawn(
         environment: pointers(&environment),
         descriptors: descriptors.iter().map(AsRawFd::as_raw_fd).collect(),
         own_session: !matches!(place, Place::CallersGroup),
-        mount_namespace: None,
         last_pid: None,
         errno: 0,
     };
-    match place {
-        Place::CallersGroup | Place::OwnSession => start(&mut plan, 0),
-        Place::Init { last_pid } => {
+    let (host, kinds, mut flags): (_, &[&str], _) = match place {
+        Place::CallersGroup | Place::OwnSession => (None, &[], libc::CLONE_VM),
+        Place::Beside(pid) => (Some(pid), &KINDS, libc::CLONE_VM),
+        // A child gets new clocks only with memory of its own.
+        Place::BesideWithClocks(pid, _) => (Some(pid), &KINDS, 0),
+        Place::Init { last_pid, network } => {
             plan.last_pid = Some(last_pid.to_string());
-            start(&mut plan, libc::CLONE_NEWPID | libc::CLONE_NEWNS)
+            (network, &["net"], libc::CLONE_VM | libc::CLONE_NEWPID | libc::CLONE_NEWNS)
         }
-        Place::Beside(pid) => {
-            let mounts = File::open(format!("/proc/{pid}/ns/mnt"))?;
-            plan.mount_namespace = Some(mounts.as_raw_fd());
-            let ours = File::open("/proc/thread-self/ns/pid")?;
-            place_children_in(&File::open(format!("/proc/{pid}/ns/pid"))?)?;
-            let child = start(&mut plan, 0);
-            place_children_in(&ours).and(child)
+    };
+    let inside = host.map(|pid| Namespaces::of(pid as u32, kinds)).transpose()?.unwrap_or_default();
+    let processes = File::open("/proc")?;
+    let pid = inside.within(|| {
+        if inside.is_apart() {
+            flags |= libc::CLONE_PARENT;
+            is_rootless().then(keep_capabilities).transpose()?;
+            if let Place::BesideWithClocks(_, offsets) = place {
+                namespace::unshare(UnshareFlags::NEWTIME)?;
+                let file = rustix::fs::openat(
+                    &processes,
+                    "self/timens_offsets",
+                    OFlags::WRONLY | OFlags::CLOEXEC,
+                    Mode::empty(),
+                )?;
+                rustix::io::write(file, offsets.as_bytes())?;
+            }
         }
-    }
-}
-
-fn place_children_in(namespace: &File) -> io::Result<()> {
-    Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::ProcessID))?)
-}
-
-fn start(plan: &mut Plan, namespaces: c_int) -> io::Result<Pid> {
-    let mut stack = vec![0u128; 16 << 10];
-    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD | namespaces;
-    // SAFETY: CLONE_VFORK suspends this thread until the child has executed or exited, so the stack and the plan
-    // outlive its use of them. Signals stay blocked until it has dropped the handlers, which must not run in it.
-    let pid = unsafe {
-        let (mut all, mut before) = mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let pid = checked(libc::clone(child, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut *plan).cast()));
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-        pid
-    }?;
+        start(&mut plan, flags)
+    })?;
     if plan.errno != 0 {
         wait(pid)?;
         return Err(io::Error::from_raw_os_error(plan.errno));
     }
     Ok(pid)
+}
+
+/// Has the programs that the caller executes keep its capabilities, which only root's do by themselves.
+///
+/// With `CAP_SETUID`, CRIU would try to become user 0, whom the namespace does not have.
+fn keep_capabilities() -> io::Result<()> {
+    let held = rustix::thread::capabilities(None)?;
+    let kept = held.permitted - CapabilitySet::SETUID;
+    rustix::thread::set_capabilities(None, CapabilitySets { inheritable: kept, ..held })?;
+    let mut each = (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)).filter(|it| kept.contains(*it));
+    Ok(each.try_for_each(|capability| rustix::thread::configure_capability_in_ambient_set(capability, true))?)
+}
+
+fn start(plan: &mut Plan, flags: c_int) -> io::Result<Pid> {
+    let mut stack = vec![0u128; 16 << 10];
+    let (top, flags) = (stack.as_mut_ptr_range().end, flags | libc::CLONE_VFORK | libc::SIGCHLD);
+    // SAFETY: CLONE_VFORK suspends this thread until the child has executed or exited, so the stack and the plan
+    // outlive its use of them. Signals stay blocked until it has dropped the handlers, which must not run in it.
+    without_signals(|| checked(unsafe { libc::clone(child, top.cast(), flags, (&raw mut *plan).cast()) }))
 }
 
 extern "C" fn child(plan: *mut c_void) -> c_int {
@@ -136,9 +157,6 @@ fn execute(plan: &mut Plan) -> io::Result<()> {
     unsafe {
         if plan.own_session {
             checked(libc::setsid())?;
-        }
-        if let Some(namespace) = plan.mount_namespace {
-            checked(libc::setns(namespace, libc::CLONE_NEWNS))?;
         }
         if let Some(last_pid) = &plan.last_pid {
             // As a slave, the namespace receives later mounts and passes its own /proc to nobody.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -58,9 +59,10 @@ impl Descriptor {
     /// Whether any process has the other end of this pipe open.
     fn other_end_is_open(&self) -> bool {
         let writes = self.access() == libc::O_WRONLY;
-        let Ok(end) = File::options().read(!writes).write(writes).custom_flags(libc::O_NONBLOCK).open(self.link())
-        else {
-            return false;
+        let end = match File::options().read(!writes).write(writes).custom_flags(libc::O_NONBLOCK).open(self.link()) {
+            Ok(end) => end,
+            // A pipe of another user's comes from outside.
+            Err(error) => return error.kind() == std::io::ErrorKind::PermissionDenied,
         };
         let mut ends = [PollFd::new(&end, PollFlags::empty())];
         let _ = poll(&mut ends, Some(&Timespec::default()));
@@ -76,31 +78,42 @@ pub(crate) struct Mapping {
     pub inode: u64,
     /// Writes to the memory go to the file.
     pub writes_through: bool,
+    pub range: Range<u64>,
+    /// Where it begins in the file.
+    pub offset: u64,
 }
 
 /// The files that these processes have mapped, each with the first process that has it.
 pub(crate) fn mappings(processes: &[Pid]) -> Vec<Mapping> {
-    let mut found: Vec<Mapping> = Vec::new();
     let mut seen = HashSet::new();
-    for &pid in processes {
-        let maps = fs::read(process::file(pid as u32, "maps")).unwrap_or_default();
-        let lines = maps.split(|byte| *byte == b'\n').filter_map(|line| parse_mapping(pid, line));
-        found.extend(lines.filter(|mapping| seen.insert((mapping.device, mapping.inode, mapping.writes_through))));
-    }
-    found
+    let all = processes.iter().flat_map(|&pid| all_mappings(pid)).filter(|mapping| mapping.path.is_absolute());
+    all.filter(|mapping| seen.insert((mapping.device, mapping.inode, mapping.writes_through))).collect()
+}
+
+/// Each mapping of a file or of shared memory in a process, in the order of their addresses.
+pub(crate) fn all_mappings(pid: Pid) -> Vec<Mapping> {
+    let maps = fs::read(process::file(pid as u32, "maps")).unwrap_or_default();
+    maps.split(|byte| *byte == b'\n').filter_map(|line| parse_mapping(pid, line)).collect()
 }
 
 /// procfs cannot do this: it fails on a path that is not UTF-8.
 fn parse_mapping(pid: Pid, line: &[u8]) -> Option<Mapping> {
-    let (head, path) = line.split_at(line.iter().position(|byte| *byte == b'/')?);
-    let mut fields = str::from_utf8(head).ok()?.split_whitespace();
-    let (permissions, (major, minor), inode) = (fields.nth(1)?, fields.nth(1)?.split_once(':')?, fields.next()?);
+    let (head, path) = line.split_at(line.iter().position(|byte| b"/[".contains(byte))?);
+    if !path.starts_with(b"/") && !path.starts_with(b"[anon_shmem:") {
+        return None;
+    }
+    let fields: Vec<&str> = str::from_utf8(head).ok()?.split_whitespace().collect();
+    let [range, permissions, offset, device, inode, ..] = fields[..] else { return None };
+    let number = |text| u64::from_str_radix(text, 16).ok();
+    let ((start, end), (major, minor)) = (range.split_once('-')?, device.split_once(':')?);
     Some(Mapping {
         pid,
         path: OsStr::from_bytes(path).into(),
-        device: libc::makedev(u32::from_str_radix(major, 16).ok()?, u32::from_str_radix(minor, 16).ok()?),
+        device: libc::makedev(number(major)? as u32, number(minor)? as u32),
         inode: inode.parse().ok()?,
         writes_through: permissions.contains('w') && permissions.contains('s'),
+        range: number(start)?..number(end)?,
+        offset: number(offset)?,
     })
 }
 
@@ -276,7 +289,7 @@ impl Survey {
 }
 
 /// CRIU counts shared anonymous memory among the memfds.
-fn is_memfd(path: &Path) -> bool {
+pub(crate) fn is_memfd(path: &Path) -> bool {
     path.as_os_str().as_bytes().starts_with(b"/memfd:") || path == Path::new("/dev/zero (deleted)")
 }
 

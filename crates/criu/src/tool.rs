@@ -10,12 +10,14 @@ use std::process::ExitStatus;
 use std::time::Duration;
 use std::{env, path};
 
+use gpunap_os::namespace::is_rootless;
+use rustix::fs::Access;
+use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
-use rustix::thread::CapabilitySet;
 
 use crate::error::{Context, Error, Result};
 use crate::spawn::{self, Place};
-use crate::{Pid, proc};
+use crate::{Pid, privileges, proc};
 
 const SETTING: &str = "GPUNAP_CRIU";
 const HOW_TO_GET: &str =
@@ -35,19 +37,20 @@ pub struct Criu {
 impl Criu {
     /// The CRIU that `GPUNAP_CRIU` names, or else the one on `PATH` or in `/usr/sbin`.
     pub fn find() -> Result<Self> {
+        let missing = || Error::Unavailable(format!("snapshots need CRIU, which is not on PATH: {HOW_TO_GET}"));
+        Self::at(Self::locate().ok_or_else(missing)?)
+    }
+
+    /// Where [`find`](Self::find) would look for it.
+    pub fn locate() -> Option<PathBuf> {
         if let Some(named) = env::var_os(SETTING).filter(|named| !named.is_empty()) {
-            return Self::at(named);
+            return Some(named.into());
         }
         let search = env::var_os("PATH").unwrap_or_default();
         let directories = env::split_paths(&search).chain(["/usr/local/sbin".into(), "/usr/sbin".into()]);
-        let found = directories
+        directories
             .map(|directory| directory.join("criu"))
-            .find(|program| fs::metadata(program).is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0));
-        Self::at(
-            found.ok_or_else(|| {
-                Error::Unavailable(format!("snapshots need CRIU, which is not on PATH: {HOW_TO_GET}"))
-            })?,
-        )
+            .find(|program| fs::metadata(program).is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0))
     }
 
     /// The CRIU at this path.
@@ -80,11 +83,9 @@ impl Criu {
         &self.version
     }
 
-    /// Checks that this process has the privileges that dumps and restores need.
+    /// Checks that this process has the privileges that dumps and restores need, or can get them in a user namespace.
     pub fn check_privileges() -> Result<()> {
-        let held = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
-        missing_privileges(rustix::process::geteuid().is_root(), held)
-            .map_or(Ok(()), |problem| Err(Error::Unavailable(problem)))
+        privileges::missing().map_or(Ok(()), |problem| Err(Error::Unavailable(problem)))
     }
 
     /// Checks that a job can be dumped if it stays in this process's session. A session has no id if it began outside
@@ -96,6 +97,10 @@ impl Criu {
     /// Checks that this process has the privileges, and the kernel the features, that dumps and restores need.
     pub fn check(&self) -> Result<()> {
         Self::check_privileges()?;
+        // CRIU's own check tries things that need root or a writable `/proc/sys`, and that our dumps do without.
+        if is_rootless() || rustix::fs::access("/proc/sys/kernel/ns_last_pid", Access::WRITE_OK) == Err(Errno::ROFS) {
+            return Ok(());
+        }
         let (status, text) = output(&self.program, &["--no-default-config", "check"])
             .cannot(|| format!("run {}", self.program.display()))?;
         if status.success() {
@@ -140,6 +145,7 @@ impl Criu {
         .map(OsString::from)
         .into();
         all.extend([format!("-v{}", verbosity()).into(), "--libdir".into(), work.into()]);
+        all.extend(is_rootless().then(|| "--unprivileged".into()));
         all.extend(["--work-dir".into(), work.into()]);
         all.extend(options.iter().cloned().chain(["swrk".into(), "3".into()]));
         let descriptors = [&[input.as_fd(), log.file.as_fd(), log.file.as_fd()], extra].concat();
@@ -239,18 +245,6 @@ fn refuses_unix_options_on_tcp() -> bool {
     socket.is_ok_and(|socket| sockopt::socket_passcred(socket).is_err())
 }
 
-/// What to do about it, if a process with these privileges may not use CRIU.
-fn missing_privileges(is_root: bool, held: CapabilitySet) -> Option<String> {
-    if !is_root {
-        return Some("snapshots need root, because CRIU does: run this command as root".into());
-    }
-    let needed = CapabilitySet::NET_ADMIN | CapabilitySet::SYS_PTRACE | CapabilitySet::SYS_ADMIN;
-    let missing: Vec<_> = (needed - held).iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
-    (!missing.is_empty()).then(|| {
-        format!("snapshots need {}, because CRIU does: start the container with --privileged", missing.join(", "))
-    })
-}
-
 /// The first errors in a log of CRIU's. Later ones only report that the callers gave up too.
 fn cause(log: &str, status: ExitStatus) -> String {
     let mut errors: Vec<&str> = Vec::new();
@@ -258,8 +252,9 @@ fn cause(log: &str, status: ExitStatus) -> String {
         let Some((place, message)) = line.split_once("Error (").and_then(|(_, rest)| rest.split_once("): ")) else {
             continue;
         };
-        // CRIU tries iptables and raising its limit on descriptors, and manages without both.
+        // CRIU tries iptables, a tun device and raising its limit on descriptors, and manages without them.
         let harmless = message.contains("RLIMIT_NOFILE for self")
+            || message.contains("Unable to create tun")
             || place.starts_with("criu/util.c") && (message.contains("tables") || message.starts_with("exited"));
         if !harmless && !message.contains("FAILED") && !errors.contains(&message.trim()) {
             errors.push(message.trim());
@@ -287,14 +282,5 @@ mod tests {
                    Error (criu/c.c:3): Restoring FAILED.\n";
         assert_eq!(cause(log, ExitStatus::from_raw(256)), "Can't open file x: No such file or directory");
         assert_eq!(cause("", ExitStatus::from_raw(9)), "it ended with signal: 9 (SIGKILL)");
-    }
-
-    #[test]
-    fn missing_privileges_are_named() {
-        assert!(missing_privileges(false, CapabilitySet::empty()).unwrap().contains("as root"));
-        assert!(
-            missing_privileges(true, CapabilitySet::NET_ADMIN).unwrap().contains("need CAP_SYS_PTRACE, CAP_SYS_ADMIN,")
-        );
-        assert_eq!(missing_privileges(true, CapabilitySet::all()), None);
     }
 }

@@ -44,6 +44,11 @@ impl Tree {
         self.frozen != 0
     }
 
+    /// Whether the contents of the file at `path` were saved.
+    pub fn holds(&self, path: &Path) -> bool {
+        self.files.iter().any(|file| file.path() == path && file.saved.is_some())
+    }
+
     /// The files whose contents were not saved, so that a restore needs them as they were.
     pub fn uncovered(&self) -> Vec<Uncovered> {
         let needed = |file: &&JobFile| {

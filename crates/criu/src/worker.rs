@@ -13,7 +13,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::error::{Context, Error, Result};
 use crate::proto::Message;
-use crate::spawn::Place;
+use crate::spawn::{KINDS, Place};
 use crate::tool::{self, Criu, Log, Run};
 use crate::{Pid, proc, streams, stuck};
 
@@ -60,7 +60,7 @@ impl Worker {
         let (ours, theirs) = packet_socket_pair()?;
         let directory = File::open(images).cannot(|| format!("open {}", images.display()))?;
         // Seen from inside its namespaces, the tree is an ordinary one.
-        let apart = ["pid", "mnt"].iter().any(|kind| proc::is_apart(root, kind));
+        let apart = KINDS.iter().any(|kind| proc::is_apart(root, kind));
         let place = if apart { Place::Beside(root) } else { Place::OwnSession };
         let arguments = ["--link-remap", "--ghost-limit=1024G", "--skip-in-flight"].map(OsString::from);
         let images = Path::new("/proc/self/fd/4");

@@ -1,6 +1,7 @@
 //! Answering one request.
 
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
 use gpunap_control::keeper::Guard;
@@ -9,6 +10,9 @@ use gpunap_os::process::ProcessId;
 use gpunap_os::threads::{catch, worker};
 use gpunap_protocol::keeper::{Event, Request};
 use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::allocate::Margins;
 use crate::keeper::Keeper;
@@ -26,12 +30,25 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(keeper: &'static Keeper, channel: Channel) -> Self {
+    /// Waits for a caller, and serves it from a thread of its own.
+    pub fn accept(keeper: &'static Keeper, listener: &UnixListener) {
+        let served = listener.accept().and_then(|(stream, _)| {
+            let connection = socket::is_trusted(&stream).then(|| Self::new(keeper, stream.into()));
+            connection.map(|connection| worker().spawn(move || connection.serve())).transpose()
+        });
+        if let Err(error) = served {
+            tracing::warn!(%error, "cannot take a connection");
+            // A lack of descriptors leaves the caller waiting, and would come back at once.
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    }
+
+    fn new(keeper: &'static Keeper, channel: Channel) -> Self {
         keeper.connections.lock().0 += 1;
         Self { keeper, channel }
     }
 
-    pub fn serve(self) {
+    fn serve(self) {
         if let Err(failure) = catch(|| self.answer()) {
             if self.channel.is_closed() {
                 tracing::debug!(caller = self.caller().ok(), "the caller has hung up");
@@ -84,6 +101,11 @@ impl Connection {
                     guard.roll_back(host).inspect_err(|failure| tracing::error!(pid, %failure, "cannot roll back"))
                 });
             }
+            Request::Listen { pid } => {
+                let socket =
+                    descriptors.into_iter().next().ok_or_else(|| Kind::Failed.because("no socket has come"))?;
+                return self.serve_network(&socket.into(), self.process(Some(pid))?);
+            }
             Request::Attach => processes.add(self.process(None)?),
             Request::Prepare { gpu, bytes, packed } => {
                 processes.client(self.process(None)?, &gpu, packed)?.expect(bytes.min(keeper.first_save));
@@ -116,6 +138,22 @@ impl Connection {
             Request::Release => processes.clients().iter().for_each(|(_, client)| client.leave_gpu()),
         }
         channel.send(&Ok::<(), Failure>(()))
+    }
+
+    fn serve_network(&self, listener: &UnixListener, until: ProcessId) -> Result<()> {
+        let pid = Pid::from_raw(until.pid as i32).ok_or(Errno::SRCH);
+        let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty())).map_err(std::io::Error::from)?;
+        rustix::net::listen(listener, -1).map_err(std::io::Error::from)?;
+        self.channel.send(&Ok::<(), Failure>(()))?;
+        loop {
+            let mut watched = [PollFd::new(listener, PollFlags::IN), PollFd::new(&process, PollFlags::IN)];
+            let _ = rustix::event::poll(&mut watched, None);
+            match watched.map(|it| !it.revents().is_empty()) {
+                [_, true] => return Ok(()),
+                [true, _] => Self::accept(self.keeper, listener),
+                _ => {}
+            }
+        }
     }
 
     fn caller(&self) -> Result<u32> {

@@ -18,7 +18,7 @@ use std::ffi::CString;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::{Arc, Once};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use gpunap_control::{Host, room};
 use gpunap_os::descriptors::RaisedLimit;
@@ -66,7 +66,11 @@ pub fn serve(
         connections: Mutex::new((0, Instant::now())),
     }));
     tracing::info!(name, keeper.budget, "the keeper has started");
-    worker().spawn(move || accept(keeper, &listener))?;
+    worker().spawn(move || {
+        loop {
+            Connection::accept(keeper, &listener)
+        }
+    })?;
     keeper.maintain()
 }
 
@@ -95,18 +99,4 @@ fn detach(name: &str) -> Result<Option<UnixListener>> {
     let _ = rustix::net::listen(&listener, -1);
     let _ = rustix::thread::set_name(&CString::new(NAME).unwrap_or_default());
     Ok(Some(listener))
-}
-
-fn accept(keeper: &'static Keeper, listener: &UnixListener) {
-    for stream in listener.incoming() {
-        let served = stream.and_then(|stream| {
-            let connection = socket::is_trusted(&stream).then(|| Connection::new(keeper, stream.into()));
-            connection.map(|connection| worker().spawn(move || connection.serve())).transpose()
-        });
-        if let Err(error) = served {
-            tracing::warn!(%error, "cannot take a connection");
-            // A lack of descriptors leaves the caller waiting, and would come back at once.
-            std::thread::sleep(Duration::from_millis(100));
-        }
-    }
 }

@@ -20,6 +20,11 @@ pub enum Request {
     Status,
     /// Stay alive as long as the caller does. Answers with `()`.
     Attach,
+    /// Serve the socket that comes along, which has the keeper's name in a job's network namespace. Answers with `()`.
+    Listen {
+        /// A process with whose end that ends.
+        pid: u32,
+    },
     /// Get ready, in the background, to save this much of the caller's. Answers with `()`.
     Prepare {
         /// The GPU's UUID.

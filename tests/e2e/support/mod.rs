@@ -2,6 +2,7 @@
 
 mod cgroup;
 mod job;
+pub mod machine;
 mod process;
 #[macro_use]
 pub mod programs;

@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
+use super::machine::{Machine, TOOLS, USER};
 use super::process::{Outcome, Pending};
 use super::{poll, programs};
 
@@ -46,6 +47,8 @@ impl Drop for Shared {
 /// See the module. Clones share all three.
 #[derive(Clone)]
 pub struct World {
+    /// A machine of the case's own, and whether its ordinary user acts there.
+    machine: Option<(Rc<Machine>, bool)>,
     shared: Rc<Shared>,
     environment: Vec<(String, OsString)>,
     pub is_gpu: bool,
@@ -76,7 +79,7 @@ impl World {
         unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
         let folder = tempfile::Builder::new().prefix("gpunap-e2e-").tempdir().unwrap();
         let shared = Rc::new(Shared { folder, diary: Diary(Arc::default(), Instant::now()), _turn: turn });
-        let world = Self { shared, environment: Vec::new(), is_gpu, has_keeper: true };
+        let world = Self { shared, environment: Vec::new(), machine: None, is_gpu, has_keeper: true };
         let devices = world.devices();
         std::fs::create_dir(&devices).unwrap();
         // Jobs share a keeper only if they agree on GPUNAP_SIM_DIR, so on a GPU too the case gets its own.
@@ -85,6 +88,27 @@ impl World {
 
     pub fn without_keeper(self) -> Self {
         Self { has_keeper: false, ..self }
+    }
+
+    /// Starts everything on a [`Machine`], in the case's folder, as root or as its ordinary user. This needs root.
+    pub fn on_machine(self, as_user: bool) -> Self {
+        for folder in [self.path(""), self.devices()].iter().filter(|_| as_user) {
+            std::os::unix::fs::chown(folder, Some(USER), Some(USER)).unwrap();
+        }
+        let (folder, home) = (self.path(""), self.path("home"));
+        let world = Self { machine: Some((Rc::new(Machine::new()), as_user)), ..self };
+        let world = world.with("HOME", folder).with("GPUNAP_HOME", home).with("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+        world.with("GPUNAP_CRIU", format!("{}/criu", TOOLS[1]))
+    }
+
+    /// That machine.
+    pub fn machine(&self) -> &Machine {
+        &self.machine.as_ref().unwrap().0
+    }
+
+    /// The same machine, as its root.
+    pub fn as_root(&self) -> Self {
+        Self { machine: self.machine.clone().map(|(machine, _)| (machine, false)), ..self.clone() }
     }
 
     /// Sets a variable for everything that is started.
@@ -111,6 +135,9 @@ impl World {
     pub fn bare(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.env_remove("LD_PRELOAD").envs(self.environment.iter().cloned());
+        if let Some((machine, as_user)) = &self.machine {
+            machine.host(command.current_dir(self.path("")), *as_user);
+        }
         command
     }
 
@@ -136,7 +163,7 @@ impl World {
 
     /// The command, with these words as arguments.
     pub fn command(&self, words: &str) -> Command {
-        let mut command = self.bare(Self::binary());
+        let mut command = self.bare(if self.machine.is_some() { TOOLS[0].into() } else { Self::binary() });
         command.args(words.split_whitespace());
         command
     }

@@ -82,7 +82,9 @@ unsafe fn check_one(
     // SAFETY: the caller vouches for the environment.
     let metadata = unsafe { machine::open(snapshot) }?;
     let (images, replaced) = (snapshot.verified_files_dir().map_err(store_failure)?, store.path().join("replaced"));
+    let libraries = machine::library_folder(&**host);
     let files = RestoreOptions {
+        libraries: libraries.as_deref(),
         files: Some(&Source(snapshot)),
         leave: &options.leave,
         replaced: Some(&replaced),

@@ -1,12 +1,12 @@
 //! Whether this machine has what a snapshot needs: its libraries, its driver, and GPUs of its models.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use gpunap_driver::Device;
 use gpunap_protocol::job::{Driver, MemoryRequirement};
-use gpunap_protocol::{Kind, Result};
+use gpunap_protocol::{Kind, Result, socket};
 use gpunap_store::Snapshot;
 
 use super::metadata::{Library, Metadata};
@@ -59,14 +59,25 @@ pub unsafe fn open(snapshot: &Snapshot) -> Result<Metadata> {
     Ok(metadata)
 }
 
-/// Checks the libraries and the driver, and chooses the GPUs. `given` are the user's pairs.
+/// The folder that stands for a simulated driver's devices, which all jobs on them must share.
+pub fn simulated_devices(driver: &Driver) -> Option<PathBuf> {
+    let default = format!("/tmp/gpunap-sim-{}", socket::user());
+    driver.simulated.then(|| if driver.machine().is_empty() { &default } else { driver.machine() }.into())
+}
+
+/// The folder of this gpunap's libraries, in which those of a job can go too.
+pub fn library_folder(host: &dyn Host) -> Option<PathBuf> {
+    host.preload().ok()?.ancestors().nth(2)?.canonicalize().ok()
+}
+
+/// Checks the libraries that the snapshot does not hold and the driver, and chooses the GPUs. `given` are the user's pairs.
 pub fn place(host: &Arc<dyn Host>, metadata: &Metadata, given: &[(String, String)]) -> Result<Placement> {
     metadata.processes.iter().try_for_each(|process| process.hello.check())?;
     let refuse = |reason: String| Err(Kind::Unsupported.because(reason));
     // A new machine may not have this gpunap's own libraries in place yet.
     let _ = host.preload();
     for Library { path, hash } in &metadata.libraries {
-        if !Library::at(path.clone()).is_ok_and(|found| found.hash == *hash) {
+        if !metadata.tree.holds(path.as_ref()) && !Library::at(path.clone()).is_ok_and(|found| found.hash == *hash) {
             return refuse(format!(
                 "the job's library {path} is missing or differs; run `gpunap lib-path` of the gpunap that started the job, with the same GPUNAP_HOME"
             ));
@@ -75,7 +86,9 @@ pub fn place(host: &Arc<dyn Host>, metadata: &Metadata, given: &[(String, String
     let Some(driver) = &metadata.driver else { return Ok(Default::default()) };
     room::load_driver(&**host, driver.simulated)?;
     let version = gpunap_driver::version()?;
-    if version != driver.version || !Path::new(&driver.path).exists() {
+    // The snapshot holds a simulated driver.
+    let is_carried = driver.simulated && driver.path.ends_with("/libcuda.so.1");
+    if version != driver.version || !is_carried && !Path::new(&driver.path).exists() {
         return refuse(format!(
             "it needs the driver that it was taken with: {} for CUDA {} (this machine has CUDA {version})",
             driver.path, driver.version

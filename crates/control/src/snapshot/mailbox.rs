@@ -13,13 +13,14 @@
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
-use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::FileExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 
+use gpunap_os::namespace::Namespaces;
 use gpunap_os::process;
 use gpunap_protocol::{Result, socket};
+use rustix::net::SocketType;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -37,7 +38,9 @@ impl RequestSocket {
         let (namespace, own_pid) =
             (process::namespace(root, "pid").unwrap_or(0), process::own_pid(root).unwrap_or(root));
         let name = format!("gpunap/supervisor/{namespace}/{own_pid}/{}", random_name()?);
-        let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+        // A root that has ended by now has none.
+        let network = Namespaces::of(root, &["net"]).unwrap_or_default();
+        let socket = UnixDatagram::from(socket::bind_in(&network, &name, SocketType::DGRAM)?);
         socket.set_nonblocking(true)?;
         Ok(Self { socket, root })
     }

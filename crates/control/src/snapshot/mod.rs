@@ -10,6 +10,7 @@ mod mailbox;
 mod metadata;
 mod open;
 pub mod record;
+pub mod replica;
 pub mod restore;
 mod saved_files;
 mod stall;

@@ -5,17 +5,18 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpunap_criu::{Criu, Pid, RestoreOptions, Restored};
+use gpunap_criu::{Criu, Pid, Replica, RestoreOptions, Restored};
 use gpunap_os::descriptors::RaisedLimit;
 use gpunap_os::process::ProcessId;
 use gpunap_os::threads::in_parallel;
-use gpunap_protocol::job::{Attach, Driver, Phase};
+use gpunap_protocol::job::{Attach, Driver};
 use gpunap_protocol::{Bytes, Failure, Kind, Result};
 use gpunap_store::{Snapshot, Store};
 
@@ -24,6 +25,7 @@ use super::machine;
 use super::metadata::Metadata;
 use super::open::{fetch, open_private, read_mending};
 use super::record::Record;
+use super::replica::{self, Site};
 use super::saved_files::Source;
 use super::stores::{criu_failure, find_criu, log_folder, own_io, store_failure};
 use super::watchdog::RestoreWatchdog;
@@ -31,6 +33,7 @@ use super::work_folder::WorkFolder;
 use crate::group::Group;
 use crate::host::Host;
 use crate::job::DEFAULT_TIMEOUT;
+use crate::network::Network;
 use crate::report::{phase, phases_line};
 use crate::{detached, neighbours, notice};
 
@@ -45,6 +48,10 @@ pub struct Options {
     pub keeper_budget: Option<u64>,
     /// Files and folders that stay as they are.
     pub leave: Vec<PathBuf>,
+    /// The job's network. Without root, it gets a new one by default.
+    pub network: Option<Arc<Network>>,
+    /// Start one more copy beside any others, and only read the store.
+    pub replica: Option<replica::Options>,
 }
 
 impl Options {
@@ -63,6 +70,8 @@ impl Options {
 pub struct Started {
     /// The snapshot that it runs from.
     pub id: u64,
+    /// Where it is to be found, if it is a replica.
+    pub replica: Option<replica::Report>,
     job: Restored,
     watchdog: RestoreWatchdog,
 }
@@ -91,14 +100,14 @@ impl Started {
 pub unsafe fn start(host: &Arc<dyn Host>, folder: &Path, options: &Options) -> Result<Started> {
     let (store, criu) = (open_private(host, folder)?, find_criu(&**host)?);
     let record = Record::of(&store).unwrap_or_default().unwrap_or_default();
-    record.check_ended(&store)?;
-    if record.finished && store.ids().is_ok_and(|ids| !ids.is_empty()) {
+    options.replica.is_none().then(|| record.check_ended(&store)).transpose()?;
+    if options.replica.is_none() && record.finished && store.ids().is_ok_and(|ids| !ids.is_empty()) {
         host.note(&format_args!("the job of {} has finished; its last part runs again", folder.display()));
     }
     let watchdog = RestoreWatchdog::start(&**host)?;
     // SAFETY: the caller vouches for the environment.
-    let (id, job) = unsafe { restore(host, &criu, &store, options, &watchdog) }?;
-    Ok(Started { id, job, watchdog })
+    let (id, job, site) = unsafe { try_each(host, &criu, &store, options, &watchdog) }?;
+    Ok(Started { id, replica: site.map(|site| site.started(id, job.root() as u32)), job, watchdog })
 }
 
 /// [`start`] from a store that is open, without a look at its record. Returns the snapshot's id and the job, which is
@@ -113,26 +122,44 @@ pub(crate) unsafe fn restore(
     options: &Options,
     watchdog: &RestoreWatchdog,
 ) -> Result<(u64, Restored)> {
+    // SAFETY: the caller vouches for the environment.
+    unsafe { try_each(host, criu, store, options, watchdog) }.map(|(id, job, _)| (id, job))
+}
+
+unsafe fn try_each(
+    host: &Arc<dyn Host>,
+    criu: &Criu,
+    store: &Store,
+    options: &Options,
+    watchdog: &RestoreWatchdog,
+) -> Result<(u64, Restored, Option<Site>)> {
     let _limit = RaisedLimit::raise();
-    let mut attempt = Attempt { host, criu, store, options, watchdog, started: Instant::now(), has_waited: false };
+    let network = match options {
+        Options { network: None, replica: None, .. } => Network::for_snapshots(&**host)?,
+        _ => options.network.clone(),
+    };
+    // What is wrong with a replica's ports or network is so for every snapshot.
+    let mut is_hopeless = false;
+    let mut attempt =
+        Attempt { host, criu, store, options, watchdog, network, started: Instant::now(), has_waited: false };
     let mut last: Option<Failure> = None;
     for id in options.candidates(store)? {
         last.into_iter().for_each(|failure| host.note(&failure.and("trying the one before")));
         let opened = fetch(&**host, store, id);
         let is_newer = matches!(opened, Err(gpunap_store::Error::NewerVersion { .. }));
         // SAFETY: the caller vouches for the environment.
-        let run = |snapshot: &Snapshot| unsafe { attempt.run(snapshot) };
+        let run = |snapshot: &Snapshot| unsafe { attempt.run(snapshot, &mut is_hopeless) };
         let failure = match opened.map_err(store_failure).and_then(|it| read_mending(&**host, store, &it, run)) {
-            Ok((restored, how)) => {
+            Ok((restored, site, how)) => {
                 restored.notes().iter().for_each(|note| host.note(note));
                 let (folder, root) = (store.name(), restored.root());
                 host.note(&format_args!("restored snapshot {id} from {folder} as process {root}{how}"));
-                return Ok((id, restored));
+                return Ok((id, restored, site));
             }
             Err(failure) => failure.during(format_args!("cannot restore snapshot {id}")),
         };
         // An older snapshot would run beside the job, or go behind what a newer gpunap has saved.
-        if is_newer || failure.kind == Kind::WrongState {
+        if is_newer || is_hopeless || failure.kind == Kind::WrongState {
             return Err(failure);
         }
         attempt.has_waited |= failure.kind == Kind::Busy;
@@ -148,14 +175,15 @@ struct Attempt<'a> {
     store: &'a Store,
     options: &'a Options,
     watchdog: &'a RestoreWatchdog,
+    network: Option<Arc<Network>>,
     started: Instant,
     /// An earlier attempt has waited in vain for a port or a lock.
     has_waited: bool,
 }
 
 impl Attempt<'_> {
-    /// Returns the job, and the end of a line that says how long it took.
-    unsafe fn run(&self, snapshot: &Snapshot) -> Result<(Restored, String)> {
+    /// Returns the job, its site if it is a replica, and the end of a line that says how long it took.
+    unsafe fn run(&self, snapshot: &Snapshot, is_hopeless: &mut bool) -> Result<(Restored, Option<Site>, String)> {
         let (host, started) = (self.host, self.started);
         // SAFETY: the caller vouches for the environment.
         let metadata = unsafe { machine::open(snapshot) }?;
@@ -168,6 +196,9 @@ impl Attempt<'_> {
             (joined(images), placed)
         });
         let ((_claim, placement), images) = (placed?, images?);
+        let site = self.options.replica.as_ref().map(|options| Site::prepare(&**host, options, &images)).transpose();
+        let site = site.inspect_err(|failure| *is_hopeless = failure.kind != Kind::Damaged)?;
+        let network = site.as_ref().map(|site| &site.network).or(self.network.as_deref()).map(Network::holder);
         let mut phases = vec![phase("check", started)];
 
         let moved = |gpu| placement.moved(gpu);
@@ -178,7 +209,7 @@ impl Attempt<'_> {
         let loading = Instant::now();
         let (restored, loaded) = std::thread::scope(|scope| {
             let loaded = scope.spawn(|| load(snapshot, &metadata, moved).map(|it| (it, phase("GPU data", loading))));
-            let restored = self.restore_processes(snapshot, &images, &metadata);
+            let restored = self.restore_processes(snapshot, &images, &metadata, network, site.as_ref());
             phases.push(phase("CRIU", loading));
             restored.iter().for_each(|restored| super::mailbox::tell_restored(restored.root() as u32));
             (restored, joined(loaded))
@@ -186,40 +217,66 @@ impl Attempt<'_> {
         let mut restored = restored?;
         let handed = loaded.and_then(|(loaded, took)| {
             phases.push(took);
-            hand_over(&**host, &restored, &metadata, &loaded, &placement.device_map, self.options, &mut phases)?;
+            let handing = Instant::now();
+            let keeper = self.keeper(&metadata, network);
+            hand_over(&restored, &metadata, &loaded, &placement.device_map, keeper)?;
+            phases.push(phase("driver restore", handing));
             Ok(loaded.transfer)
         });
         let transfer = match handed {
             Ok(transfer) => transfer,
             Err(failure) if has_succeeded(&mut restored, &metadata) => {
                 host.note(&failure.and("the job has ended with status 0 before it needed its GPU memory"));
-                return Ok((restored, String::new()));
+                return Ok((restored, site, String::new()));
             }
             Err(failure) => return Err(restored.roll_back().err().into_iter().fold(failure, Failure::and)),
         };
         if driver.simulated || metadata.driver.is_none() {
-            return Ok((restored, String::new()));
+            return Ok((restored, site, String::new()));
         }
         let (seconds, rate) =
             (started.elapsed().as_secs_f64(), transfer.moved_bytes as f64 / transfer.seconds.max(1e-9) / 1e9);
         let (bytes, phases) = (Bytes(transfer.moved_bytes), phases_line(&phases));
-        Ok((restored, format!(" in {seconds:.2} s: read {bytes} at {rate:.1} GB/s ({phases})")))
+        Ok((restored, site, format!(" in {seconds:.2} s: read {bytes} at {rate:.1} GB/s ({phases})")))
+    }
+
+    /// A keeper that the job can reach, if it had one.
+    fn keeper(&self, metadata: &Metadata, network: Option<u32>) -> Option<String> {
+        let wanted =
+            metadata.driver.as_ref().filter(|_| metadata.processes.iter().any(|process| process.has_keeper))?;
+        let here = Driver { environment: Driver::own_environment(), ..wanted.clone() };
+        crate::keeper::attach_beside(&**self.host, &here, self.options.keeper_budget, network).ok()
     }
 
     /// Puts the files back and runs CRIU, in a temporary folder that the watchdog knows of.
-    fn restore_processes(&self, snapshot: &Snapshot, images: &Path, metadata: &Metadata) -> Result<Restored> {
-        let work = WorkFolder::create(self.watchdog)?;
+    fn restore_processes(
+        &self,
+        snapshot: &Snapshot,
+        images: &Path,
+        metadata: &Metadata,
+        network: Option<u32>,
+        site: Option<&Site>,
+    ) -> Result<Restored> {
+        let (work, libraries) = (WorkFolder::create(self.watchdog)?, machine::library_folder(&**self.host));
+        let mut leave = self.options.leave.clone();
+        leave.extend(site.and(metadata.driver.as_ref()).and_then(machine::simulated_devices));
+        let streams = site.and_then(|site| site.streams.as_ref());
         let options = RestoreOptions {
             files: Some(&Source(snapshot)),
-            leave: &self.options.leave,
+            leave: &leave,
             replaced: Some(&self.store.path().join("replaced")),
             notify: Some(&|news| self.host.note(&news)),
             at_once: self.has_waited,
-            ..RestoreOptions::default()
+            network: network.map(|holder| holder as Pid),
+            replica: site.map(|site| Replica { id: &site.id, folder: &site.folder }),
+            libraries: libraries.as_deref(),
+            streams: streams.map(|[input, log]| [input.as_fd(), log.as_fd(), log.as_fd()]),
         };
         let restored = self.criu.restore_as(images, &work.path, &metadata.tree, options).map_err(|mut error| {
             if let gpunap_criu::Error::Failed { log, .. } = &mut error {
-                *log = log.as_deref().and_then(|log| keep_log(log, &log_folder(self.store)));
+                *log = log
+                    .as_deref()
+                    .and_then(|log| keep_log(log, &site.map_or_else(|| log_folder(self.store), Site::log_folder)));
             }
             criu_failure(error)
         })?;
@@ -257,18 +314,12 @@ fn joined<T>(thread: std::thread::ScopedJoinHandle<Result<T>>) -> Result<T> {
 
 /// Gives the restored processes their memory, and lets them run.
 fn hand_over(
-    host: &dyn Host,
     restored: &Restored,
     metadata: &Metadata,
     loaded: &Loaded,
     device_map: &[(String, String)],
-    options: &Options,
-    phases: &mut Vec<Phase>,
+    keeper: Option<String>,
 ) -> Result<()> {
-    let started = Instant::now();
-    let wanted = metadata.driver.as_ref().filter(|_| metadata.processes.iter().any(|process| process.has_keeper));
-    let here = |driver: &Driver| Driver { environment: Driver::own_environment(), ..driver.clone() };
-    let keeper = wanted.and_then(|driver| crate::keeper::attach(host, &here(driver), options.keeper_budget).ok());
     let members = in_parallel(
         metadata.processes.iter().zip(&loaded.descriptors).collect(),
         usize::MAX,
@@ -289,7 +340,5 @@ fn hand_over(
             detached::attach(&member, request, descriptors).map(|_| member)
         },
     );
-    Group { root: restored.root() as u32, members: members.into_iter().collect::<Result<_>>()? }.unpause()?;
-    phases.push(phase("driver restore", started));
-    Ok(())
+    Group { root: restored.root() as u32, members: members.into_iter().collect::<Result<_>>()? }.unpause()
 }

@@ -81,7 +81,12 @@ impl Stall {
         let describe = |member: &Member| {
             let name = match member.status.keeper.clone().filter(|_| member.keeper_status().is_some()) {
                 Some(name) => name,
-                None => crate::keeper::attach(&*self.operation.gpus.host, &member.status.driver, None)?,
+                None => crate::keeper::attach_beside(
+                    &*self.operation.gpus.host,
+                    &member.status.driver,
+                    None,
+                    Some(member.pid),
+                )?,
             };
             let ended = || Kind::NoJob.because(format_args!("process {} has ended", member.pid));
             let (process, user) = ProcessId::of(member.pid).zip(process::user(member.pid)).ok_or_else(ended)?;

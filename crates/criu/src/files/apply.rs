@@ -263,7 +263,7 @@ fn is_regular(source: &Source) -> bool {
     matches!(source, Source::Saved(_) | Source::Prefix(..) | Source::Zeros(_))
 }
 
-fn fill(file: &File, source: &Source, contents: &Contents) -> io::Result<()> {
+pub(super) fn fill(file: &File, source: &Source, contents: &Contents) -> io::Result<()> {
     match source {
         Source::Saved(saved) => contents.of(saved).and_then(|(source, name)| source.extract(&name, file)),
         Source::Prefix(path, size) => copy_range(&links::open(path, OFlags::RDONLY)?, 0..*size, file, 0),

@@ -64,10 +64,14 @@ pub(crate) struct Changes<'a> {
     pub private: Vec<&'a JobFile>,
 }
 
-impl Changes<'_> {
+impl<'a> Changes<'a> {
+    pub fn each(&self) -> impl Iterator<Item = &Change<'a>> {
+        self.groups.iter().flat_map(|group| &group.changes)
+    }
+
     /// Every path that is created, changed or copied from.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        let changes = self.groups.iter().flat_map(|group| &group.changes).flat_map(|change| {
+        let changes = self.each().flat_map(|change| {
             let source = match &change.action {
                 Action::Create(source) | Action::Rewrite(source) | Action::Replace(source) => Some(source),
                 _ => None,

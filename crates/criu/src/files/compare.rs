@@ -65,9 +65,13 @@ impl Contents<'_> {
     }
 
     pub fn equals_saved(&self, file: &JobFile, now: &Metadata) -> Result<bool> {
+        self.equals_saved_at(file, file.path(), now)
+    }
+
+    pub fn equals_saved_at(&self, file: &JobFile, path: &Path, now: &Metadata) -> Result<bool> {
         Ok(now.is_file()
             && now.size() == file.size
-            && self.with_saved(file, |source, name| source.matches(name, &contents::open(file.path())?))?)
+            && self.with_saved(file, |source, name| source.matches(name, &contents::open(path)?))?)
     }
 
     /// The saved file, in memory.

@@ -46,7 +46,7 @@ pub(crate) fn plan_missing(
     changes: &mut Changes,
     notes: &mut Vec<String>,
 ) -> Result<()> {
-    let created = changes.groups.iter().flat_map(|group| &group.changes).map(|change| &change.node);
+    let created = changes.each().map(|change| &change.node);
     paths.extend(created.chain(changes.private.iter().map(|file| &file.node)).map(|node| node.path.clone()));
     let needed = with_ancestors(&paths);
     let mut missing: BTreeMap<PathBuf, Node> =
@@ -81,7 +81,7 @@ pub(crate) fn plan_missing(
     Ok(())
 }
 
-fn is_unmounted(path: &Path) -> bool {
+pub(super) fn is_unmounted(path: &Path) -> bool {
     let device = |path: &Path| fs::metadata(path).ok().map(|folder| folder.dev());
     device(path).is_none_or(|own| Some(own) == path.parent().and_then(device))
         && fs::read_dir(path).into_iter().flatten().next().is_none()

@@ -9,6 +9,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
+use gpunap_os::namespace::is_rootless;
 use rustix::fs::{AtFlags, CWD, OFlags};
 
 use super::contents::copy_range;
@@ -76,13 +77,18 @@ pub(crate) fn keep_copy(source: &File, path: &Path, from: u64, kept: &Path) -> i
 /// Gives a file a node's owner and mode, and a time of its last write.
 pub(crate) fn adopt(file: &File, node: &Node, modified: Option<Time>) -> io::Result<()> {
     let present = file.metadata()?;
+    // Only root can give files away, or change those of others.
+    let if_allowed = |outcome: io::Result<()>| match outcome {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied && is_rootless() => Ok(()),
+        outcome => outcome,
+    };
     if (present.uid(), present.gid()) != (node.uid, node.gid) {
-        fchown(file, Some(node.uid), Some(node.gid))?;
+        if_allowed(fchown(file, Some(node.uid), Some(node.gid)))?;
     }
     if present.mode() & 0o7777 != node.mode {
-        file.set_permissions(Permissions::from_mode(node.mode))?;
+        if_allowed(file.set_permissions(Permissions::from_mode(node.mode)))?;
     }
-    modified.map_or(Ok(()), |time| file.set_modified(UNIX_EPOCH + Duration::from_nanos(time.max(0) as u64)))
+    if_allowed(modified.map_or(Ok(()), |time| file.set_modified(UNIX_EPOCH + Duration::from_nanos(time.max(0) as u64))))
 }
 
 /// A file that is being written, and vanishes unless it is given its name.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::Pid;
 
-const SHARED_MEMORY: &str = "/dev/shm";
+pub(super) const SHARED_MEMORY: &str = "/dev/shm";
 
 /// The folders that a reboot or a scheduler empties.
 pub(crate) struct Temporary(Vec<PathBuf>);
@@ -53,6 +53,10 @@ impl Exempt {
             path.ancestors().find_map(|above| Some(above.canonicalize().ok()?.join(path.strip_prefix(above).ok()?)))
         };
         Self(paths.iter().filter_map(resolve).collect())
+    }
+
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.0
     }
 
     /// Whether the user has named this very file, and not only a folder above it.

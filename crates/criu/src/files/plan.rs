@@ -14,7 +14,7 @@ use super::compare::{has_inode, has_sample, looks_unchanged, modified, present, 
 use super::contents::{self, Contents};
 use super::holders::Holders;
 use super::places::{self, Exempt};
-use super::{database, folders, links, unrecorded};
+use super::{database, folders, library, links, unrecorded};
 use crate::error::{Error, Result};
 use crate::images::{self, Files, Image, Kind, regular, remap};
 use crate::streams::Redirection;
@@ -32,6 +32,9 @@ pub(crate) struct Situation<'a, 'b> {
     pub redirection: &'b Redirection,
     /// Where replaced shared memory is kept.
     pub replaced: Option<&'b Path>,
+    /// Where gpunap's libraries go if they cannot go where they were.
+    pub libraries: Option<&'b Path>,
+    pub is_replica: bool,
 }
 
 /// The changes to the files, and what the user should hear of them.
@@ -51,7 +54,11 @@ impl<'a> Situation<'a, '_> {
     /// The files that the restored job must not share with a copy of itself.
     pub fn exclusive(&self) -> Vec<&'a Path> {
         let written = self.files().filter(|file| file.role.is_written() || file.role == Role::Fifo);
-        written.filter(|file| !file.left).map(JobFile::path).filter(|path| !self.exempt.holds(path)).collect()
+        written
+            .filter(|file| !file.left && !self.is_replica)
+            .map(JobFile::path)
+            .filter(|path| !self.exempt.holds(path))
+            .collect()
     }
 
     /// The processes that write any of those.
@@ -86,14 +93,25 @@ impl<'a> Situation<'a, '_> {
         for file in self.files().filter(|file| !companions.contains(file.path())) {
             let endings = database::COMPANIONS.into_iter().filter(|_| databases.contains(file.path()));
             let member = |ending| (ending, by_path.get(&*database::with_ending(file.path(), ending)).copied());
-            planner.group(file, &endings.map(member).collect::<Vec<_>>())?;
+            let companions: Vec<_> = endings.map(member).collect();
+            match self.libraries.filter(|_| library::is_own(file.path()) && file.is_saved() && file.role == Role::Input)
+            {
+                Some(spare) => planner.library(file, spare)?,
+                None if self.is_replica => planner.group_of_replica(file, &companions)?,
+                None => planner.group(file, &companions)?,
+            }
         }
         let Planner { mut plan, edits, .. } = planner;
         plan.notes.extend(self.parted(files));
         self.edit(files, &edits);
-        folders::plan_renamed(self.tree, files, &mut plan.changes, &mut plan.notes);
+        if !self.is_replica {
+            folders::plan_renamed(self.tree, files, &mut plan.changes, &mut plan.notes);
+        }
         folders::plan_missing(self.tree, folders::used(files, &unused), &mut plan.changes, &mut plan.notes)?;
-        plan.changes.paths().chain(edits.into_keys()).try_for_each(links::check)?;
+        plan.changes
+            .paths()
+            .chain(edits.iter().filter(|(_, edit)| !matches!(edit, Edit::MovesTo(_))).map(|(path, _)| *path))
+            .try_for_each(links::check)?;
         let remapped = remaps.entries.iter().map(|remap| remap.number(remap::ID));
         unrecorded::check(files, &recorded.into_iter().chain(unused).chain(remapped).collect(), &plan.changes.folders)?;
         Ok(plan)
@@ -128,6 +146,7 @@ impl<'a> Situation<'a, '_> {
             let is_output = self.redirection.outputs.contains(&id);
             let is_at_end = images::is_written(entry) && entry.number(regular::POSITION) == file.size;
             match edits.get(file.path()) {
+                Some(Edit::MovesTo(path)) => _ = entry.set_bytes(regular::NAME, path.as_os_str().as_bytes()),
                 Some(Edit::StartsEmpty) => _ = entry.set(regular::POSITION, 0),
                 // Others go on writing to a standard stream, and no longer share its offset.
                 Some(Edit::GoesOnAt(_)) if is_output => {
@@ -141,22 +160,23 @@ impl<'a> Situation<'a, '_> {
 }
 
 /// How CRIU is to open a file that is not as it was at the snapshot.
-enum Edit {
+pub(super) enum Edit {
     AsItIs,
+    MovesTo(PathBuf),
     StartsEmpty,
     /// A log that ends at this offset now.
     GoesOnAt(u64),
 }
 
 /// A companion's ending, and the companion if it existed at the snapshot.
-type Companion<'a> = (&'static str, Option<&'a JobFile>);
+pub(super) type Companion<'a> = (&'static str, Option<&'a JobFile>);
 
-struct Planner<'a, 's> {
-    situation: &'s Situation<'a, 's>,
-    contents: &'s Contents<'s>,
+pub(super) struct Planner<'a, 's> {
+    pub situation: &'s Situation<'a, 's>,
+    pub contents: &'s Contents<'s>,
     holders: Holders<'a>,
-    plan: Plan<'a>,
-    edits: HashMap<&'a Path, Edit>,
+    pub plan: Plan<'a>,
+    pub edits: HashMap<&'a Path, Edit>,
 }
 
 impl<'a> Planner<'a, '_> {
@@ -166,7 +186,7 @@ impl<'a> Planner<'a, '_> {
         Err(Error::Files(format!("{path}, which {holder} {verb}, {problem}; {advice}")))
     }
 
-    fn refuse_uncovered<T>(&self, file: &JobFile, now: Option<&Metadata>) -> Result<T> {
+    pub fn refuse_uncovered<T>(&self, file: &JobFile, now: Option<&Metadata>) -> Result<T> {
         if now.is_none_or(|now| !now.is_file()) {
             let advice = match file.role {
                 Role::Log { .. } => format!("put it back, or have it start empty: --leave {}", file.path().display()),
@@ -181,7 +201,7 @@ impl<'a> Planner<'a, '_> {
         self.refuse(file, "has changed, and the snapshot does not hold it", &advice)
     }
 
-    fn add(&mut self, file: &JobFile, action: Action<'a>) {
+    pub fn add(&mut self, file: &JobFile, action: Action<'a>) {
         self.plan.changes.groups.push(Group::of_one(file.node.clone(), modified(file), action));
     }
 
@@ -190,7 +210,7 @@ impl<'a> Planner<'a, '_> {
     }
 
     /// Whether a file that is written from front to back is known to be a log. Any other may be half a checkpoint.
-    fn is_plain_log(&self, file: &JobFile) -> bool {
+    pub fn is_plain_log(&self, file: &JobFile) -> bool {
         file.ids.iter().any(|id| self.situation.redirection.outputs.contains(id))
             || file.path().extension().is_some_and(|ending| ["log", "out", "err"].iter().any(|it| ending == *it))
     }
@@ -221,7 +241,7 @@ impl<'a> Planner<'a, '_> {
         writer.or(is_unknown.then(|| "the snapshot does not hold it".into()))
     }
 
-    fn group(&mut self, file: &'a JobFile, companions: &[Companion<'a>]) -> Result<()> {
+    pub fn group(&mut self, file: &'a JobFile, companions: &[Companion<'a>]) -> Result<()> {
         let now = present(file.path())?;
         let members = || companions.iter().filter_map(|(_, companion)| *companion);
         match file.role {
@@ -261,6 +281,18 @@ impl<'a> Planner<'a, '_> {
                 }
                 _ => return self.roll_back(file, companions),
             },
+        }
+        Ok(())
+    }
+
+    fn library(&mut self, file: &'a JobFile, spare: &Path) -> Result<()> {
+        if let Some(path) = library::plan(file, self.situation.tree, self.contents, spare, &mut self.plan.changes)? {
+            self.plan.notes.push(format!(
+                "{} cannot be put back, so the job has it as {}; programs that it starts from now on lack it",
+                file.path().display(),
+                path.display()
+            ));
+            self.edits.insert(file.path(), Edit::MovesTo(path));
         }
         Ok(())
     }

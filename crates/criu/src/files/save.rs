@@ -21,7 +21,7 @@ use super::contents::{self, FileSink};
 use super::find::{self, Found};
 use super::holders::Holders;
 use super::places::{self, Exempt, Temporary};
-use super::{database, folders};
+use super::{database, folders, library};
 use crate::error::{Context, Result};
 use crate::images::Files;
 use crate::proc::View;
@@ -171,6 +171,7 @@ impl Saver {
     /// Whether a file's contents belong in the snapshot, if the budget allows.
     fn is_wanted(&self, path: &Path, size: u64, usage: Use) -> bool {
         match usage {
+            Use::Mapped if library::is_own(path) => true,
             _ if self.exempt.holds(path) => false,
             Use::Written | Use::MappedForWriting => true,
             Use::Appended => size <= SMALL && self.temporary.holds(path),
@@ -231,8 +232,8 @@ impl Saver {
     fn save(&mut self, path: &Path, file: &File, look: &mut Look) -> io::Result<()> {
         let name = name(path);
         let is_written = look.usage >= Use::Written;
-        // Shared memory counts as the job's memory, for which there is no budget.
-        let is_memory = is_written && places::is_shared_memory(path);
+        // Shared memory and gpunap's library count as the job's memory, for which there is no budget.
+        let is_memory = is_written && places::is_shared_memory(path) || library::is_own(path);
         // Holes are not copied, but they have their entries in the index.
         let cost = if is_memory { 0 } else { look.identity.allocated.clamp(look.size / 256, look.size) };
         let is_affordable = is_written && self.is_last

@@ -28,10 +28,10 @@ pub(crate) struct Moved(Vec<(Numbers, Numbers)>);
 
 impl Moved {
     /// Call it when the files are in place.
-    pub fn find(tree: &Tree) -> Self {
+    pub fn find(tree: &Tree, view: &proc::View) -> Self {
         let databases = tree.files.iter().filter(|file| file.database && file.role.is_written());
         let numbers = databases.filter_map(|file| {
-            let (old, new) = (file.identity?, fs::metadata(file.path()).ok()?);
+            let (old, new) = (file.identity?, fs::metadata(view.at(file.path())).ok()?);
             Some(((old.device, old.inode), (new.dev(), new.ino())))
         });
         Self(numbers.filter(|(old, new)| old != new).collect())

@@ -82,16 +82,14 @@ fn in_own_network(test: fn()) {
 
 #[test]
 #[ignore = "needs CRIU"]
-fn an_address_of_another_machine_is_named_with_a_remedy() {
+fn sockets_at_an_address_of_another_machine_move_to_this_one() {
     in_own_network(|| {
         let mut job = start(&format!("{INTERFACE}\nlistener = listen('198.51.100.7'); ring = connect(listener)"));
         let snapshot = job.dump();
         job.ask("[end.close() for end in ring], configure(SET_FLAGS, b'lo:1', b'')");
         job.kill();
-        let refusal = refusal(&job, &snapshot);
-        assert!(refusal.contains("ip address add 198.51.100.7 dev lo"), "{refusal}");
-        Job::start(INTERFACE);
         job.restore(&snapshot);
+        assert_eq!(job.ask("listener.getsockname()[0]"), "127.0.0.1");
         assert_eq!(job.ask("carries(*ring), accepts(listener)"), "(True, True)");
     });
 }

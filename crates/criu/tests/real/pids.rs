@@ -144,3 +144,25 @@ fn the_status_of_a_process_below_the_root_is_known_if_the_kernel_tells() {
     let tells = procfs::KernelVersion::current().unwrap() >= procfs::KernelVersion::new(6, 15, 0);
     assert_eq!(status(&job), tells.then_some(3));
 }
+
+#[test]
+#[ignore = "needs CRIU"]
+fn a_child_of_many_threads_may_exit_as_soon_as_it_is_restored() {
+    let mut job = Job::start(
+        "
+import threading
+if not (child := os.fork()):
+    [threading.Thread(target=threading.Event().wait).start() for _ in range(200)]
+    open('waiting', 'w').close()
+    [os._exit(7) for _ in iter(int, 1) if os.path.exists('end')]",
+    );
+    eventually("the child's threads", || job.path("waiting").exists().then_some(()));
+    let snapshot = job.dump();
+    job.kill();
+    std::fs::write(job.path("end"), "").unwrap();
+    for _ in 0..3 {
+        job.restore(&snapshot);
+        assert_eq!(job.ask("os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])"), "7");
+        job.kill();
+    }
+}

@@ -29,6 +29,7 @@ use super::watchdog::RestoreWatchdog;
 use crate::host::Host;
 use crate::job::Job;
 use crate::launch::{Launch, Prepared};
+use crate::network::Network;
 
 const TICK: Duration = Duration::from_millis(20);
 const SWEEP: Duration = Duration::from_secs(5);
@@ -88,10 +89,13 @@ pub unsafe fn supervise(host: &Arc<dyn Host>, launch: &Launch, plan: &Plan) -> R
     }
     let (criu, origin) = (find_criu(&**host)?, Origin::here(&launch.command));
     let claim = Claim::new(host, &plan.folder, &origin, plan.timeout)?;
-    let warnings = Warnings::listen(&plan.on_signal, &claim.record.token)?;
+    // Before orphans are adopted, as its helper must outlive a crash.
+    let network = Network::for_snapshots(&**host)?;
+    let inside = network.as_deref().map(Network::namespaces).transpose()?.unwrap_or_default();
+    let warnings = Warnings::listen(&plan.on_signal, &claim.record.token, inside)?;
     root::adopt_orphans()?;
     let mut supervisor =
-        Supervisor { host, launch, plan, criu, origin, claim, warnings, restarts: 0, counted: Instant::now() };
+        Supervisor { host, launch, plan, criu, origin, claim, network, warnings, restarts: 0, counted: Instant::now() };
     let ending = supervisor.run();
     if let Err(failure) = supervisor.claim.finish(&**host) {
         host.note(&failure.during("the bucket is not up to date"));
@@ -107,6 +111,7 @@ struct Supervisor<'a> {
     criu: Criu,
     origin: Origin,
     claim: Claim,
+    network: Option<Arc<Network>>,
     warnings: Warnings,
     restarts: u32,
     /// Up to when the history has the job's running time.
@@ -171,7 +176,8 @@ impl Supervisor<'_> {
 
     /// Starts the job afresh. The inner error is its program's.
     fn start(&mut self, watchdog: &RestoreWatchdog) -> Result<std::io::Result<Root>> {
-        let Prepared { mut command, note } = Launch { saveable: true, ..self.launch.clone() }.prepare(&**self.host)?;
+        let Prepared { mut command, note } =
+            Launch { saveable: true, ..self.launch.clone() }.prepare_in(&**self.host, self.network.clone())?;
         self.warnings.prepare(&mut command);
         if Criu::check_session().is_err() {
             // SAFETY: it is one system call.
@@ -198,7 +204,13 @@ impl Supervisor<'_> {
             ));
         }
         let (leave, keeper_budget) = (self.plan.leave.clone(), self.launch.keeper_budget);
-        let options = restore::Options { order, leave, keeper_budget, ..restore::Options::default() };
+        let options = restore::Options {
+            order,
+            leave,
+            keeper_budget,
+            network: self.network.clone(),
+            ..restore::Options::default()
+        };
         self.warnings.shield();
         // SAFETY: the caller of `supervise` vouches for other threads, and ours do not use the environment.
         let (id, restored) = unsafe { restore::restore(host, &self.criu, store, &options, watchdog) }?;

@@ -6,16 +6,17 @@
 //! | Helpers, and a keeper that the supervisor starts | They inherit the signals blocked |
 //! | CRIU | It is started with them ignored |
 
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpunap_criu::Forwarding;
-use gpunap_protocol::Result;
+use gpunap_os::namespace::Namespaces;
+use gpunap_protocol::{Result, socket};
 use parking_lot::Mutex;
+use rustix::net::SocketType;
 use signal_hook::iterator::{Handle, Signals};
 
 /// Tells the job's processes the signals and the socket.
@@ -32,6 +33,8 @@ pub struct Warnings {
 
 struct Shared {
     socket_name: String,
+    /// The job's.
+    network: Namespaces,
     state: Mutex<State>,
 }
 
@@ -44,7 +47,7 @@ struct State {
 
 impl Shared {
     fn shield(&self, state: &mut State) {
-        let bind = || UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&self.socket_name)?);
+        let bind = || socket::bind_in(&self.network, &self.socket_name, SocketType::DGRAM).map(UnixDatagram::from);
         let socket = state.shield.take().map_or_else(bind, |(socket, _)| Ok(socket));
         let socket = socket.inspect_err(|error| tracing::warn!(%error, "cannot keep the warning from the job"));
         state.shield = socket.ok().map(|socket| (socket, Instant::now()));
@@ -53,8 +56,9 @@ impl Shared {
 
 impl Warnings {
     /// A thread of its own takes the signals, so that they interrupt nothing and the job is shielded at once.
-    pub fn listen(signals: &[i32], token: &str) -> Result<Self> {
-        let shared = Arc::new(Shared { socket_name: format!("gpunap/warning/{token}"), state: Mutex::default() });
+    pub fn listen(signals: &[i32], token: &str, network: Namespaces) -> Result<Self> {
+        let shared =
+            Arc::new(Shared { socket_name: format!("gpunap/warning/{token}"), network, state: Mutex::default() });
         let (mut incoming, theirs) = (Signals::new(signals)?, shared.clone());
         let listener = incoming.handle();
         std::thread::Builder::new().name("warnings".into()).spawn(move || {
