@@ -29,15 +29,15 @@ pub struct Bucket;
 /// The seconds and the peak memory of one transfer.
 type Sample = (f64, u64);
 
-/// Runs a command that has `word` in an argument, and gives the most anonymous memory that it had.
-fn watch(bench: &Bench, command: &mut Command, word: &str) -> Result<(Finished, u64)> {
+/// Runs a command that has `word` in an argument, and gives the most anonymous memory that it had while `counts`.
+fn watch(bench: &Bench, command: &mut Command, word: &str, counts: impl Fn() -> bool + Sync) -> Result<(Finished, u64)> {
     let has_ended = AtomicBool::new(false);
     let sample = || {
         let (mut found, mut peak) = (None, 0);
         while !has_ended.load(Relaxed) {
             let is_it = |&pid: &u32| process::command(pid).iter().any(|it| it.contains(word));
             found = found.or_else(|| process::tree(std::process::id()).into_iter().skip(1).find(is_it));
-            let status = found.and_then(|pid| Process::new(pid as i32).and_then(|it| it.status()).ok());
+            let status = found.filter(|_| counts()).and_then(|pid| Process::new(pid as i32).and_then(|it| it.status()).ok());
             peak = peak.max(status.and_then(|it| it.rssanon).unwrap_or(0) * 1024);
             std::thread::sleep(Duration::from_millis(10));
         }
@@ -56,13 +56,18 @@ impl Bucket {
         const WORD: &str = "timed-";
         let folder = folder_in(parent)?;
         let (url, plain) = (format!("s3://{BUCKET}/{WORD}store"), format!("s3:{BUCKET}/{WORD}files"));
+        // Before its commit, a snapshot holds a copy of the job's own memory, whatever the store.
+        let is_transferring = || {
+            let mut copies = folder.path().join("cache").read_dir().into_iter().flatten().flatten();
+            copies.any(|copy| copy.path().join("store/snapshots/1").exists())
+        };
         let gpunap = |words: &[&str]| {
             let mut command = bench.rig.gpunap();
             command.envs(server.variables(server.address)).env("GPUNAP_S3_CACHE", folder.path().join("cache"));
-            watch(bench, command.env_remove("GPUNAP_S3_CONNECTIONS").args(words), WORD)
+            watch(bench, command.env_remove("GPUNAP_S3_CONNECTIONS").args(words), WORD, is_transferring)
         };
         let rclone = |from: &Path, to: &Path| {
-            let outcome = watch(bench, server.rclone().args(["copy", "--transfers=16"]).args([from, to]), WORD);
+            let outcome = watch(bench, server.rclone().args(["copy", "--transfers=16"]).args([from, to]), WORD, || true);
             outcome.map(|(finished, peak)| (finished.seconds, peak))
         };
         let (taken, peak) = gpunap(&["snapshot", &pid.to_string(), "--json", "--to", &url])?;
