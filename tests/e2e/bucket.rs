@@ -1,6 +1,7 @@
 //! Stores at `s3://` URLs, on a real server. Leases, pruning and the kinds of damage are tested in their crate.
 
 use std::fs;
+use std::net::TcpListener;
 use std::process::Command;
 
 use gpunap_minio::{Relay, Server};
@@ -8,12 +9,16 @@ use serde_json::{Value, json};
 
 use crate::snapshot_support::{Site, crash, flip, hear, is_alive, processes, restored, until};
 use crate::support::{PATIENCE, World, eventually, exit, number, poll, signal};
+use crate::team::{self, ask};
 
 const URL: &str = "s3://jobs/train";
 
 /// A machine with a local copy of its own, which reaches the server through a relay. All share their simulated GPU.
 pub fn machine(world: &World, server: &Server, name: &str) -> (Site, Relay) {
-    let relay = Relay::start(server.address).unwrap();
+    behind(Relay::start(server.address).unwrap(), world, server, name)
+}
+
+fn behind(relay: Relay, world: &World, server: &Server, name: &str) -> (Site, Relay) {
     let world = server.variables(relay.address).iter().fold(world.clone(), |world, (name, it)| world.with(name, it));
     let mut site = Site::new(world.clone().with("GPUNAP_S3_CACHE", world.path(name)));
     site.store = URL.into();
@@ -37,7 +42,8 @@ fn objects(server: &Server) -> Vec<String> {
 #[ignore = "needs MinIO, CRIU and root"]
 fn minio_holds_a_job_for_another_machine() {
     let (world, server) = start();
-    let [(here, _a), (there, _b), (fresh, _c)] = ["here", "there", "fresh"].map(|name| machine(&world, &server, name));
+    let [(here, _a), (there, relay), (fresh, _c)] =
+        ["here", "there", "fresh"].map(|name| machine(&world, &server, name));
     let job = here.start(here.trainer("--snapshots", ""));
     here.run_to(&job, 10);
     let told = here.gpunap(&format!("-vvv snapshot {} --to STORE --json", job.pid));
@@ -54,6 +60,13 @@ fn minio_holds_a_job_for_another_machine() {
     assert_eq!((there.gpunap("inspect STORE --json").json()["path"].clone(), there.ids()), (json!(URL), vec![1, 2]));
     assert_eq!(there.gpunap("verify STORE --json").json()["whole"], json!([1, 2]));
     assert_eq!(fs::read_dir(world.path("there")).unwrap().count(), 0);
+    // A server that falls silent in mid-download is no reason to take an older snapshot, although that one is here.
+    there.gpunap("restore STORE --check --snapshot 1").ok();
+    relay.hold_after(1 << 20);
+    world
+        .run(there.command("restore STORE").env("GPUNAP_S3_TIMEOUT", "8"))
+        .refused(exit::FAILED, "cannot restore snapshot 2: cannot read s3://jobs/train");
+    relay.lead_to(Some(server.address));
     assert_eq!(there.gpunap("restore STORE --check --json").json()["chosen"], 2);
     // Damage to the local copy costs a download, and not the snapshot.
     let copy = fs::read_dir(world.path("there")).unwrap().next().unwrap().unwrap().path();
@@ -152,6 +165,36 @@ fn minio_is_not_waited_for_by_a_supervised_job() {
     assert_eq!(fs::read_dir(world.path("there")).unwrap().count(), 0);
     assert_eq!(here.gpunap("verify STORE --json").json()["whole"].as_array().unwrap().len(), 2);
     world.run(&mut line(&here)).refused(exit::WRONG_STATE, "has finished");
+}
+
+#[test]
+#[ignore = "needs MinIO, CRIU and root"]
+fn minio_gives_an_ordinary_user_replicas_for_one_download() {
+    let (world, server) = start();
+    let world = world.on_machine(true);
+    let [(here, _a), (there, _b)] = ["here", "there"].map(|name| {
+        let listener = world.machine().within(false, || TcpListener::bind("127.0.0.1:0")).unwrap();
+        behind(Relay::start_on(listener, server.address).unwrap(), &world, &server, name)
+    });
+    let job = here.start(team::command(&here, "--to STORE --on-signal TERM", "0.0.0.0"));
+    let port: u16 = hear(&job, "ready ")["ready ".len()..].parse().unwrap();
+    assert_eq!(ask(&job, "step()"), "1");
+    here.snapshot(&job, "");
+    ask(&job, "named.unlink()");
+    signal(job.pid, libc::SIGTERM);
+    hear(&job, "uploaded snapshot 2 ");
+    assert_eq!(job.finish().code(), Some(75));
+
+    let words = format!("restore STORE --snapshot 1 --replica --port 0:{port} --detach --json");
+    let starting = [(); 2].map(|()| world.begin(there.command(&words).env("TMPDIR", world.path(""))));
+    let told = starting.map(|pending| pending.finish());
+    assert_eq!(told.iter().filter(|it| it.stderr.contains("downloaded snapshot 1")).count(), 1);
+    // They do not need the local copy any more.
+    fs::remove_dir_all(world.path("there")).unwrap();
+    for report in told.map(|it| it.json()) {
+        let address = ("127.0.0.1", number(&report["ports"][0], "outer") as u16);
+        assert_eq!(world.machine().call(false, address, "step()").as_deref(), Some("2"));
+    }
 }
 
 #[test]

@@ -30,14 +30,20 @@ pub struct Bucket;
 type Sample = (f64, u64);
 
 /// Runs a command that has `word` in an argument, and gives the most anonymous memory that it had while `counts`.
-fn watch(bench: &Bench, command: &mut Command, word: &str, counts: impl Fn() -> bool + Sync) -> Result<(Finished, u64)> {
+fn watch(
+    bench: &Bench,
+    command: &mut Command,
+    word: &str,
+    counts: impl Fn() -> bool + Sync,
+) -> Result<(Finished, u64)> {
     let has_ended = AtomicBool::new(false);
     let sample = || {
         let (mut found, mut peak) = (None, 0);
         while !has_ended.load(Relaxed) {
             let is_it = |&pid: &u32| process::command(pid).iter().any(|it| it.contains(word));
             found = found.or_else(|| process::tree(std::process::id()).into_iter().skip(1).find(is_it));
-            let status = found.filter(|_| counts()).and_then(|pid| Process::new(pid as i32).and_then(|it| it.status()).ok());
+            let status =
+                found.filter(|_| counts()).and_then(|pid| Process::new(pid as i32).and_then(|it| it.status()).ok());
             peak = peak.max(status.and_then(|it| it.rssanon).unwrap_or(0) * 1024);
             std::thread::sleep(Duration::from_millis(10));
         }
@@ -67,7 +73,8 @@ impl Bucket {
             watch(bench, command.env_remove("GPUNAP_S3_CONNECTIONS").args(words), WORD, is_transferring)
         };
         let rclone = |from: &Path, to: &Path| {
-            let outcome = watch(bench, server.rclone().args(["copy", "--transfers=16"]).args([from, to]), WORD, || true);
+            let outcome =
+                watch(bench, server.rclone().args(["copy", "--transfers=16"]).args([from, to]), WORD, || true);
             outcome.map(|(finished, peak)| (finished.seconds, peak))
         };
         let (taken, peak) = gpunap(&["snapshot", &pid.to_string(), "--json", "--to", &url])?;

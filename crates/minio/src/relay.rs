@@ -11,6 +11,7 @@ use crate::PATIENCE;
 pub struct Relay {
     /// Where it listens.
     pub address: SocketAddr,
+    listener: TcpListener,
     shared: Arc<Shared>,
 }
 
@@ -27,7 +28,6 @@ struct State {
     /// Nothing passes from here on.
     limit: Option<u64>,
     is_holding: bool,
-    has_ended: bool,
 }
 
 impl Shared {
@@ -70,12 +70,16 @@ impl Shared {
 impl Relay {
     /// Starts a relay to this server.
     pub fn start(server: SocketAddr) -> io::Result<Self> {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let relay = Self { address: listener.local_addr()?, shared: Arc::default() };
+        Self::start_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, server)
+    }
+
+    /// The same with this listener, which may be in another network namespace.
+    pub fn start_on(listener: TcpListener, server: SocketAddr) -> io::Result<Self> {
+        let relay = Self { address: listener.local_addr()?, listener: listener.try_clone()?, shared: Arc::default() };
         let shared = relay.shared.clone();
         relay.lead_to(Some(server));
         thread::spawn(move || {
-            for client in listener.incoming().flatten().take_while(|_| !shared.change(|_| ()).has_ended) {
+            for client in listener.incoming().map_while(Result::ok) {
                 let shared = shared.clone();
                 thread::spawn(move || shared.serve(&client));
             }
@@ -108,7 +112,7 @@ impl Relay {
 impl Drop for Relay {
     fn drop(&mut self) {
         self.lead_to(None);
-        drop(self.shared.change(|state| state.has_ended = true));
-        let _ = TcpStream::connect(self.address);
+        // That ends the thread which accepts.
+        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
     }
 }

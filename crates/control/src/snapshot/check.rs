@@ -11,7 +11,7 @@ use gpunap_store::{Snapshot, Store};
 use serde::Serialize;
 
 use super::machine;
-use super::open::{fetch, open_private, read_mending};
+use super::open::{fetch, open_private, read_mending, rules_out_older};
 use super::record::Record;
 use super::restore::Options;
 use super::saved_files::Source;
@@ -55,7 +55,7 @@ pub unsafe fn check(host: &Arc<dyn Host>, folder: &Path, options: &Options) -> R
     let mut is_decided = false;
     for id in options.candidates(&store)? {
         let opened = fetch(&**host, &store, id);
-        let is_newer = matches!(opened, Err(gpunap_store::Error::NewerVersion { .. }));
+        let is_final = opened.as_ref().is_err_and(rules_out_older);
         let opened = has_ended.clone().and(opened.map_err(store_failure));
         // SAFETY: the caller vouches for the environment.
         let run = |snapshot: &Snapshot| unsafe { check_one(host, &criu, &store, snapshot, options) };
@@ -63,7 +63,7 @@ pub unsafe fn check(host: &Arc<dyn Host>, folder: &Path, options: &Options) -> R
         if !is_decided {
             check.chosen = outcome.is_ok().then_some(id);
             check.failure = outcome.clone().err().map(|it| it.during(format_args!("cannot restore snapshot {id}")));
-            is_decided = is_newer || check.failure.as_ref().is_none_or(|failure| failure.kind == Kind::WrongState);
+            is_decided = is_final || check.failure.as_ref().is_none_or(|failure| failure.kind == Kind::WrongState);
         }
         let reason = outcome.as_ref().err().map(ToString::to_string);
         check.snapshots.push(Verdict { id, restorable: reason.is_none(), reason, notes: outcome.unwrap_or_default() });

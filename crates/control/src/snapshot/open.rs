@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gpunap_protocol::{Kind, Result};
 use gpunap_s3::Purpose;
-use gpunap_store::{Damage, Snapshot, Store};
+use gpunap_store::{Damage, Error, Snapshot, Store};
 
 use super::bucket;
 use super::stores::{own_io, store_failure};
@@ -37,6 +37,11 @@ pub fn fetch(host: &dyn Host, store: &Store, id: u64) -> gpunap_store::Result<Sn
     let _progress =
         store.is_copy().then(|| host.progress("downloading", Box::new(move || (own_io().1 - before, None))));
     store.fetch(id)
+}
+
+/// Whether the snapshot that [`fetch`] has failed to open may well be whole, so that no older one may take its place.
+pub fn rules_out_older(error: &Error) -> bool {
+    matches!(error, Error::NewerVersion { .. } | Error::Remote(_) | Error::Untrusted(_) | Error::Full { .. })
 }
 
 /// Calls `read`. If that finds damage in a bucket's local copy, it is called again after a new download.

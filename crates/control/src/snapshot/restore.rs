@@ -23,7 +23,7 @@ use gpunap_store::{Snapshot, Store};
 use super::load::{Loaded, load};
 use super::machine;
 use super::metadata::Metadata;
-use super::open::{fetch, open_private, read_mending};
+use super::open::{fetch, open_private, read_mending, rules_out_older};
 use super::record::Record;
 use super::replica::{self, Site};
 use super::saved_files::Source;
@@ -146,7 +146,7 @@ unsafe fn try_each(
     for id in options.candidates(store)? {
         last.into_iter().for_each(|failure| host.note(&failure.and("trying the one before")));
         let opened = fetch(&**host, store, id);
-        let is_newer = matches!(opened, Err(gpunap_store::Error::NewerVersion { .. }));
+        let is_final = opened.as_ref().is_err_and(rules_out_older);
         // SAFETY: the caller vouches for the environment.
         let run = |snapshot: &Snapshot| unsafe { attempt.run(snapshot, &mut is_hopeless) };
         let failure = match opened.map_err(store_failure).and_then(|it| read_mending(&**host, store, &it, run)) {
@@ -158,8 +158,8 @@ unsafe fn try_each(
             }
             Err(failure) => failure.during(format_args!("cannot restore snapshot {id}")),
         };
-        // An older snapshot would run beside the job, or go behind what a newer gpunap has saved.
-        if is_newer || is_hopeless || failure.kind == Kind::WrongState {
+        // An older snapshot would run beside the job, or go behind one that may be whole.
+        if is_final || is_hopeless || failure.kind == Kind::WrongState {
             return Err(failure);
         }
         attempt.has_waited |= failure.kind == Kind::Busy;
