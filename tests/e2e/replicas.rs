@@ -77,6 +77,12 @@ fn run_beside_the_original(world: World) {
     let taken = format!("restore STORE --replica --port {}:{port}", outer(&reports[1]));
     site.gpunap(&taken).refused(exit::BUSY, "Address already in use");
 
+    // The replicas are not in the way of the original's own restore.
+    team::crash(original);
+    world.as_root().run(world.as_root().bare("umount").arg("store")).ok();
+    let original = site.restore("").0;
+    assert_eq!((ask(&original, "step()"), call(&reports[1], "step()")), ("2".into(), "3".into()));
+
     reports.iter().for_each(|report| process::kill_tree(number(report, "pid") as u32, |_| false));
     assert_eq!(foreground.finish().code(), Some(137));
     eventually("the port is free", || machine.call(false, ("127.0.0.1", outer(&reports[1])), "1").is_none());

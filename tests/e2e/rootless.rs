@@ -119,7 +119,7 @@ fn a_supervised_job_survives_a_crash_and_a_warning(world: World) {
 }
 
 const OPEN_FILES: &str = "
-import os, sqlite3, sys, threading
+import ctypes, os, sqlite3, sys, threading
 os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 affinity, db = os.sched_getaffinity(0), sqlite3.connect('metrics.db')
 db.execute('create table metrics (step)')
@@ -128,6 +128,8 @@ pipe, source, data = os.open('pipe', os.O_RDWR), open('input'), open('data', 'w+
 model, log = open('out/model.tmp', 'wb', 0), open('log', 'a', 1)
 threading.Thread(target=threading.Event().wait, daemon=True).start()
 task = open(f'/proc/self/task/{threading.enumerate()[1].native_id}/stat', 'rb', 0)
+terminal, watcher = os.openpty(), ctypes.CDLL(None).inotify_init()
+assert ctypes.CDLL(None).inotify_add_watch(watcher, b'out', 0x100) > 0
 def work(step):
     db.execute('insert into metrics values (?)', [step]), db.commit(), print(step, file=log)
     os.pwrite(data.fileno(), b'%d' % step, 0), model.write(b'%d' % step)
@@ -150,6 +152,8 @@ fn files_come_back(world: World) {
     assert_eq!(ask(&job, "os.pread(data.fileno(), 9, 0), work(3), source.read()"), "(b'1', None, 'first second')");
     assert_eq!(ask(&job, "db.execute('select * from metrics').fetchall()"), "[(1,), (3,)]");
     assert_eq!(ask(&job, "os.write(pipe, b'x'), script.read(7), b'python' in task.read()"), "(1, '\\nimport', True)");
+    assert_eq!(ask(&job, "os.write(terminal[1], b'x'), os.read(terminal[0], 9)"), "(1, b'x')");
+    assert_eq!(ask(&job, "os.mkdir('out/new'), b'new' in os.read(watcher, 999)"), "(None, True)");
     assert_eq!(ask(&job, "os.sched_getaffinity(0) == affinity"), "True");
     let by_root = site.world.as_root().gpunap(&format!("snapshot {} --to /srv/store", job.pid));
     by_root.refused(exit::UNSUPPORTED, "take the snapshot as that user");

@@ -1,6 +1,6 @@
 """Two CUDA processes that share loopback TCP and memory of every kind, and a server for expressions.
 
-The leader says `ready PORT`. It then prints the value of each line of its input, and answers each caller's line likewise.
+The leader says `ready PORT`. It then gives the value of each line of its input, and of each caller's line.
 """
 
 import ctypes

@@ -26,7 +26,8 @@ const MEANINGS: [(&str, &str); 10] = [
     ("Can't lookup mount", "one of the job's files is on a file system that has been unmounted; mount it again"),
     (
         "Can't dump that handle",
-        "the job watches a file with inotify on a file system that cannot name it, such as overlayfs",
+        "the job watches a file with inotify on a file system that cannot name it, such as overlayfs, or without \
+         root outside its working folder",
     ),
     ("nested", "a process of the job has namespaces of its own, as a sandbox or a container does; end that process"),
     ("CPU capabilities", "this machine's CPU lacks features that the job's had; restore on a machine of the same kind"),

@@ -10,6 +10,7 @@
 //! | Is only mapped | A memfd with what the mappings show of it, which takes its place in the restored job |
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, PipeWriter};
@@ -70,7 +71,7 @@ impl Covers {
                 let link = format!("/proc/{}/map_files/{}", mapping.pid, entry(mapping));
                 let is_writable = fs::symlink_metadata(link).is_ok_and(|link| link.mode() & libc::S_IWUSR != 0);
                 writable.extend(is_writable.then_some(mapping.range.start));
-                if !targets.contains_key(&key(mapping)) {
+                if let Entry::Vacant(unknown) = targets.entry(key(mapping)) {
                     let target = match locate(mapping, survey, &open)? {
                         Some(path) => Target::Path(path),
                         None => {
@@ -78,7 +79,7 @@ impl Covers {
                             Target::Copy(copies.len() - 1)
                         }
                     };
-                    targets.insert(key(mapping), target);
+                    unknown.insert(target);
                 }
                 if let Target::Copy(number) = targets[&key(mapping)] {
                     let filled = fill(&copies[number], mapping);
@@ -136,8 +137,11 @@ impl Covers {
     }
 
     fn unmount(&self) {
-        let flags = UnmountFlags::DETACH;
-        let _ = self.inside.within(|| Ok(self.writable.iter().for_each(|(pid, _)| _ = unmount(folder(*pid), flags))));
+        let uncover = |(own_pid, _): &(Pid, _)| _ = unmount(folder(*own_pid), UnmountFlags::DETACH);
+        let _ = self.inside.within(|| {
+            self.writable.iter().for_each(uncover);
+            Ok(())
+        });
     }
 }
 

@@ -3,12 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use gpunap_os::namespace::is_rootless;
+
 use crate::error::Result;
 use crate::images::{Files, Image, Kind, regular};
 use crate::proc;
 
 const FILE: &str = "tty-info.img";
 const PSEUDO: u32 = 12;
+const OWNER: [u32; 2] = [14, 15];
 const INDEX: u32 = 1;
 
 /// CRIU opens terminals until it gets the number it wants, and gives up after 32.
@@ -17,6 +20,10 @@ const REACH: u64 = 24;
 /// Moves each terminal whose number is taken or out of CRIU's reach, and returns the image that says so.
 pub(crate) fn renumber(images: &Path, files: &mut Files) -> Result<Image> {
     let mut terminals = Image::read_optional(images, FILE)?;
+    // The new ones are the caller's anyway, and it could not give them away.
+    for entry in terminals.entries.iter_mut().filter(|_| is_rootless()) {
+        OWNER.into_iter().for_each(|field| entry.remove(field));
+    }
     let own: BTreeSet<u64> =
         terminals.entries.iter().filter_map(|entry| entry.nested(PSEUDO).numbers(INDEX).next()).collect();
     let taken: BTreeSet<u64> = proc::numbered("/dev/pts").map(|index| index as u64).collect();

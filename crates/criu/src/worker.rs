@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::mpsc::Sender;
 
+use gpunap_os::namespace::is_rootless;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::error::{Context, Error, Result};
@@ -62,7 +63,11 @@ impl Worker {
         // Seen from inside its namespaces, the tree is an ordinary one.
         let apart = KINDS.iter().any(|kind| proc::is_apart(root, kind));
         let place = if apart { Place::Beside(root) } else { Place::OwnSession };
-        let arguments = ["--link-remap", "--ghost-limit=1024G", "--skip-in-flight"].map(OsString::from);
+        let mut arguments = ["--link-remap", "--ghost-limit=1024G", "--skip-in-flight"].map(OsString::from).to_vec();
+        // Only root can ask the kernel which file a watch is on. CRIU then searches, and only if the job has a watch.
+        let folder = std::fs::read_link(format!("/proc/{root}/cwd")).ok();
+        let searched = folder.filter(|folder| is_rootless() && folder.parent().is_some());
+        arguments.extend(searched.into_iter().flat_map(|folder| ["--irmap-scan-path".into(), folder.into()]));
         let images = Path::new("/proc/self/fd/4");
         let run = criu.start(Log::of_dump(logs)?, images, &arguments, &[theirs.as_fd(), directory.as_fd()], place)?;
         let mut options = Message::default();

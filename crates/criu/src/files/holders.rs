@@ -8,6 +8,7 @@ use std::path::Path;
 use gpunap_os::process::{self, ProcessId};
 use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};
 
+use super::replica::REPLICA_MARK;
 use crate::tree::Tree;
 use crate::{Pid, proc, survey};
 
@@ -78,7 +79,7 @@ fn stands_for_the_job(pid: Pid) -> bool {
         || program(format!("/proc/{pid}/exe")) == program("/proc/self/exe".into())
 }
 
-/// A live process of the job's original or of a restored copy. `holders` are the processes that write its files.
+/// A live process of the job's original or of a restored copy that is no replica. `holders` are the processes that write its files.
 pub(crate) fn running_copy(tree: &Tree, holders: &[Pid]) -> Option<Pid> {
     let originals = tree.processes.iter().filter_map(|process| process.original).filter(|_| tree.boot == proc::boot());
     let is_copy = |&pid: &Pid| {
@@ -93,7 +94,8 @@ pub(crate) fn running_copy(tree: &Tree, holders: &[Pid]) -> Option<Pid> {
                 holds && process.name == stat.comm && same_pid()
             }
         });
-        matches && ProcessId::of(pid as u32).is_some()
+        let is_replica = || Path::new(&format!("/proc/{pid}/root{REPLICA_MARK}")).exists();
+        matches && ProcessId::of(pid as u32).is_some() && !is_replica()
     };
     originals
         .filter(|original| original.is_alive())
