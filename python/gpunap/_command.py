@@ -1,21 +1,29 @@
 """Finds and runs the `gpunap` command."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, Union
 
-from ._errors import Error, parse
+from ._errors import Error, NoJob, check
 
 USAGE_ERROR = 2
+
+Job: TypeAlias = Union[int, str, "subprocess.Popen[Any]"]
+"""A job's pid, its name, or what `run` or `restore` has returned."""
+Place: TypeAlias = str | os.PathLike[str]
+"""A folder, or as a `str` the address of an object store."""
 
 
 def find() -> str:
     """$GPUNAP_COMMAND, else the command that was installed with this package, else the one on PATH."""
     if chosen := os.environ.get("GPUNAP_COMMAND"):
-        return chosen
+        # A job may be started in another folder.
+        return os.path.abspath(chosen) if os.sep in chosen else chosen
     site = Path(__file__).absolute().parent.parent
     # pip puts it into SITE/bin with --target, and otherwise into PREFIX/bin for PREFIX/lib/pythonX.Y/site-packages.
     folders = [str(site / "bin"), str(site.parent.parent.parent / "bin"), *os.get_exec_path()]
@@ -25,24 +33,112 @@ def find() -> str:
     return found
 
 
-def run(verb: str, pid: int | str | None, **options: object) -> dict[str, Any]:
-    """Runs a subcommand, with the options that are neither None nor False."""
-    words = [find(), verb, "--json"]
-    for name, value in options.items():
-        if value is not None and value is not False:
-            text = os.fspath(value) if isinstance(value, os.PathLike) else value
-            words.append("--" + name.replace("_", "-") + ("" if value is True else f"={text}"))
-    words += [] if pid is None else ["--", str(pid)]
-    # Called from a job, the command must not become one of its CUDA processes.
-    preloads = re.split("[ :]", os.environ.get("LD_PRELOAD", ""))
-    environment = {**os.environ, "LD_PRELOAD": ":".join(path for path in preloads if not path.endswith("libgpunap.so"))}
+def environment(given: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The command's variables. Called from a job, it must not become one of the job's CUDA processes."""
+    variables = dict(os.environ if given is None else given)
+    preloads = re.split("[ :]", variables.pop("LD_PRELOAD", ""))
+    others = ":".join(path for path in preloads if path and not path.endswith("libgpunap.so"))
+    return variables | ({"LD_PRELOAD": others} if others else {})
+
+
+def flags(**options: object) -> list[str]:
+    """The words for the options that are neither None nor False. A list repeats its option."""
+    return [
+        "--" + name.replace("_", "-") + ("" if value is True else f"={text(value)}")
+        for name, given in options.items()
+        for value in (given if isinstance(given, list) else [given])
+        if value is not None and value is not False
+    ]
+
+
+def spawn(words: list[str], env: Mapping[str, str] | None = None, **how: Any) -> "subprocess.Popen[Any]":
+    """Starts the command."""
+    command = find()
     try:
-        done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, env=environment, check=False)
+        return subprocess.Popen([command, *words], env=environment(env), **how)
     except OSError as error:
-        raise Error(f"cannot run {words[0]}: {error.strerror}") from error
-    if done.stdout.startswith(b"{"):
-        return parse(done.stdout)
-    message = done.stderr.decode(errors="replace").strip()
-    if done.returncode == USAGE_ERROR:
-        raise ValueError(message.partition("\n")[0].removeprefix("error: "))
-    raise Error(message or f"{words[0]} ended with status {done.returncode} and no answer")
+        if error.filename != command:
+            raise
+        raise Error(f"cannot run {command}: {error.strerror}") from error
+
+
+def answer(verb: str, *operands: object, env: Mapping[str, str] | None = None, **options: object) -> dict[str, Any]:
+    """Runs a subcommand, and returns its JSON, which may report a failure. Operands that are None are left out."""
+    words = [verb, "--json", *flags(**options), "--", *(text(each) for each in operands if each is not None)]
+    with spawn(words, env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            output, errors = process.communicate()
+        except BaseException:
+            process.kill()
+            raise
+    if output.startswith(b"{"):
+        return dict(json.loads(output))
+    raise no_answer(process.returncode, errors)
+
+
+def run(verb: str, *operands: object, **options: Any) -> dict[str, Any]:
+    """The same, and raises that failure."""
+    return check(answer(verb, *operands, **options))
+
+
+def check_usage(verb: str, *options: str) -> None:
+    """Raises ValueError if a subcommand would not take these options. It reads them up to the `--help`."""
+    with spawn([verb, *options, "--help"], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        errors = process.communicate()[1]
+    if process.returncode:
+        raise no_answer(process.returncode, errors)
+
+
+def no_answer(status: int, errors: bytes) -> Exception:
+    """The exception for a command that has ended without a word on its standard output."""
+    message = errors.decode(errors="replace").strip()
+    if status == USAGE_ERROR:
+        return misuse(message)
+    return Error(message or f"the gpunap command ended with status {status} and no answer")
+
+
+def misuse(usage: str) -> ValueError:
+    """The exception for what the command prints about a wrong command line."""
+    return ValueError(" ".join(usage.partition("\n\n")[0].split()).removeprefix("error: "))
+
+
+def pid_or_name(job: Job) -> int | str:
+    """What the command takes for a job."""
+    if not isinstance(job, subprocess.Popen):
+        return job
+    if job.returncode is not None:
+        # Its pid may be another's by now.
+        raise NoJob(f"process {job.pid} has ended")
+    return job.pid
+
+
+def seconds(value: float | None) -> str | None:
+    """A duration as the command takes it."""
+    return None if value is None else f"{finite(value):f}s"
+
+
+def finite(seconds: float) -> float:
+    """Ten years stand for any longer time."""
+    return min(seconds, 10 * 365 * 86400.0)
+
+
+def size(value: int | str | None) -> str | None:
+    """Bytes, or a size such as "8G", as the command takes it."""
+    return f"{value}B" if isinstance(value, int) else value
+
+
+def several(given: object) -> list[Any]:
+    """The values of an option that takes one or more."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+
+
+def pairs(given: Mapping[str, str] | None) -> list[str]:
+    """The values of an option that takes OLD=NEW."""
+    return [f"{old}={new}" for old, new in (given or {}).items()]
+
+
+def text(value: object) -> str:
+    """One word of a command line. A store's address is never taken for a path."""
+    if isinstance(value, subprocess.Popen):
+        return str(pid_or_name(value))
+    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)

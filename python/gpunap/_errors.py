@@ -5,9 +5,13 @@ from typing import Any
 
 
 class Error(Exception):
-    """An operation has failed. The message has the cause, and says where that leaves the job."""
+    """An operation has failed. The message has the cause, and says where that leaves the job.
+
+    For a job across machines, `nodes` names those at fault.
+    """
 
     kind = "failed"
+    nodes: tuple[str, ...] = ()
 
 
 class NoJob(Error):
@@ -61,9 +65,20 @@ class Damaged(Error):
 _BY_KIND = {error.kind: error for error in Error.__subclasses__()}
 
 
+def check(answer: dict[str, Any]) -> dict[str, Any]:
+    """Returns an answer, or raises the failure that it reports."""
+    if failure := answer.get("error"):
+        raise exception(failure)
+    return answer
+
+
+def exception(failure: dict[str, Any]) -> Error:
+    """The exception for an answer's `error`."""
+    error = _BY_KIND.get(failure["kind"], Error)(failure["message"])
+    error.nodes = tuple(failure.get("nodes", ()))
+    return error
+
+
 def parse(line: bytes) -> dict[str, Any]:
     """Reads a JSON answer, or raises the failure that it reports."""
-    answer: dict[str, Any] = json.loads(line)
-    if failure := answer.get("error"):
-        raise _BY_KIND.get(failure["kind"], Error)(failure["message"])
-    return answer
+    return check(json.loads(line))

@@ -1,8 +1,10 @@
 """A CUDA program that prints the value of each line of input, or the exception that it raises."""
 
 import ctypes
-import os  # noqa: F401
+import os
+import socket
 import sys
+import threading
 
 import gpunap  # noqa: F401
 
@@ -24,12 +26,30 @@ def fill(address, size, value):
     check(cuda.cuMemsetD8_v2(ctypes.c_uint64(address), value, ctypes.c_size_t(size)))
 
 
+def scramble(address, size):
+    check(cuda.cuMemcpyHtoD_v2(ctypes.c_uint64(address), os.urandom(size), ctypes.c_size_t(size)))
+
+
 def values(address, size):
     """The bytes that occur in a range."""
     copy = ctypes.create_string_buffer(size)
     check(cuda.cuMemcpyDtoH_v2(copy, ctypes.c_uint64(address), ctypes.c_size_t(size)))
     data = copy.raw
     return [data[0]] if data.count(data[0]) == size else sorted(set(data))
+
+
+def answer_calls(answer):
+    """Sends every caller of a port the value of `answer()`, also once the input has ended. Returns the port."""
+
+    def serve():
+        check(cuda.cuCtxSetCurrent(context))
+        while True:
+            with listener.accept()[0] as caller:
+                caller.sendall(str(answer()).encode())
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=serve).start()
+    return listener.getsockname()[1]
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What the tests share. They run the command that GPUNAP_COMMAND names, on the simulated driver."""
 
+import functools
 import os
 import select
 import shutil
@@ -24,11 +25,11 @@ needs_criu = unittest.skipUnless(
 
 
 class Job:
-    """A process that evaluates a line of Python for each line of input."""
+    """A process that evaluates a line of Python for each line of input. `start` takes the options of `Popen`."""
 
-    def __init__(self, words):
+    def __init__(self, start):
         pipe = subprocess.PIPE
-        self.process = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True)
+        self.process = start(stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True)
         # Our own standard error may be a file, which a snapshot would count among those that the job writes.
         with self.process.stderr as errors:
             self.relay = subprocess.Popen(["cat"], stdin=errors, stdout=sys.stderr)
@@ -77,7 +78,7 @@ class Case(unittest.TestCase):
         self.addCleanup(settings.stop)
 
     def command(self, *words):
-        job = Job([_command.find(), *map(str, words)])
+        job = Job(functools.partial(subprocess.Popen, [_command.find(), *map(str, words)]))
         self.addCleanup(job.end)
         return job
 

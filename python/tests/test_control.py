@@ -45,6 +45,37 @@ class Control(Case):
         gpunap.resume(name)
         self.assertRaisesRegex(gpunap.NoJob, "no job is named", gpunap.snapshot, name + "x", self.store)
 
+    def test_a_switch_exchanges_two_jobs_or_leaves_both(self):
+        one, other = self.start("--name", "one"), self.start()
+        other("fill(data, 4 * MIB, 8)")
+        self.assertRaises(gpunap.WrongState, gpunap.switch, "one", other.pid)
+        gpunap.suspend(other.process)
+        done = gpunap.switch("one", other.process, keep_context=True, timeout=30)
+        self.assertEqual((done.out.pid, done.out.context_stays, done.incoming.pid), (one.pid, True, other.pid))
+        self.assertEqual(other("values(data, 8 * MIB)"), "[7, 8]")
+        gpunap.switch(other.pid, "one")
+        self.assertEqual(one("values(data, 8 * MIB)"), "[7]")
+        gpunap.resume(other.pid)
+
+    def test_a_job_is_resumed_however_the_block_ends(self):
+        job = self.start()
+        with self.assertRaises(KeyError), gpunap.suspended(job.pid, check=True) as out:
+            self.assertEqual((out.moved_bytes, gpunap.status(job.pid)[0].state), (8 * MIB, "suspended"))
+            # One that cannot begin leaves the job to whoever has suspended it.
+            with self.assertRaises(gpunap.WrongState), gpunap.suspended(job.pid):
+                pass
+            self.assertEqual(gpunap.status(job.pid)[0].state, "suspended")
+            raise KeyError
+        self.assertEqual(job("values(data, 8 * MIB)"), "[7]")
+
+    def test_the_doctor_s_findings_are_no_exceptions(self):
+        found = gpunap.doctor(self.start().pid)
+        self.assertEqual((found.can_suspend, found.keeps_context, found.can_snapshot), (True, False, True))
+        found = gpunap.doctor(os.getpid() + 2**22)
+        self.assertFalse(found.can_suspend)
+        self.assertTrue(any(it.verdict == "blocks" and "no process" in it.detail for it in found.checks), found)
+        self.assertRaisesRegex(gpunap.NoJob, "no job is named", gpunap.doctor, "absent")
+
     def test_a_job_can_suspend_and_resume_itself(self):
         job = self.start()
         self.assertEqual(job("gpunap.suspend(os.getpid()).moved_bytes"), str(8 * MIB))
@@ -70,10 +101,12 @@ class Control(Case):
     @needs_criu
     def test_a_snapshot_restores(self):
         job = self.start("--snapshots")
+        job("scramble(allocate(2 * MIB), 2 * MIB)")
         first = gpunap.snapshot(job.pid, self.store)
         second = gpunap.snapshot(job.pid, self.store, stop=True, keep=1)
         self.assertEqual((first.snapshot, first.stopped, second.snapshot, second.stopped), (1, False, 2, True))
-        self.assertEqual(second.reused_bytes, 8 * MIB)
+        self.assertEqual((first.reused_bytes, second.unchanged_bytes), (0, 10 * MIB))
+        self.assertGreater(second.reused_bytes, 2 * MIB)
         job.end()
         restored = self.command("restore", self.store)
         self.assertEqual(restored("values(data, 8 * MIB), gpunap.status(os.getpid())[0].restores"), "([7], 1)")

@@ -54,7 +54,7 @@ class SnapshotSelf(Case):
     @needs_criu
     def test_a_failure_is_an_exception_and_the_job_goes_on(self):
         job = self.start("--to", self.store)
-        job("gpunap.suspend(os.getpid())")
-        self.assertRegex(job(SAVE), "^WrongState: .*suspended")
-        job("gpunap.resume(os.getpid())")
+        job("cuda.cuMemAllocManaged(ctypes.byref(managed := ctypes.c_uint64()), ctypes.c_size_t(MIB), 1)")
+        self.assertRegex(job(SAVE), "^Unsupported: .*managed")
+        job("cuda.cuMemFree_v2(managed)")
         self.assertEqual(job(SAVE), "(False, 1, [7])")
