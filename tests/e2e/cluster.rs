@@ -4,7 +4,7 @@ use gpunap_simctl::Fault;
 use serde_json::{Value, json};
 
 use crate::cluster_support::{Cluster, Ring, Then, node, plan, settle};
-use crate::support::{Job, MIB, World, eventually, exit, signal};
+use crate::support::{Cgroup, Job, MIB, World, eventually, exit, number, signal};
 
 cases! {
     ranks_that_wait_for_each_other_on_three_nodes_are_suspended_together: sim_both;
@@ -13,6 +13,11 @@ cases! {
     nodes_that_hear_nothing_run_on_when_their_lease_ends: sim_both, gpu_both;
     a_node_that_falls_silent_is_named_and_the_others_run_on: sim;
     a_node_whose_agent_is_killed_runs_on_once_it_has_room: sim;
+    a_suspend_that_commits_calls_off_a_node_s_return: sim;
+    an_agent_that_has_finished_by_itself_says_so: sim;
+    restored_neighbours_that_wait_for_each_other_across_nodes_are_held: sim;
+    a_listing_that_slurm_breaks_off_is_asked_for_again: sim;
+    a_node_that_lacks_host_memory_has_another_job_spill: cgroup;
     a_node_without_room_is_named_and_all_stay_suspended: sim;
     a_step_that_fails_on_one_node_is_undone_on_all: sim;
     a_job_in_two_states_is_mended_either_way: sim, gpu;
@@ -58,14 +63,14 @@ fn in_each_phase(world: &World, disturb: impl Fn(Cluster, &Value, &str) -> bool)
     };
     for phase in PHASES {
         let has_moved = disturb(Cluster::new(world, 2), &suspend, phase);
-        settle(&ring.ranks, if has_moved { "suspended" } else { "running" });
+        settle(world, &ring.ranks, if has_moved { "suspended" } else { "running" });
         if !has_moved {
             ring.make_progress();
         }
         if phase != "pause" {
             reach(&suspend, "suspended");
             let has_moved = disturb(Cluster::new(world, 2), &resume, phase);
-            settle(&ring.ranks, if has_moved { "running" } else { "suspended" });
+            settle(world, &ring.ranks, if has_moved { "running" } else { "suspended" });
         }
         reach(&resume, "running");
         ring.make_progress();
@@ -100,7 +105,7 @@ fn a_coordinator_that_dies_in_any_phase_leaves_the_job_in_one_state(world: World
 }
 
 fn with_short_lease(mut plan: Value) -> Value {
-    plan["options"]["lease"] = json!(3);
+    plan["options"]["lease"] = json!(8);
     plan
 }
 
@@ -122,16 +127,17 @@ fn a_node_that_falls_silent_is_named_and_the_others_run_on(world: World) {
         }
         Then::Pass
     });
-    assert_refused(&last, "failed", &["n0"], "has not answered for 3s");
+    assert_refused(&last, "failed", &["n0"], "has not answered for 8s");
     assert_eq!(job[1].state(), "running");
     signal(agent, libc::SIGCONT);
     cluster.hang_up();
-    settle(&job, "running");
+    settle(&world, &job, "running");
     job.iter().for_each(Job::verify);
 }
 
-fn a_node_whose_agent_is_killed_runs_on_once_it_has_room(world: World) {
-    let world = world.with("GPUNAP_SIM_MEMORY", (64 * MIB).to_string());
+/// A job whose second node is waiting for room to return, and the process that has taken the room.
+fn stranded(world: &World) -> (Vec<Job>, Job) {
+    let world = world.clone().with("GPUNAP_SIM_MEMORY", (64 * MIB).to_string());
     let (job, cluster, other) = (puppets(&world, 2, "alloc 0 4M"), Cluster::new(&world, 2), node(&world, 1).puppet(""));
     let last = cluster.run_with(&plan("suspend", &job, &[]), |step| {
         if step == "commit" {
@@ -143,7 +149,93 @@ fn a_node_whose_agent_is_killed_runs_on_once_it_has_room(world: World) {
     assert_refused(&last, "failed", &["n1"], "the others have gone back");
     assert_eq!(job[0].state(), "running");
     assert_ne!(job[1].state(), "running");
+    (job, other)
+}
+
+/// The last line of a plan, once no process is busy.
+fn when_free(cluster: &Cluster, plan: &Value) -> Value {
+    let mut last = Value::Null;
+    eventually("none is busy", || {
+        last = cluster.run(plan);
+        last["error"]["kind"] != "busy"
+    });
+    last
+}
+
+fn a_node_whose_agent_is_killed_runs_on_once_it_has_room(world: World) {
+    let ((job, other), cluster) = (stranded(&world), Cluster::new(&world, 2));
+    // A command that is refused changes nothing about that.
+    assert_refused(&when_free(&cluster, &plan("resume", &[], &job)), "no_gpu_memory", &["n1"], "stays suspended");
     other.obey("unhog");
+    job.iter().for_each(Job::verify);
+}
+
+fn a_suspend_that_commits_calls_off_a_node_s_return(world: World) {
+    let ((job, other), cluster) = (stranded(&world), Cluster::new(&world, 2));
+    assert_eq!(when_free(&cluster, &plan("suspend", &job, &[]))["result"]["done"], "suspended");
+    other.obey("unhog");
+    // That nothing happens cannot be waited for. A return takes a fraction of this.
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    assert!(job.iter().all(|process| process.state() == "suspended"));
+    cluster.ok(&plan("resume", &[], &job));
+    job.iter().for_each(Job::verify);
+}
+
+fn an_agent_that_has_finished_by_itself_says_so(world: World) {
+    let (job, agent) = (puppets(&world, 1, "alloc 0 4M"), world.start(&mut world.command("agent --node n0")));
+    job[0].suspend("");
+    let mut plan = plan("resume", &[], &job);
+    plan["options"]["lease"] = json!(2);
+    let order = |step| json!({ "step": step, "operation": 1, "plan": plan, "round": 0, "patience": 60 }).to_string();
+    let has_done = |line: String| assert!(line.contains(r#""done":"#), "{line}");
+    // In one piece, so that the lease cannot run out between two.
+    agent.send(["begin", "check", "move", "commit"].map(order).join("\n"));
+    (0..4).for_each(|_| has_done(agent.line()));
+    job[0].verify();
+    has_done(agent.ask(order("finish")));
+    assert!(agent.ask(order("undo")).contains("so it has finished"));
+}
+
+fn restored_neighbours_that_wait_for_each_other_across_nodes_are_held(world: World) {
+    let (job, ring, cluster) = (puppets(&world, 3, "alloc 0 4M"), Ring::start(&world, 3), Cluster::new(&world, 3));
+    cluster.ok(&plan("suspend", &ring.ranks, &[]));
+    cluster.ok(&plan("resume", &[], &ring.ranks));
+    assert!(ring.ranks.iter().all(|rank| rank.status()["driver_restored"] == true));
+    for plan in [plan("suspend", &job, &[]), plan("resume", &[], &job)].iter().cycle().take(4) {
+        ring.make_progress();
+        cluster.ok(plan);
+    }
+    job.iter().for_each(Job::verify);
+    ring.verify();
+}
+
+fn a_listing_that_slurm_breaks_off_is_asked_for_again(world: World) {
+    let (job, mark, script) = (puppets(&world, 2, "alloc 0 4M"), world.path("asked"), world.path("listing"));
+    let (mark, first, second) = (mark.display(), job[0].pid, job[1].pid);
+    let text = format!("echo {first}; [ -e {mark} ] || {{ : >{mark}; exit 1; }}; echo {second}");
+    // The shell reads the file that the first argument names.
+    std::fs::create_dir(&script).unwrap();
+    std::fs::write(script.join("listpids"), text).unwrap();
+    std::os::unix::fs::symlink("/bin/sh", script.join("scontrol")).unwrap();
+    let agent = world.start(world.command("agent --node n0").env("PATH", &script).current_dir(&script));
+    let plan = json!({ "do": "status", "nodes": { "n0": {} }, "slurm": "7" });
+    let answer: Value = serde_json::from_str(&agent.ask(json!({ "step": "status", "plan": plan }))).unwrap();
+    assert_eq!(answer["done"]["processes"].as_array().map(Vec::len), Some(2), "{answer}");
+}
+
+fn a_node_that_lacks_host_memory_has_another_job_spill(world: World) {
+    let (cgroup, world) = (Cgroup::new("nodes"), world.without_keeper());
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let parked = cgroup.puppet(&node(&world, 1), &format!("--spill {}", folder.path().display()));
+    let (job, cluster) = ([node(&world, 0).puppet(""), cgroup.puppet(&node(&world, 1), "")], Cluster::new(&world, 2));
+    parked.obey("alloc 0 96M");
+    job.iter().for_each(|process| _ = process.obey("alloc 0 48M"));
+    parked.suspend("");
+    cgroup.leave(job[1].pid, 48 * MIB);
+    cluster.ok(&plan("suspend", &job, &[]));
+    assert_eq!(number(&parked.status(), "disk_bytes"), 96 * MIB);
+    cgroup.limit(4096 * MIB);
+    cluster.ok(&plan("resume", &[], &job));
     job.iter().for_each(Job::verify);
 }
 
@@ -222,11 +314,11 @@ fn jobs_that_do_not_fit_together_are_switched_on_all_nodes_or_none(world: World)
             Then::Pass
         });
         assert_refused(&last, "failed", &["n1"], "its agent has ended");
-        settle(&one, "running");
-        settle(&two, "suspended");
+        settle(&world, &one, "running");
+        settle(&world, &two, "suspended");
     }
     for (out, incoming) in [(&one, &two), (&two, &one)] {
-        eventually("the keeper has let go", || cluster.run(&plan("switch", out, incoming))["error"]["kind"] != "busy");
+        assert_eq!(when_free(&cluster, &plan("switch", out, incoming))["result"]["done"], "switched");
         assert!(out.iter().all(|process| process.state() == "suspended"));
         incoming.iter().for_each(Job::verify);
     }
@@ -238,6 +330,7 @@ fn bad_plans_are_refused_by_name(world: World) {
     for (plan, words) in [
         (json!({ "do": "nap", "nodes": nodes }), "unknown variant `nap`"),
         (json!({ "do": "suspend", "nodes": {} }), "names no node"),
+        (json!({ "do": "suspend", "nodes": nodes, "slurm": "1,2" }), "not a Slurm job's id"),
         (json!({ "do": "resume", "nodes": nodes }), "takes no \"out\""),
         (json!({ "do": "suspend", "nodes": nodes, "options": { "lease": 0 } }), "at least 100ms"),
         (json!({ "do": "suspend", "nodes": nodes, "options": { "timeout": -1 } }), "negative"),
@@ -260,6 +353,8 @@ fn a_job_with_ranks_on_other_nodes_is_refused_a_snapshot(world: World) {
     let store = world.path("store");
     job.gpunap(&format!("snapshot --to {}", store.display())).refused(exit::UNSUPPORTED, "other nodes (WORLD_SIZE=16)");
     assert!(!store.exists());
+    let doctor = |world: World| world.gpunap(&format!("doctor --json {}", job.pid)).json()["can_snapshot"].take();
+    assert_eq!([world.clone(), world.clone().with("GPUNAP_ONE_NODE", "1")].map(doctor), [false, true]);
     job.cycle();
     job.verify();
 }

@@ -121,12 +121,12 @@ impl Cluster {
     }
 }
 
-/// A plan for jobs that have one process on each node, from the first on. The lease outlasts any load on the machine.
+/// A plan for jobs that have one process on each node, from the first on. Its times outlast any load on the machine.
 pub fn plan(verb: &str, out: &[Job], incoming: &[Job]) -> Value {
     let pids = |job: &[Job], number| Vec::from_iter(job.get(number).map(|it: &Job| it.pid));
     let node = |number| (format!("n{number}"), json!({ "out": pids(out, number), "in": pids(incoming, number) }));
     let nodes: serde_json::Map<_, _> = (0..out.len().max(incoming.len())).map(node).collect();
-    json!({ "do": verb, "nodes": nodes, "options": { "lease": 40 } })
+    json!({ "do": verb, "nodes": nodes, "options": { "lease": 40, "timeout": 180 } })
 }
 
 /// `tests/programs/lockstep.py`, with one rank on each node.
@@ -172,8 +172,16 @@ impl Ring {
     }
 }
 
-/// Waits until all are in this state.
+/// Waits until all are in this state, and whatever took them there has let go of them.
 #[track_caller]
-pub fn settle(job: &[Job], state: &str) {
+pub fn settle(world: &World, job: &[Job], state: &str) {
     eventually(&format!("all are {state}"), || job.iter().all(|process| process.state() == state));
+    let cluster = Cluster::new(world, job.len());
+    let needless = if state == "running" { plan("resume", &[], job) } else { plan("suspend", job, &[]) };
+    let mut last = Value::Null;
+    eventually("they are free", || {
+        last = cluster.run(&needless);
+        last["error"]["kind"] != "busy"
+    });
+    assert_eq!(last["error"]["kind"], "wrong_state", "{last}");
 }

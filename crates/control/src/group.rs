@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpunap_os::process::{self, ProcessId};
 use gpunap_os::threads::in_parallel;
 use gpunap_protocol::job::{Driver, MemoryRequirement, Request, State};
-use gpunap_protocol::{Kind, Result, socket};
+use gpunap_protocol::{Feature, Kind, Result, socket};
 
 use crate::member::{ANSWER, Member};
 use crate::recognise;
@@ -125,6 +125,13 @@ impl Group {
     /// The same, and fails if any does. Each result comes with its pid.
     pub fn all<T: Send>(&self, work: impl Fn(&Member) -> Result<T> + Sync) -> Result<Vec<(u32, T)>> {
         self.each(|member| Ok((member.pid, work(member)?))).into_iter().collect()
+    }
+
+    /// See [`Request::Lease`]. A library that knows none is left out, and relies on this process to undo.
+    pub fn lease(&self, state: Option<State>) -> Result<()> {
+        let set =
+            |member: &Member| if member.has(Feature::Lease) { member.ask(&Request::Lease(state)) } else { Ok(()) };
+        self.all(set).map(drop)
     }
 
     /// Lets every paused member run, once all have their shared memory back.

@@ -18,7 +18,7 @@ use crate::guard::{self, Contexts, Decision};
 use crate::host::Host;
 use crate::member::Member;
 use crate::network::Pasta;
-use crate::{recognise, room};
+use crate::{ranks, recognise, room};
 
 /// Descriptors that a checkpoint needs besides one for each buffer.
 const SPARE_FILES: u64 = 128;
@@ -57,7 +57,7 @@ pub struct Diagnosis {
     pub can_suspend: bool,
     /// For a job: whether a plain suspend would keep its contexts on the GPU.
     pub keeps_context: Option<bool>,
-    /// For a job: whether it would be allowed the driver's checkpoint, which snapshots and `cuda-checkpoint` need.
+    /// For a job: whether it would be allowed the driver's checkpoint, and has no ranks on other nodes.
     pub can_snapshot: Option<bool>,
     /// The checks.
     pub checks: Vec<Finding>,
@@ -78,12 +78,14 @@ pub unsafe fn diagnose(host: &Arc<dyn Host>, pid: Option<u32>) -> Diagnosis {
         unsafe { room::adopt_environment(&group.driver()) };
     }
     let (mut checks, mut decision) = (gpus(&**host, found), None);
+    let elsewhere = found.and_then(ranks::on_other_nodes);
     checks.extend(machine());
     match &mut group {
         Some(Ok(group)) => decision = Some(job(group, &mut checks)),
         Some(Err(failure)) => checks.push(Finding::blocks("job", failure)),
         None => {}
     }
+    checks.extend(elsewhere.iter().map(|refusal| Finding::new("nodes", Verdict::Warning, refusal)));
     let blocker = checks.iter().find(|finding| finding.verdict == Verdict::Blocks);
     let failure = group
         .and_then(Result::err)
@@ -91,7 +93,8 @@ pub unsafe fn diagnose(host: &Arc<dyn Host>, pid: Option<u32>) -> Diagnosis {
     Diagnosis {
         can_suspend: failure.is_none(),
         keeps_context: decision.as_ref().map(|decision| matches!(decision, Some(Decision::KeepFor(_)))),
-        can_snapshot: decision.map(|decision| failure.is_none() && decision == Some(Decision::Free)),
+        can_snapshot: decision
+            .map(|decision| failure.is_none() && elsewhere.is_none() && decision == Some(Decision::Free)),
         checks,
         failure,
     }

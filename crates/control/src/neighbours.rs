@@ -7,13 +7,12 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use gpunap_os::process;
-use gpunap_os::threads::in_parallel;
 use gpunap_protocol::job::{Driver, Request};
 use gpunap_protocol::{Channel, Kind, Result, socket};
 
 use crate::member::ANSWER;
 use crate::notice::{Board, Notice, about_gpu};
-use crate::pause::in_rounds;
+use crate::pause::{in_rounds, stop_all};
 use crate::recognise;
 
 /// The neighbours launch nothing until this is dropped.
@@ -38,27 +37,50 @@ impl Held {
 
 /// Waits until the restored processes on `gpus` have drained, except those in `own`, and keeps them so.
 pub fn hold(driver: &Driver, gpus: &BTreeSet<String>, own: &BTreeSet<u32>, timeout: Duration) -> Result<Held> {
-    let notices = gpus.iter().map(|gpu| Notice::post(&about_gpu("work", driver, gpu), 0)).collect::<Result<_>>()?;
-    let held = in_rounds(timeout, |_, patience| {
-        let (gpus, machine) = (gpus.iter().cloned().collect(), driver.machine().into());
-        let request = Request::Hold { gpus, machine, timeout_ms: patience.as_millis() as u64 };
-        let connect = |(_, name): &(u32, String)| {
-            let stream = socket::connect(name).ok()?;
-            let peer = socket::peer(&stream).ok().filter(|peer| [0, peer.uid].contains(&socket::user()))?;
-            Some((peer.pid as u32, Channel::from(stream))).filter(|(pid, _)| !own.contains(pid))
-        };
-        let names = socket::job_names();
-        // A name has the pid that its process knows itself by, which one in another namespace may have too.
-        let is_own = |pid: u32| {
-            own.contains(&pid)
-                && process::own_pid(pid) == Some(pid)
-                && names.iter().filter(|it| it.0 == pid).count() == 1
-        };
-        let others = names.iter().filter(|(pid, _)| !is_own(*pid)).filter_map(connect).collect();
-        let outcomes = in_parallel(others, usize::MAX, |(pid, channel)| hold_one(pid, channel, &request, patience));
-        outcomes.into_iter().collect::<Result<Vec<_>>>()
-    });
-    Ok(Held { _connections: held?.into_iter().flatten().collect(), notices })
+    let notices = announce(driver, gpus)?;
+    let held = in_rounds(timeout, |round, patience| hold_all(driver, gpus, own, round, patience));
+    Ok(Held { _connections: held?, notices })
+}
+
+/// One of the attempts of [`hold`]. If it times out, all run on.
+pub(crate) fn try_hold(
+    driver: &Driver,
+    gpus: &BTreeSet<String>,
+    own: &BTreeSet<u32>,
+    round: u64,
+    patience: Duration,
+) -> Result<Held> {
+    let notices = announce(driver, gpus)?;
+    Ok(Held { _connections: hold_all(driver, gpus, own, round, patience)?, notices })
+}
+
+fn announce(driver: &Driver, gpus: &BTreeSet<String>) -> Result<Vec<Notice>> {
+    gpus.iter().map(|gpu| Notice::post(&about_gpu("work", driver, gpu), 0)).collect()
+}
+
+fn hold_all(
+    driver: &Driver,
+    gpus: &BTreeSet<String>,
+    own: &BTreeSet<u32>,
+    round: u64,
+    patience: Duration,
+) -> Result<Vec<Channel>> {
+    let (gpus, machine) = (gpus.iter().cloned().collect(), driver.machine().into());
+    let request = Request::Hold { gpus, machine, timeout_ms: patience.as_millis() as u64 };
+    let connect = |name: &str| {
+        let stream = socket::connect(name).ok()?;
+        let peer = socket::peer(&stream).ok().filter(|peer| [0, peer.uid].contains(&socket::user()))?;
+        Some((peer.pid as u32, Channel::from(stream))).filter(|(pid, _)| !own.contains(pid))
+    };
+    let names = socket::job_names();
+    // A name has the pid that its process knows itself by, which one in another namespace may have too.
+    let is_own = |pid: u32| {
+        own.contains(&pid) && process::own_pid(pid) == Some(pid) && names.iter().filter(|it| it.0 == pid).count() == 1
+    };
+    let others = names.iter().filter(|(pid, _)| !is_own(*pid)).map(|(_, name)| name).collect();
+    let stop = |name: &&String| connect(name).map_or(Ok(None), |(pid, it)| hold_one(pid, it, &request, patience));
+    let outcomes = stop_all(others, round, patience, stop, |_, connection| drop(connection));
+    outcomes.into_iter().filter_map(Result::transpose).collect()
 }
 
 fn hold_one(pid: u32, channel: Channel, request: &Request, patience: Duration) -> Result<Option<Channel>> {

@@ -9,7 +9,7 @@ use gpunap_os::descriptors::RaisedLimit;
 use gpunap_protocol::job::{
     self, KeepContext, MemoryRequirement, Paused, Phase, Request, ResumeOptions, State, SuspendOptions,
 };
-use gpunap_protocol::{Failure, Feature, Kind, Result};
+use gpunap_protocol::{Failure, Kind, Result};
 
 use crate::group::Group;
 use crate::guard::{self, Contexts, Decision, Purpose};
@@ -89,12 +89,12 @@ impl Operation {
     /// Reserves the members, and has them go back to where they were if this process dies.
     pub fn lease(&mut self) -> Result<()> {
         self.is_leased = true;
-        set_lease(&self.group, Some(if self.purpose.takes_off() { State::Running } else { State::Suspended }))
+        self.group.lease(Some(if self.purpose.takes_off() { State::Running } else { State::Suspended }))
     }
 
     /// Ends that: they then stay suspended, or run, as after any operation that is dropped.
     pub fn end_lease(&self) -> Result<()> {
-        set_lease(&self.group, None)
+        self.group.lease(None)
     }
 
     /// Notes the end of a step, which began when the last one ended.
@@ -140,6 +140,16 @@ impl Operation {
             self.held = Some(neighbours::hold(&self.gpus.driver, &gpus, &own, self.timeout)?);
         }
         Ok(())
+    }
+
+    /// One attempt at that, for a caller that makes the rounds itself.
+    pub fn try_hold_neighbours(&mut self, more: BTreeSet<String>, round: u64, patience: Duration) -> Result<Attempt> {
+        let (gpus, own) = (&self.group.gpus() | &more, &self.group.pids() | &self.partners);
+        match neighbours::try_hold(&self.gpus.driver, &gpus, &own, round, patience) {
+            Err(failure) if failure.kind == Kind::Timeout => return Ok(Attempt::NotYet(failure)),
+            held => self.held = Some(held?),
+        }
+        Ok(Attempt::Paused(()))
     }
 
     /// Lets them run again.
@@ -320,10 +330,4 @@ impl Operation {
             failure.and(format_args!("nothing is lost: `gpunap resume {}` tries again", self.group.root))
         }
     }
-}
-
-/// A library that knows no lease is left out. It relies on this process to undo.
-fn set_lease(group: &Group, state: Option<State>) -> Result<()> {
-    let set = |member: &Member| if member.has(Feature::Lease) { member.ask(&Request::Lease(state)) } else { Ok(()) };
-    group.all(set).map(drop)
 }

@@ -5,11 +5,13 @@
 
 use std::time::{Duration, Instant};
 
+use gpunap_os::threads::in_parallel;
 use gpunap_protocol::job::{Paused, Request};
 use gpunap_protocol::{Failure, Kind, Result};
 use parking_lot::{Condvar, Mutex};
 
 use crate::group::Group;
+use crate::member::Member;
 
 /// How long a paused process waits for the others before it runs another slice.
 pub const GRACE: Duration = Duration::from_millis(8);
@@ -52,10 +54,9 @@ pub enum Attempt<T = ()> {
 /// One of the attempts of [`in_rounds`].
 pub fn attempt(group: &Group, round: u64, patience: Duration, may_keep_context: bool) -> Result<Attempt<Vec<Paused>>> {
     let request = Request::Pause { timeout_ms: patience.as_millis() as u64, may_keep_context };
-    let outcomes = match has_slices(round) {
-        false => group.each(|member| member.ask(&request)),
-        true => catch_up(group, &request, patience),
-    };
+    // If an unpause fails, so does the next pause.
+    let unpause = |member: &&Member, _| _ = member.ask::<()>(&Request::Unpause);
+    let outcomes = stop_all(group.members.iter().collect(), round, patience, |member| member.ask(&request), unpause);
     let failures = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
     let Some(worst) = failures.min_by_key(|failure| failure.kind == Kind::Timeout).cloned() else {
         return Ok(Attempt::Paused(outcomes.into_iter().flatten().collect()));
@@ -74,18 +75,27 @@ pub fn slice(number: u32) -> Duration {
     Duration::from_micros(250 << (number % 5))
 }
 
-/// Pauses ranks that wait for each other.
+/// Stops processes at once, also ranks that wait for each other.
 ///
-/// A fast rank spends nearly all its time waiting for a slow one, so hardly any moment finds both idle. Here the fast
-/// one keeps its gate closed, while those that are idle run on in short slices until its wait is over.
-fn catch_up(group: &Group, request: &Request, patience: Duration) -> Vec<Result<Paused>> {
+/// A fast rank spends nearly all its time waiting for a slow one, so hardly any moment finds both idle. In a round
+/// with slices the fast one keeps its gate closed, while those that are idle run on until its wait is over.
+pub(crate) fn stop_all<P: Send, T: Send>(
+    processes: Vec<P>,
+    round: u64,
+    patience: Duration,
+    stop: impl Fn(&P) -> Result<T> + Sync,
+    let_run: impl Fn(&P, T) + Sync,
+) -> Vec<Result<T>> {
+    if !has_slices(round) {
+        return in_parallel(processes, usize::MAX, |process| stop(&process));
+    }
     let deadline = Instant::now() + patience;
-    // The number of members whose request has not been answered.
-    let (unanswered, changed) = (Mutex::new(group.members.len()), Condvar::new());
-    group.each(|member| {
+    // The number of processes that have not answered.
+    let (unanswered, changed) = (Mutex::new(processes.len()), Condvar::new());
+    in_parallel(processes, usize::MAX, |process| {
         let mut slices = 0;
         loop {
-            let outcome = member.ask(request);
+            let outcome = stop(&process);
             let mut count = unanswered.lock();
             *count -= 1;
             changed.notify_all();
@@ -95,8 +105,7 @@ fn catch_up(group: &Group, request: &Request, patience: Duration) -> Vec<Result<
             }
             *count += 1;
             drop(count);
-            // If this fails, so does the next pause.
-            let _ = member.ask::<()>(&Request::Unpause);
+            let_run(&process, outcome?);
             slices += 1;
             std::thread::sleep(slice(slices));
         }

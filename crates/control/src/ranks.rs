@@ -5,13 +5,19 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::ops::Range;
 
 use gpunap_os::process;
 use gpunap_protocol::{Failure, Kind, socket};
 
 use crate::group::Group;
 use crate::member::Member;
-use crate::saveable::{self, Variables};
+use crate::saveable::{self, ONE_NODE, Variables};
+
+/// Where Open MPI's ranks listen: the first free ports that need no privilege.
+const MPI_PORTS: Range<u16> = 1024..1080;
+/// Where PyTorch's ranks meet, unless `MASTER_PORT` says otherwise.
+const MEETING_PORT: u16 = 29500;
 
 /// What a process has to do with NCCL.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -100,10 +106,13 @@ pub fn hazard(group: &Group) -> Option<Failure> {
 /// The refusal of a snapshot for a job with ranks on other nodes, without which it could not come back.
 ///
 /// A launcher's count of ranks proves it. Other signs also fit independent programs in one allocation, so they count
-/// only for a process that is connected to another machine.
+/// only for a process that has a connection as between ranks to another machine.
 pub fn on_other_nodes(group: &Group) -> Option<Failure> {
+    if saveable::is_declared_alone(&saveable::environment()) {
+        return None;
+    }
     group.members.iter().find_map(|&Member { pid, .. }| {
-        let set = variables(pid);
+        let set = Some(variables(pid)).filter(|set| !saveable::is_declared_alone(set))?;
         let sign = counted_elsewhere(&set).or_else(|| {
             let tasks = set.get("SLURM_STEP_NUM_NODES").filter(|count| count.parse().is_ok_and(|it: u32| it > 1));
             let sign = tasks.map(|count| format!("SLURM_STEP_NUM_NODES={count}")).or_else(|| {
@@ -111,12 +120,14 @@ pub fn on_other_nodes(group: &Group) -> Option<Failure> {
                 let words: Vec<String> = launchers.flat_map(process::command).collect();
                 saveable::other_nodes(&words.join(" "), &set).filter(|_| role(pid, &ranks_by_socket(group)).is_some())
             })?;
-            let (_, far) = process::connections(pid).into_iter().find(|&(near, far)| may_be_a_rank(near, far))?;
+            let meeting = set.get("MASTER_PORT").and_then(|port| port.parse().ok()).unwrap_or(MEETING_PORT);
+            let (ephemeral, connections) = (first_ephemeral_port(), process::connections(pid));
+            let (_, far) = connections.into_iter().find(|&(near, far)| may_be_a_rank(near, far, ephemeral, meeting))?;
             Some(format!("{sign}, and a connection to {far}"))
         })?;
         Some(Kind::Unsupported.because(format_args!(
             "process {pid} belongs to a job with ranks on other nodes ({sign}), and a snapshot of one node could not \
-             come back; such a job can be suspended, or save itself"
+             come back; such a job can be suspended, or save itself, and if it has no such ranks, set {ONE_NODE}=1"
         )))
     })
 }
@@ -134,9 +145,17 @@ fn counted_elsewhere(set: &Variables) -> Option<String> {
     saveable::other_nodes("", &counts.map(|(name, value)| (name.clone(), value.clone())).collect())
 }
 
-/// Whether a connection leads to another machine, and not to one of its well-known services.
-fn may_be_a_rank(near: SocketAddr, far: SocketAddr) -> bool {
-    near.ip() != far.ip() && !far.ip().is_loopback() && far.port() >= 1024
+/// The lowest of the ports that the kernel hands out.
+fn first_ephemeral_port() -> u16 {
+    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
+    range.split_whitespace().next().and_then(|port| port.parse().ok()).unwrap_or(32768)
+}
+
+/// Whether a connection leads to another machine, and has no service at either end. A service has a port that somebody
+/// chose, while ranks take any and tell each other.
+fn may_be_a_rank(near: SocketAddr, far: SocketAddr, ephemeral: u16, meeting: u16) -> bool {
+    let suits = |port: u16| port >= ephemeral || port == meeting || MPI_PORTS.contains(&port);
+    near.ip() != far.ip() && !far.ip().is_loopback() && suits(near.port()) && suits(far.port())
 }
 
 #[cfg(test)]
@@ -159,12 +178,17 @@ mod tests {
     }
 
     #[test]
-    fn neither_this_machine_nor_a_web_server_is_another_node_s_rank() {
-        let to = |far: &str| may_be_a_rank("10.0.0.1:40000".parse().unwrap(), far.parse().unwrap());
-        assert_eq!(
-            ["10.0.0.2:29500", "10.0.0.1:29500", "127.0.0.2:29500", "10.0.0.2:443"].map(to),
-            [true, false, false, false]
-        );
+    fn neither_this_machine_nor_a_service_nor_a_client_is_another_node_s_rank() {
+        let between = |port: u16, far: &str| {
+            may_be_a_rank(([10, 0, 0, 1], port).into(), far.parse().unwrap(), 32768, MEETING_PORT)
+        };
+        for (port, far) in [(40000, "10.0.0.2:41000"), (40000, "10.0.0.2:29500"), (1025, "10.0.0.2:41000")] {
+            assert!(between(port, far), "{port} {far}");
+        }
+        for far in ["10.0.0.1:29500", "127.0.0.2:29500", "10.0.0.2:443", "10.0.0.2:3128", "10.0.0.2:9000"] {
+            assert!(!between(40000, far), "{far}");
+        }
+        assert!(!between(8000, "10.0.0.2:41000"));
     }
 
     #[test]

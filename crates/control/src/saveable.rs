@@ -14,6 +14,8 @@ pub type Variables = BTreeMap<String, String>;
 
 /// What the preload has the devices deny.
 const HIDE: &str = "GPUNAP_HIDE";
+/// With which the user says that a job has no ranks elsewhere, whatever the signs.
+pub(crate) const ONE_NODE: &str = "GPUNAP_ONE_NODE";
 /// Each such ability, and the variable with which a user can insist on it.
 const ABILITIES: [(&str, &str); 2] = [("multicast", "NCCL_NVLS_ENABLE"), ("fabric", "NCCL_MNNVL_ENABLE")];
 /// RDMA devices, which CRIU cannot save. A plugin opens them whatever the first says.
@@ -104,8 +106,15 @@ fn nccl_file(path: PathBuf) -> Variables {
     text.lines().filter_map(|line| line.split_once('=')).map(|(name, value)| (name.into(), value.into())).collect()
 }
 
+pub(crate) fn is_declared_alone(set: &Variables) -> bool {
+    set.get(ONE_NODE).is_some_and(|value| value == "1")
+}
+
 /// What shows that a job spans nodes. A launcher's own count goes before the size of the allocation that it runs in.
 pub(crate) fn other_nodes(line: &str, set: &Variables) -> Option<String> {
+    if is_declared_alone(set) {
+        return None;
+    }
     // The launcher may stand inside `sh -c`.
     let words: Vec<&str> = line.split([' ', '\t', '\n', '=', '"', '\'', ';']).filter(|it| !it.is_empty()).collect();
     let mut is_alone = false;
@@ -214,6 +223,7 @@ mod tests {
     fn several_ranks_on_one_node_are_not() {
         for (line, set) in [
             ("torchrun --nnodes=1 --node-rank 0 a.py", "SLURM_NNODES=4"),
+            ("deepspeed --hostfile hosts a.py", "SLURM_NNODES=4 GPUNAP_ONE_NODE=1"),
             ("torchrun --standalone a.py", "SLURM_NNODES=4"),
             ("a", "SLURM_NNODES=1 NODE_RANK=0 WORLD_SIZE=8 LOCAL_WORLD_SIZE=8 MASTER_ADDR=node7"),
             ("a", "WORLD_SIZE=2 MASTER_ADDR=::1 RAY_ADDRESS=127.0.0.1:6379"),

@@ -60,19 +60,21 @@ fn may_spill(status: &Status) -> bool {
 impl Job {
     /// Runs an operation that saves this job, and once more if it lacked host memory and others could spill.
     pub(crate) fn with_host_memory<T>(&self, operation: impl Fn() -> Result<T>) -> Result<T> {
-        /// What a save leaves free, and the driver's own state.
-        const BESIDE: u64 = 2 << 30;
         let failure = match operation() {
             Err(failure) if failure.kind == Kind::NoHostMemory => failure,
             outcome => return outcome,
         };
         let members = self.group().map(|group| group.members).unwrap_or_default();
-        let wanted: u64 = members.iter().map(|it| it.status.tracked_bytes + it.status.driver_bytes).sum();
-        let runs = members.iter().all(|member| member.status.state == State::Running);
-        let first = members.into_iter().next().map(|member| member.pid).filter(|_| runs);
-        match first.is_some_and(|pid| make_room(&*self.host, pid, wanted + BESIDE.min(2 * wanted))) {
-            true => operation(),
-            false => Err(failure),
-        }
+        if make_room_for(&*self.host, members) { operation() } else { Err(failure) }
     }
+}
+
+/// [`make_room`] for all that these processes would save, if they run.
+pub(crate) fn make_room_for(host: &dyn Host, members: Vec<Member>) -> bool {
+    /// What a save leaves free, and the driver's own state.
+    const BESIDE: u64 = 2 << 30;
+    let wanted: u64 = members.iter().map(|it| it.status.tracked_bytes + it.status.driver_bytes).sum();
+    let runs = members.iter().all(|member| member.status.state == State::Running);
+    let first = members.into_iter().next().map(|member| member.pid).filter(|_| runs);
+    first.is_some_and(|pid| make_room(host, pid, wanted + BESIDE.min(2 * wanted)))
 }

@@ -38,7 +38,8 @@ pub enum Request {
         may_keep_context: bool,
     },
     /// Reserves the process, and names the state that it returns to if this connection ends. To `Running` it has its
-    /// keeper resume it, and to `Suspended` it undoes a resume. `None` ends any lease. Answers with `()`.
+    /// keeper resume it, and to `Suspended` it undoes a resume. `None` ends any lease, also an earlier one under which
+    /// it is still waiting for room. Answers with `()`.
     Lease(Option<State>),
     /// Keeps a process idle while gpunap works on a GPU where the driver has restored it, or is going to. Answers at
     /// once with whether that is so. If it is, it answers again with `()` once its GPU work has ended, and starts no

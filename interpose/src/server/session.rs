@@ -11,7 +11,7 @@ use gpunap_protocol::{Channel, Failure, Kind, Result, socket};
 use serde::Serialize;
 
 use super::Shared;
-use super::lease::{Lease, Return};
+use super::lease::{self, Lease, Return};
 use crate::memory::memory;
 use crate::process::drain::{self, Patience};
 use crate::process::{PROCESS, Process, deadline, sink, survey};
@@ -58,6 +58,9 @@ pub(super) fn serve(channel: Arc<Channel>, shared: &Shared, is_crowded: bool) {
         let to_return = session.lease.take().and_then(|lease| lease.end(&mut process));
         if matches!(status::state(), State::Paused | State::Suspended) {
             let _ = process.act("hang up", Process::abandon);
+        }
+        if is_detached || status::state() == State::Running {
+            lease::call_off();
         }
         drop(process);
         to_return.into_iter().for_each(Return::carry_out);

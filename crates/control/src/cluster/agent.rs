@@ -44,7 +44,7 @@ pub fn serve(host: &Arc<dyn Host>, node: &str, orders: impl Read + Send, answers
                 }
             }
         });
-        let mut agent = Agent { host, node, open: None };
+        let mut agent = Agent { host, node, open: None, settled: None };
         loop {
             let left = agent.open.as_ref().map(|open| open.lease.saturating_sub(open.renewed.elapsed()));
             match queue.recv_timeout(left.unwrap_or(Duration::MAX)) {
@@ -67,6 +67,14 @@ struct Agent<'a> {
     host: &'a Arc<dyn Host>,
     node: &'a str,
     open: Option<Open>,
+    settled: Option<Settled>,
+}
+
+/// The last operation whose lease has run out. Its coordinator may only be late.
+struct Settled {
+    operation: u32,
+    is_committed: bool,
+    outcome: Result<()>,
 }
 
 /// An operation in progress.
@@ -76,7 +84,7 @@ struct Open {
     lease: Duration,
     /// When its coordinator's last line arrived.
     renewed: Instant,
-    /// How and when the last attempt at a pause ended.
+    /// How and when the last attempt at a standstill ended.
     paused: (Reply, Instant),
     /// Whether a step has failed, after which only an undo may follow.
     has_failed: bool,
@@ -85,6 +93,8 @@ struct Open {
 impl Agent<'_> {
     fn take(&mut self, id: Id, step: Step, arrived: Instant) -> Result<Option<Reply>> {
         let open = self.open.take_if(|open| open.operation == id.operation);
+        let settled = self.settled.as_ref().filter(|it| it.operation == id.operation);
+        let (has_finished, outcome) = settled.map_or((false, Ok(())), |it| (it.is_committed, it.outcome.clone()));
         let reply = match (step, open) {
             (Step::Begin { plan }, open) => {
                 // A second coordinator must not decide for the first, whose commit may be on its way.
@@ -92,6 +102,7 @@ impl Agent<'_> {
                 if self.open.is_some() {
                     return Err(Kind::Busy.because("its agent is at work on another operation; try again"));
                 }
+                self.settled = None;
                 let [out, incoming] = self.pids(&plan)?;
                 let part = Part::begin(self.host, plan.verb, &out, &incoming, &plan.options)?;
                 let (reply, lease, paused) = (done(part.found()), plan.options.lease, (done(()), arrived));
@@ -104,7 +115,11 @@ impl Agent<'_> {
             }
             (Step::Finish, Some(open)) => done(open.part.settle()?),
             (Step::Undo, Some(open)) => done(open.part.undo()?),
-            (Step::Undo, None) => done(()),
+            (Step::Finish, None) if has_finished => done(outcome?),
+            (Step::Undo, None) if has_finished => {
+                return Err(Kind::Failed.because("its lease has run out after its commit, so it has finished"));
+            }
+            (Step::Undo, None) => done(outcome?),
             (Step::Renew, None) => return Ok(None),
             (step, Some(open)) => return Ok(self.open.insert(open).advance(step, arrived)),
             (_, None) => return Err(Kind::Failed.because("its lease has run out; a longer one allows for more delay")),
@@ -125,7 +140,9 @@ impl Agent<'_> {
     }
 
     fn settle(&mut self) -> Result<()> {
-        self.open.take().map_or(Ok(()), |open| catch(|| open.part.settle()))
+        let Some(Open { operation, part, .. }) = self.open.take() else { return Ok(()) };
+        let (is_committed, outcome) = (part.is_committed(), catch(|| part.settle()));
+        self.settled.insert(Settled { operation, is_committed, outcome }).outcome.clone()
     }
 }
 
@@ -147,14 +164,14 @@ impl Open {
             }
             Step::Slice => catch(|| self.part.slice()).map(of),
             Step::Unpause => catch(|| self.part.unpause()).map(done),
-            Step::Check => catch(|| self.part.check()).map(done),
+            Step::Check { round, patience } => catch(|| self.part.check(round, patience)).map(of),
             Step::Move => catch(|| self.part.transfer()).map(done),
             Step::Commit => catch(|| self.part.commit()).map(done),
             _ => Err(Kind::Failed.because("that step is out of order")),
         };
         self.has_failed = outcome.is_err();
         let reply = outcome.unwrap_or_else(Reply::Failed);
-        if matches!(step, Step::Pause { .. } | Step::Slice) {
+        if matches!(step, Step::Pause { .. } | Step::Check { .. } | Step::Slice) {
             self.paused = (reply.clone(), Instant::now());
         }
         Some(reply)

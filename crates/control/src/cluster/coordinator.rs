@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use gpunap_protocol::job::Phase;
 use gpunap_protocol::{Failure, Kind, Result};
 use serde::de::DeserializeOwned;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::message::{self, Answer, Reply, Step};
 use super::nodes::Nodes;
@@ -64,19 +64,24 @@ pub fn survey(plan: &Plan, orders: &mut dyn Write, answers: Receiver<Answer>) ->
 pub fn operate(plan: &Plan, orders: &mut dyn Write, answers: Receiver<Answer>) -> std::result::Result<Done, Refusal> {
     let started = Instant::now();
     let mut run = Run { plan, nodes: Nodes::new(plan, orders, answers)?, phases: Vec::new(), has_decided: false };
+    let mut has_spilled = false;
     let moved = loop {
         run.phases.clear();
         let refusal = match run.up_to_commit() {
             Ok(moved) => break moved,
             Err(failure) => run.undo(failure),
         };
-        let may_wait = plan.verb == Verb::Resume && run.nodes.lost.is_empty() && started.elapsed() < plan.options.wait;
-        if !may_wait
-            || run.nodes.failures.is_empty()
-            || run.nodes.failures.iter().any(|(_, it)| it.kind != Kind::NoGpuMemory)
-        {
+        let Nodes { failures, replies, lost, .. } = &run.nodes;
+        let has_gone_back = lost.is_empty() && replies.values().all(|reply| matches!(reply, Reply::Done(_)));
+        let may_pass = |(node, failure): &(String, Failure)| match failure.kind {
+            Kind::NoGpuMemory => plan.verb == Verb::Resume && started.elapsed() < plan.options.wait,
+            Kind::NoHostMemory => !has_spilled && matches!(replies.get(node), Some(Reply::Done(Value::Bool(true)))),
+            _ => false,
+        };
+        if !has_gone_back || failures.is_empty() || !failures.iter().all(may_pass) {
             return Err(refusal);
         }
+        has_spilled = true;
         run.nodes.failures.clear();
         std::thread::sleep(LOOK_AGAIN);
     };
@@ -102,13 +107,28 @@ impl Run<'_> {
         let found = self.phase("begin", &Step::Begin { plan: self.plan.clone() })?;
         check_found(self.plan.verb, &found)?;
         if self.plan.verb != Verb::Resume {
-            self.pause()?;
+            self.in_rounds("pause", |round, patience| Step::Pause { round, patience })?;
         }
-        self.phase::<()>("check", &Step::Check)?;
+        self.in_rounds("check", |round, patience| Step::Check { round, patience })?;
         let moved = self.phase("move", &Step::Move)?;
+        self.commit().map(|()| moved)
+    }
+
+    /// A node that is lost after it has confirmed will finish, so the others must too.
+    fn commit(&mut self) -> Result<()> {
         self.has_decided = true;
-        self.phase::<()>("commit", &Step::Commit)?;
-        Ok(moved)
+        self.hear_all("commit", &Step::Commit);
+        let is_confirmed = self.nodes.failures.iter().all(|(node, _)| self.nodes.has_done(node));
+        if is_confirmed { Ok(()) } else { self.check() }
+    }
+
+    /// A phase that waits for all, whatever fails.
+    fn hear_all(&mut self, name: &str, step: &Step) {
+        let started = Instant::now();
+        tracing::debug!(phase = name);
+        self.nodes.send(step);
+        self.nodes.wait(Duration::MAX, |_| false);
+        self.phases.push(phase(name, started));
     }
 
     fn phase<T: DeserializeOwned>(&mut self, name: &str, step: &Step) -> Result<BTreeMap<String, T>> {
@@ -131,11 +151,12 @@ impl Run<'_> {
         if self.nodes.failures.is_empty() { Ok(()) } else { Err(describe(&self.nodes.failures)) }
     }
 
-    /// The rounds of [`pause::pause`], with nodes for processes.
-    fn pause(&mut self) -> Result<()> {
+    /// The rounds of [`pause::pause`], with nodes for processes. They stop the job, or its neighbours.
+    fn in_rounds(&mut self, name: &str, step: fn(u64, Duration) -> Step) -> Result<()> {
+        tracing::debug!(phase = name);
         let (started, mut busy) = (Instant::now(), Vec::new());
         let outcome = pause::in_rounds(self.plan.options.timeout, |round, patience| {
-            match self.try_pause(round, patience) {
+            match self.try_pause(&step(round, patience), round, patience) {
                 Ok(still_at_work) if !still_at_work.is_empty() => busy = still_at_work,
                 final_outcome => return Ok(final_outcome.map(drop)),
             }
@@ -144,20 +165,20 @@ impl Run<'_> {
         if outcome.is_err() {
             busy.into_iter().for_each(|(node, failure)| self.nodes.blame(&node, failure));
         }
-        self.phases.push(phase("pause", started));
+        self.phases.push(phase(name, started));
         outcome?
     }
 
     /// Returns the nodes that have not come to a standstill. If there are any, all run on.
     ///
     /// A node runs only when it is told to, so all stand still together once all have answered the same order.
-    fn try_pause(&mut self, round: u64, patience: Duration) -> Result<Vec<(String, Failure)>> {
+    fn try_pause(&mut self, step: &Step, round: u64, patience: Duration) -> Result<Vec<(String, Failure)>> {
         let busy = |nodes: &Nodes| -> Vec<_> {
             let failure = |reply: &Reply| if let Reply::NotYet(it) = reply { Some(it.clone()) } else { None };
             nodes.replies.iter().filter_map(|(node, reply)| Some((node.clone(), failure(reply)?))).collect()
         };
         let (started, mut slices) = (Instant::now(), 0);
-        self.nodes.send(&Step::Pause { round, patience });
+        self.nodes.send(step);
         while pause::has_slices(round) {
             let sent = Instant::now();
             self.nodes.wait(Duration::MAX, |nodes| !nodes.replies.is_empty() || !nodes.failures.is_empty());
@@ -180,13 +201,10 @@ impl Run<'_> {
 
     /// A node that is lost now goes on by itself. In a suspend it has nothing left to do.
     fn finish(&mut self) -> std::result::Result<(), Refusal> {
-        let started = Instant::now();
-        self.nodes.send(&Step::Finish);
-        self.nodes.wait(Duration::MAX, |_| false);
-        self.phases.push(phase("finish", started));
-        let Nodes { failures, replies, .. } = &mut self.nodes;
-        // An agent may end once it has answered, and one whose lease has run out has finished by itself.
-        failures.retain(|(node, _)| !matches!(replies.get(node), Some(Reply::Done(_))));
+        self.hear_all("finish", &Step::Finish);
+        // An agent may end once it has answered.
+        let failures = std::mem::take(&mut self.nodes.failures);
+        self.nodes.failures = failures.into_iter().filter(|(node, _)| !self.nodes.has_done(node)).collect();
         match self.check() {
             Err(failure) if self.plan.verb != Verb::Suspend => {
                 Err(self.refusal(failure.and("all nodes had committed, so the job runs wherever its processes can")))
@@ -279,5 +297,62 @@ fn check_found(verb: Verb, nodes: &BTreeMap<String, Found>) -> Result<()> {
         Verb::Suspend => check(|it| it.out, "job", "suspended"),
         Verb::Resume => check(|it| it.incoming, "job", "running"),
         _ => check(|it| it.out, "outgoing job", "suspended").and(check(|it| it.incoming, "incoming job", "running")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Agents that give the answers of a function of the step, each a node and its reply.
+    struct Scripted<F>(F, mpsc::Sender<Answer>);
+
+    impl<F: Fn(&str) -> Vec<(&'static str, Reply)>> Write for Scripted<F> {
+        fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+            let (order, id): (Value, _) = (serde_json::from_slice(line)?, serde_json::from_slice(line)?);
+            for (node, reply) in self.0(order["step"].as_str().unwrap()) {
+                self.1.send(Answer { node: node.into(), id, reply }).unwrap();
+            }
+            Ok(line.len())
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+
+    fn suspend(lease: f64, script: impl Fn(&str) -> Vec<(&'static str, Reply)>) -> std::result::Result<Done, Refusal> {
+        let options = json!({ "lease": lease, "timeout": lease });
+        let plan = json!({ "do": "suspend", "nodes": { "a": {}, "b": {} }, "options": options });
+        let (sender, answers) = mpsc::channel();
+        operate(&serde_json::from_value(plan).unwrap(), &mut Scripted(script, sender), answers)
+    }
+
+    #[test]
+    fn a_node_that_is_lost_after_its_commit_is_followed_and_one_before_is_not() {
+        let with_commit = |answers: &[(&'static str, Reply)]| {
+            suspend(600.0, |step| {
+                let value = match step {
+                    "commit" => return answers.into(),
+                    "begin" => json!(Found { out: Side { found: 1, moving: 1 }, ..Found::default() }),
+                    "move" => json!(Moved::default()),
+                    _ => Value::Null,
+                };
+                vec![("a", Reply::Done(value.clone())), ("b", Reply::Done(value))]
+            })
+        };
+        let (done, lost) = (|node| (node, Reply::Done(Value::Null)), ("a", Reply::Lost("gone".into())));
+        assert_eq!(with_commit(&[done("a"), lost.clone(), done("b")]).unwrap().done, "suspended");
+        assert_eq!(with_commit(&[lost, done("b")]).unwrap_err().nodes, ["a".to_string()].into());
+    }
+
+    #[test]
+    fn only_the_node_that_was_not_reached_is_blamed_for_orders_that_are_held_back() {
+        let blamed = |reached: &[&'static str]| {
+            let greetings = |_: &str| reached.iter().map(|&node| (node, Reply::Reached(()))).collect();
+            Vec::from_iter(suspend(0.1, greetings).unwrap_err().nodes)
+        };
+        assert_eq!(blamed(&["a"]), ["b"]);
+        assert_eq!(blamed(&["a", "b"]), ["a", "b"]);
     }
 }

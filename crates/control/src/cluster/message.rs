@@ -42,7 +42,11 @@ pub enum Step {
     },
     Slice,
     Unpause,
-    Check,
+    Check {
+        round: u64,
+        #[serde(with = "seconds")]
+        patience: Duration,
+    },
     Move,
     Commit,
     Finish,
@@ -68,11 +72,13 @@ pub struct Answer {
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
     Done(Value),
-    /// Its processes have not come to a standstill, and run on.
+    /// Its processes, or their neighbours, have not come to a standstill, and run on.
     NotYet(Failure),
     Failed(Failure),
     /// From whoever carries the lines: why the agent will not answer any more.
     Lost(String),
+    /// From the same, if it likes: the agent is about to start.
+    Reached(()),
 }
 
 /// Writes a line in one piece.

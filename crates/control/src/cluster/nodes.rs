@@ -25,6 +25,8 @@ pub struct Nodes<'a> {
     renewed: Instant,
     /// Those that are not lost. Each has the number of renewals since its last word, if it has said any.
     live: BTreeMap<String, Option<u32>>,
+    /// Those of which the carrier has said that it has reached them.
+    reached: BTreeSet<String>,
     /// Those that have yet to answer the last order.
     awaited: BTreeSet<String>,
     /// The answers to the last order.
@@ -48,6 +50,7 @@ impl<'a> Nodes<'a> {
             started: Instant::now(),
             renewed: Instant::now(),
             live: plan.nodes.keys().map(|node| (node.clone(), None)).collect(),
+            reached: BTreeSet::new(),
             awaited: BTreeSet::new(),
             replies: BTreeMap::new(),
             failures: Vec::new(),
@@ -70,6 +73,11 @@ impl<'a> Nodes<'a> {
     /// Whether every node that is not lost has answered the last order.
     pub fn have_answered(&self) -> bool {
         self.awaited.is_empty()
+    }
+
+    /// Whether a node has done the last order, even if it is lost by now.
+    pub fn has_done(&self, node: &str) -> bool {
+        matches!(self.replies.get(node), Some(Reply::Done(_)))
     }
 
     /// Listens until all have answered, `limit` has passed, or `enough` holds. The lease is renewed meanwhile.
@@ -106,6 +114,7 @@ impl<'a> Nodes<'a> {
         let Some(unanswered) = self.live.get_mut(&node) else { return };
         match reply {
             Reply::Lost(why) => return self.lose(node, why),
+            Reply::Reached(()) => return self.reached.extend([node]),
             _ if id.operation != self.id.operation => return,
             _ => *unanswered = Some(0),
         }
@@ -133,6 +142,16 @@ impl<'a> Nodes<'a> {
 
     fn lose_all(&mut self, why: impl Fn(Option<u32>) -> Option<String>) {
         let gone: Vec<_> = self.live.iter().filter_map(|(node, &count)| Some((node.clone(), why(count)?))).collect();
-        gone.into_iter().for_each(|(node, why)| self.lose(node, why));
+        // The carrier may hold all orders back until it has reached every node, which is no fault of the others.
+        let is_held_back =
+            self.live.values().all(Option::is_none) && gone.iter().any(|(node, _)| !self.reached.contains(node));
+        for (node, why) in gone {
+            if is_held_back && self.reached.contains(&node) {
+                self.live.remove(&node);
+                self.awaited.remove(&node);
+            } else {
+                self.lose(node, why);
+            }
+        }
     }
 }

@@ -13,13 +13,17 @@ use serde::{Deserialize, Serialize};
 use super::outcome::Moved;
 use super::plan::{Options, Verb};
 use crate::group::Group;
-use crate::guard::{self, Purpose};
+use crate::guard::{self, Contexts, Purpose};
 use crate::host::Host;
+use crate::member::Member;
 use crate::operation::Operation;
 use crate::pause::{self, Attempt};
 use crate::room::{Claim, Shortage};
 use crate::suspend::{self, Suspend};
-use crate::switch;
+use crate::{spill, switch};
+
+/// How often a process is asked for that is busy. An earlier operation on it may be winding up.
+const TRIES: usize = 6;
 
 /// How many CUDA processes a node has on one side of an operation.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -47,13 +51,18 @@ pub struct Part {
     found: Found,
     out: Option<Operation>,
     incoming: Option<Operation>,
+    /// The outgoing processes that are suspended already. One may be waiting for room to return, until the commit.
+    parked: Group,
     /// What is done to `out`.
     purpose: Purpose,
     suspend: Suspend,
     resume: ResumeOptions,
     folder: Option<File>,
-    /// The arguments of the last attempt at a pause, and how many slices have followed it.
+    /// The arguments of the last attempt at a standstill, and how many slices have followed it.
     attempt: (u64, Duration, u32),
+    /// From then on, the attempts are about the neighbours.
+    is_checked: bool,
+    lacks_host_memory: bool,
     is_committed: bool,
 }
 
@@ -67,11 +76,14 @@ impl Part {
         if let Some(pid) = leaving.pids().intersection(&coming.pids()).next() {
             return Err(Kind::WrongState.because(format_args!("process {pid} cannot both leave and come")));
         }
-        let (leaving, coming) = (reserve(leaving)?, reserve(coming)?);
+        let (mut leaving, coming) = (reserve(leaving)?, reserve(coming)?);
         let (purpose, arrival) = match verb {
             Verb::Switch => (Purpose::Suspend(contexts), Purpose::SwitchIn),
             _ => (suspend.purpose(&leaving), Purpose::Resume { force }),
         };
+        let is_parked = |member: &mut Member| purpose.takes_off() && member.status.state == State::Suspended;
+        let mut parked = Group { root: leaving.root, members: leaving.members.extract_if(.., is_parked).collect() };
+        parked.set_timeout(timeout);
         let begin = |group: Group, purpose| -> Result<(Side, Option<Operation>)> {
             let found = group.members.len();
             if !guard::concerns(&group, purpose) {
@@ -82,14 +94,17 @@ impl Part {
         };
         let ((leaving, out), (coming, incoming)) = (begin(leaving, purpose)?, begin(coming, arrival)?);
         let mut part = Self {
-            found: Found { out: leaving, incoming: coming },
+            found: Found { out: Side { found: leaving.found + parked.members.len(), ..leaving }, incoming: coming },
             folder: suspend.to.as_deref().filter(|_| out.is_some()).map(suspend::open_folder).transpose()?,
             out,
             incoming,
+            parked,
             purpose,
             suspend,
             resume: ResumeOptions { check, drop_cache, force, room_checked: false },
             attempt: Default::default(),
+            is_checked: false,
+            lacks_host_memory: false,
             is_committed: false,
         };
         part.operations().try_for_each(Operation::lease)?;
@@ -99,6 +114,11 @@ impl Part {
     /// What it has to do.
     pub fn found(&self) -> Found {
         self.found
+    }
+
+    /// Whether it finishes if it is left alone.
+    pub fn is_committed(&self) -> bool {
+        self.is_committed
     }
 
     fn operations(&mut self) -> impl Iterator<Item = &mut Operation> {
@@ -116,28 +136,57 @@ impl Part {
         self.running().map_or(Ok(Attempt::Paused(())), |out| out.try_pause(round, patience))
     }
 
-    /// Lets them run for a moment, since a rank on another node may be waiting for them, and pauses them again.
+    /// Lets those run for a moment that the last attempt has stopped, since a rank on another node may be waiting for
+    /// them, and stops them again.
     pub fn slice(&mut self) -> Result<Attempt> {
         self.attempt.2 += 1;
         let (round, patience, slices) = self.attempt;
-        let Some(out) = self.running() else { return Ok(Attempt::Paused(())) };
-        out.group.unpause()?;
+        self.unpause()?;
         std::thread::sleep(pause::slice(slices));
-        out.try_pause(round, patience)
+        match self.is_checked {
+            true => self.hold(round, patience),
+            false => self.running().map_or(Ok(Attempt::Paused(())), |out| out.try_pause(round, patience)),
+        }
     }
 
     /// Lets them run until the next round.
     pub fn unpause(&mut self) -> Result<()> {
+        if self.is_checked {
+            self.operations().for_each(Operation::release_neighbours);
+            return Ok(());
+        }
         self.running().map_or(Ok(()), |out| out.group.unpause())
     }
 
-    /// With all nodes at a standstill: whatever can refuse before any of them has moved anything.
-    pub fn check(&mut self) -> Result<()> {
+    /// With all nodes at a standstill: whatever can refuse before any of them has moved anything. It ends with an attempt
+    /// to hold the neighbours. Those may span nodes too, so this goes in rounds as the pause does.
+    pub fn check(&mut self, round: u64, patience: Duration) -> Result<Attempt> {
+        self.attempt = (round, patience, 0);
+        if !std::mem::replace(&mut self.is_checked, true) {
+            self.operations().for_each(Operation::share_neighbours);
+            self.check_once()?;
+        }
+        self.hold(round, patience)
+    }
+
+    /// One operation holds the neighbours for both.
+    fn hold(&mut self, round: u64, patience: Duration) -> Result<Attempt> {
+        let uses_gpu = self.purpose != Purpose::Sink(Contexts::Keep);
+        match (self.out.as_mut().filter(|_| uses_gpu), &mut self.incoming) {
+            (Some(out), Some(incoming)) => {
+                incoming.share_neighbours();
+                out.try_hold_neighbours(incoming.group.gpus(), round, patience)
+            }
+            (Some(only), None) | (None, Some(only)) => only.try_hold_neighbours(BTreeSet::new(), round, patience),
+            (None, None) => Ok(Attempt::Paused(())),
+        }
+    }
+
+    fn check_once(&mut self) -> Result<()> {
         match (self.out.as_mut().filter(|_| self.purpose.takes_off()), &mut self.incoming) {
             (Some(out), Some(incoming)) => {
                 out.partners = incoming.group.pids();
                 out.check_paused()?;
-                out.hold_neighbours(incoming.group.gpus())?;
                 switch::line_up(incoming, out)
             }
             (Some(out), None) => {
@@ -156,6 +205,10 @@ impl Part {
 
     /// Takes the outgoing processes off the GPU, and brings the others onto it, paused.
     pub fn transfer(&mut self) -> Result<Moved> {
+        self.move_both().inspect_err(|failure| self.lacks_host_memory = failure.kind == Kind::NoHostMemory)
+    }
+
+    fn move_both(&mut self) -> Result<Moved> {
         let folder = self.folder.as_ref().map(File::as_fd);
         let (out, incoming) = match (&mut self.out, &mut self.incoming, self.purpose) {
             (Some(out), Some(incoming), _) => {
@@ -178,6 +231,7 @@ impl Part {
     /// Decides to finish if it is left alone. No process runs yet, so it can still be undone.
     pub fn commit(&mut self) -> Result<()> {
         self.operations().try_for_each(|operation| operation.end_lease())?;
+        self.parked.lease(None)?;
         self.is_committed = true;
         Ok(())
     }
@@ -188,7 +242,10 @@ impl Part {
     }
 
     /// Takes every process back to where it was. One that finds no room keeps trying by itself.
-    pub fn undo(mut self) -> Result<()> {
+    ///
+    /// If it has lacked host memory, other jobs then spill. Returns whether any has, so that another try may succeed.
+    pub fn undo(mut self) -> Result<bool> {
+        let _ = self.parked.lease(Some(State::Suspended));
         // A process that is stuck or gone must not keep the others from going back.
         self.operations().for_each(|operation| {
             operation.group.refresh();
@@ -199,24 +256,38 @@ impl Part {
             incoming.claim = Claim::default();
             incoming.undo_resume()
         });
-        self.running().map_or(Ok(()), Operation::undo_suspend).and(left)
+        self.running().map_or(Ok(()), Operation::undo_suspend).and(left)?;
+        let short = self.out.take().filter(|_| self.lacks_host_memory);
+        let short = short.map(|out| (out.gpus.host.clone(), Vec::from_iter(out.group.pids())));
+        drop(self);
+        Ok(short.is_some_and(|(host, pids)| members(&pids).is_ok_and(|it| spill::make_room_for(&*host, it.members))))
     }
 
     /// Does what is right once the coordinator has vanished.
     pub fn settle(self) -> Result<()> {
-        if self.is_committed { self.finish() } else { self.undo() }
+        if self.is_committed { self.finish() } else { self.undo().map(drop) }
     }
 }
 
-/// Keeps other commands away, so that the states which the guards see are those that an undo goes back to. This also
-/// ends an earlier lease, under which a process may still be waiting for room.
+/// Keeps other commands away, so that the states which the guards see are those that an undo goes back to.
 fn reserve(mut group: Group) -> Result<Group> {
     let is_at_rest = |state| matches!(state, State::Running | State::Paused | State::Suspended);
     for member in group.members.iter_mut().filter(|it| it.has(Feature::Lease) && is_at_rest(it.status.state)) {
-        member.ask::<()>(&Request::Lease(None))?;
+        retry(TRIES, Kind::Busy, || member.ask::<()>(&Request::Lease(Some(member.status.state))))?;
         member.refresh()?;
     }
     Ok(group)
+}
+
+/// Makes up to `tries` attempts, while they fail in this way.
+pub(super) fn retry<T>(tries: usize, kind: Kind, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    for _ in 1..tries {
+        match attempt() {
+            Err(failure) if failure.kind == kind => std::thread::sleep(Duration::from_millis(100)),
+            outcome => return outcome,
+        }
+    }
+    attempt()
 }
 
 /// The CUDA processes among these, each once.

@@ -84,6 +84,15 @@ pub fn check_lease(lease: Duration) -> Result<Duration, String> {
     if lease >= SHORTEST_LEASE { Ok(lease) } else { Err(format!("a lease lasts at least {SHORTEST_LEASE:?}")) }
 }
 
+/// Reads a job's id, which may be that of an array's task.
+pub fn job_id(text: &str) -> Result<String, String> {
+    let is_number = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit()) && part.parse::<u32>().is_ok();
+    match text.trim().splitn(2, '_').all(is_number) {
+        true => Ok(text.trim().into()),
+        false => Err("that is not a Slurm job's id, such as 1234 or 1234_5; `squeue --me` lists yours".into()),
+    }
+}
+
 /// The first line that a coordinator reads.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -102,6 +111,10 @@ impl Plan {
     /// Says what is wrong with it.
     pub fn check(&self) -> Result<(), String> {
         check_lease(self.options.lease)?;
+        self.slurm.as_deref().map(job_id).transpose().map_err(|reason| format!("\"slurm\": {reason}"))?;
+        if self.slurm.is_some() && self.verb == Verb::Switch {
+            return Err("a switch takes no \"slurm\"".into());
+        }
         let misplaced = |roots: &Roots| match self.verb {
             Verb::Suspend if !roots.incoming.is_empty() => Some("a suspend takes no \"in\""),
             Verb::Resume if !roots.out.is_empty() => Some("a resume takes no \"out\""),

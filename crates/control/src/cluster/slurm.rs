@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{Read, Seek, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
@@ -15,25 +15,23 @@ use rustix::process::Signal;
 use super::coordinator;
 use super::message::{self, Answer};
 use super::outcome::{Done, Refusal, Survey};
+use super::part::retry;
+pub use super::plan::job_id;
 use super::plan::{Options, Plan, Roots, Verb};
-use crate::host::Host;
+use crate::host::{self, Host, Printed};
 
-/// Runs the agent, and says at once if that ends, which `srun` only tells people.
-const TASK: &str = r#""$0" agent --node "$SLURMD_NODENAME"
+/// Runs the agent. It says at once that it has reached its node, and if the agent ends, which `srun` only tells people.
+const TASK: &str = r#"printf '\n{"node":"%s","reached":null}\n' "$SLURMD_NODENAME"
+"$0" agent --node "$SLURMD_NODENAME"
 printf '\n{"node":"%s","lost":"its agent has ended with status %s"}\n' "$SLURMD_NODENAME" $?"#;
 /// The variables that say how to reach the cluster. Slurm's others describe the caller's own job, or its wishes.
 const KEPT: [&str; 4] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET"];
 /// How long `srun` may take to end after its agents have been told to.
 const ENDING: Duration = Duration::from_secs(3);
-
-/// Reads a job's id, which may be that of an array's task.
-pub fn job_id(text: &str) -> std::result::Result<String, String> {
-    let is_number = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit()) && part.parse::<u32>().is_ok();
-    match text.trim().splitn(2, '_').all(is_number) {
-        true => Ok(text.trim().into()),
-        false => Err("that is not a Slurm job's id, such as 1234 or 1234_5; `squeue --me` lists yours".into()),
-    }
-}
+/// How long Slurm's other commands may take.
+const ANSWER: Duration = Duration::from_secs(60);
+/// How often a job's processes are asked for. `scontrol` fails if any of its steps ends meanwhile.
+const LISTINGS: usize = 20;
 
 /// A job that Slurm runs.
 pub struct SlurmJob {
@@ -166,16 +164,16 @@ fn command(program: &str) -> Command {
 }
 
 fn cannot_run(program: &str, error: std::io::Error) -> gpunap_protocol::Failure {
-    Kind::Unsupported.because(format_args!("cannot run Slurm's {program}: {error}"))
+    let kind = if error.kind() == std::io::ErrorKind::TimedOut { Kind::Timeout } else { Kind::Unsupported };
+    kind.because(format_args!("cannot run Slurm's {program}: {error}"))
 }
 
 /// What one of Slurm's commands prints.
 fn ask(program: &str, arguments: &[&str]) -> Result<String> {
-    let output =
-        command(program).args(arguments).stdin(Stdio::null()).output().map_err(|it| cannot_run(program, it))?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    match output.status.success() {
-        true => Ok(String::from_utf8_lossy(&output.stdout).into()),
+    let Printed { output, complaint, has_succeeded } =
+        host::run(command(program).args(arguments), ANSWER).map_err(|error| cannot_run(program, error))?;
+    match has_succeeded {
+        true => Ok(output),
         false => {
             Err(Kind::Failed
                 .because(format_args!("{program}: {}", complaint.lines().last().unwrap_or("it has failed"))))
@@ -185,7 +183,7 @@ fn ask(program: &str, arguments: &[&str]) -> Result<String> {
 
 /// This user's processes in all of a job's steps on this node.
 pub(super) fn pids(job: &str, node: &str) -> Result<Vec<u32>> {
-    let listed = ask("scontrol", &["listpids", job, node])?;
+    let listed = retry(LISTINGS, Kind::Failed, || ask("scontrol", &["listpids", job, node]))?;
     let pids = listed.lines().filter_map(|line| line.split_whitespace().next()?.parse().ok());
     Ok(pids.filter(|&pid| socket::user() == 0 || process::user(pid) == Some(socket::user())).collect())
 }
