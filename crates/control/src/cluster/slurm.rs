@@ -99,7 +99,7 @@ impl SlurmJob {
         }
         // A node that is down keeps `srun` waiting.
         std::thread::spawn(move || child.wait());
-        outcome.map_err(|Refusal { failure, nodes }| match first_line(complaints) {
+        outcome.map_err(|Refusal { failure, nodes }| match first_error(complaints) {
             Some(line) if !nodes.is_empty() || verb == Verb::Status => {
                 Refusal { failure: failure.and(format_args!("Slurm says: {line}")), nodes }
             }
@@ -132,9 +132,11 @@ struct Srun {
     complaints: std::fs::File,
 }
 
-fn first_line(mut file: impl Read + Seek) -> Option<String> {
+/// `srun` also warns of things that are beside the point.
+fn first_error(mut file: impl Read + Seek) -> Option<String> {
     file.rewind().ok()?;
-    message::lines(file).next().map(|line| String::from_utf8_lossy(&line).into())
+    let mut lines = message::lines(file).map(|line| String::from_utf8_lossy(&line).into_owned());
+    lines.find(|line| !line.starts_with("srun: ") || line.contains("error") || line.contains("fatal"))
 }
 
 /// The answers in lines that `srun` has labelled with their task. It cuts long lines, and mixes the tasks' pieces.
