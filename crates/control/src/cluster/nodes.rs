@@ -93,6 +93,10 @@ impl<'a> Nodes<'a> {
                 }
             }
             if self.renewed.elapsed() >= self.lease / RENEWALS {
+                // No node is blamed for an answer that has not been read.
+                while let Ok(answer) = self.answers.try_recv() {
+                    self.hear(answer);
+                }
                 self.renew();
             }
         }
