@@ -74,6 +74,7 @@ fn run_beside_the_original(world: World) {
         assert_eq!(call(report, "step()"), "3");
     }
     world.gpunap("snapshot third --to second").ok();
+    world.gpunap("restore second").refused(exit::WRONG_STATE, "it is of a replica");
     let taken = format!("restore STORE --replica --port {}:{port}", outer(&reports[1]));
     site.gpunap(&taken).refused(exit::BUSY, "Address already in use");
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
 
-use crate::snapshot_support::{Site, crash, flip};
+use crate::snapshot_support::{Site, crash, flip, processes};
 use crate::support::{World, exit, programs};
 
 cases! {
@@ -151,7 +151,13 @@ fn a_library_that_has_changed_is_not_used(world: World) {
     let site = Site::new(world);
     site.snapshot(&job, "--stop");
     flip(&library, 5000, 0);
+    std::os::unix::fs::chown(&library, Some(4243), None).unwrap();
+    site.gpunap("restore STORE").refused(exit::FAILED, "now belongs to user 4243");
+    std::os::unix::fs::chown(&library, Some(0), None).unwrap();
     let (job, _) = site.restore("");
+    let used = gpunap_os::process::maps(processes(&job)[0]).unwrap();
+    let used = used.lines().find_map(|line| line.ends_with("/libgpunap.so").then(|| &line[line.find('/').unwrap()..]));
+    assert_eq!(std::os::unix::fs::MetadataExt::mode(&fs::metadata(used.unwrap()).unwrap()) & 0o7777, 0o500);
     job.verify();
     site.snapshot(&job, "--keep 1");
     assert!(job.finish().success() && fs::read(&library).unwrap() != fs::read(World::preload()).unwrap());

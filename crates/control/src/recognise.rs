@@ -25,14 +25,13 @@ pub fn is_locked(pid: u32) -> bool {
 /// Whether it has a control socket that cannot be reached from this network namespace.
 pub fn listens_elsewhere(pid: u32) -> bool {
     let networks = process::namespace(pid, "net").zip(process::namespace(std::process::id(), "net"));
-    networks.is_some_and(|(its, ours)| its != ours) && has_control_thread(pid)
+    networks.is_some_and(|(its, ours)| its != ours) && has_control_thread(pid) && !is_in_known_network(pid)
 }
 
 /// Whether it has the preload's thread that listens, or will after a snapshot.
 pub fn has_control_thread(pid: u32) -> bool {
     process::threads(pid).iter().any(|thread| [THREAD_NAME, DETACHED_THREAD].contains(&&*thread.comm))
         && has_preload(pid)
-        && !is_in_known_network(pid)
 }
 
 /// Whether its network namespace is one that commands look into: this user's own, or one that is announced.

@@ -39,11 +39,13 @@ pub struct DumpOptions<'a> {
     pub is_last: bool,
     /// Files and folders that are not saved, and that restores leave as they are.
     pub leave: &'a [PathBuf],
+    /// The private memory that processes are going to add before the capture. Room for it is made ready now.
+    pub growth: &'a [(Pid, u64)],
 }
 
 impl Default for DumpOptions<'_> {
     fn default() -> Self {
-        Self { sink: None, base: None, budget: DEFAULT_FILE_BUDGET, is_last: false, leave: &[] }
+        Self { sink: None, base: None, budget: DEFAULT_FILE_BUDGET, is_last: false, leave: &[], growth: &[] }
     }
 }
 
@@ -79,7 +81,7 @@ impl Criu {
         let mut saver =
             Saver::new(root, sink, options.budget, options.is_last, Exempt::new(options.leave), options.base);
         saver.save_before(&survey::open_files(&processes));
-        let buffers = Some(Buffers::reserve(&processes));
+        let buffers = Some(Buffers::reserve(&processes, options.growth));
         worker.reach("pre-dump", &mut || ()).map_err(|error| explain::dump(error, self, root))?;
         Ok(PreparedDump { criu: self.clone(), root, images, work: work.to_owned(), worker, saver, directory, buffers })
     }

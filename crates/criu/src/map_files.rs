@@ -221,6 +221,17 @@ fn new_copy(mapping: &Mapping) -> io::Result<File> {
     Ok(memfd_create(OsStr::from_bytes(&name[..name.len().min(LONGEST)]), MemfdFlags::CLOEXEC)?.into())
 }
 
+/// Fails unless the file ends at `address`, which cannot be read. A full tmpfs or a protection gives the same error.
+fn check_end(memory: &File, mapping: &Mapping, address: u64) -> io::Result<()> {
+    const MOST_PAGES: usize = 1 << 16;
+    let mut later = (address..mapping.range.end).step_by(PAGE).skip(1).take(MOST_PAGES);
+    let is_empty = address == mapping.range.start && mapping.offset == 0;
+    if is_empty || later.any(|page| memory.read_at(&mut [0], page).is_ok()) {
+        return Err(io::Error::other("a part cannot be read, as happens when its file system is full"));
+    }
+    Ok(())
+}
+
 /// Adds to `copy` the pages of the file that a mapping shows. CRIU saves those that the process has made its own.
 fn fill(copy: &File, mapping: &Mapping) -> io::Result<()> {
     const PIECE: usize = 1 << 20;
@@ -232,8 +243,7 @@ fn fill(copy: &File, mapping: &Mapping) -> io::Result<()> {
         let length = match memory.read_at(&mut piece[..PIECE.min((mapping.range.end - address) as usize)], address) {
             Ok(length @ 1..) => length,
             Err(error) if error.raw_os_error() != Some(libc::EIO) => return Err(error),
-            // The file ends here.
-            _ => break,
+            _ => return check_end(&memory, mapping, address),
         };
         let offset = mapping.offset + address - mapping.range.start;
         copy.set_len(copy.metadata()?.len().max(offset + length as u64))?;

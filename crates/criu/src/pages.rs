@@ -38,8 +38,11 @@ fn private_bytes(pid: Pid) -> Option<u64> {
 pub(crate) struct Buffers(HashMap<Pid, Buffer>);
 
 impl Buffers {
-    pub fn reserve(processes: &[Pid]) -> Self {
-        let sizes: Vec<(Pid, u64)> = processes.iter().filter_map(|&pid| Some((pid, private_bytes(pid)?))).collect();
+    /// `growth` has what some processes will add before they are frozen.
+    pub fn reserve(processes: &[Pid], growth: &[(Pid, u64)]) -> Self {
+        let more = |pid| growth.iter().find(|(growing, _)| *growing == pid).map_or(0, |(_, bytes)| *bytes);
+        let sizes: Vec<(Pid, u64)> =
+            processes.iter().filter_map(|&pid| Some((pid, private_bytes(pid)? + more(pid)))).collect();
         let mut buffers = Self::default();
         if buffers.could_hold(sizes.iter().map(|(_, size)| size).sum()) {
             buffers.0.extend(sizes.into_iter().filter_map(|(pid, size)| Some((pid, Buffer::new(size as usize).ok()?))));

@@ -81,6 +81,7 @@ unsafe fn check_one(
 ) -> Result<Vec<String>> {
     // SAFETY: the caller vouches for the environment.
     let metadata = unsafe { machine::open(snapshot) }?;
+    metadata.check_kind(options.replica.is_some())?;
     let (images, replaced) = (snapshot.verified_files_dir().map_err(store_failure)?, store.path().join("replaced"));
     let libraries = machine::library_folder(&**host);
     let files = RestoreOptions {

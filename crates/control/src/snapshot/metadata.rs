@@ -1,6 +1,8 @@
 //! What a snapshot records besides CRIU's files and the GPU buffers.
 
-use gpunap_criu::Tree;
+use std::os::unix::fs::MetadataExt;
+
+use gpunap_criu::{REPLICA_MARK, Tree};
 use gpunap_os::process::ProcessId;
 use gpunap_protocol::job::{Driver, MemoryRequirement};
 use gpunap_protocol::{Hello, Kind, Result, SaveSpec};
@@ -13,6 +15,12 @@ pub type Run = (ProcessId, String);
 pub fn run_of(pid: u32) -> Option<Run> {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     Some((ProcessId::of(pid)?, boot.trim().into()))
+}
+
+/// Whether a process sees a replica's mark that this one does not.
+pub fn is_replica(pid: u32) -> bool {
+    let identity = |root: &str| std::fs::metadata(format!("{root}{REPLICA_MARK}")).ok().map(|it| (it.dev(), it.ino()));
+    identity(&format!("/proc/{pid}/root")).is_some_and(|mark| identity("") != Some(mark))
 }
 
 /// See the module. `docs/format.md` describes it.
@@ -34,6 +42,9 @@ pub struct Metadata {
     /// The root process.
     #[serde(default)]
     pub root: Option<Run>,
+    /// Whether the job was a replica, whose files have the paths of the original's.
+    #[serde(default)]
+    pub replica: bool,
 }
 
 /// A `libgpunap.so` that the job has loaded.
@@ -64,6 +75,16 @@ impl Metadata {
     /// Whether the snapshot holds every file that the job writes. If not, the job's next write may be its end.
     pub fn is_covered(&self) -> bool {
         !self.tree.uncovered().iter().any(|file| file.written)
+    }
+
+    /// Refuses to put a replica's files in the place of the original's.
+    pub fn check_kind(&self, as_replica: bool) -> Result<()> {
+        if self.replica && !as_replica {
+            return Err(
+                Kind::WrongState.because("it is of a replica, whose files would replace the original's; add --replica")
+            );
+        }
+        Ok(())
     }
 
     /// Reads it from a snapshot's JSON.

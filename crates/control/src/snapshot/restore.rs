@@ -187,6 +187,7 @@ impl Attempt<'_> {
         let (host, started) = (self.host, self.started);
         // SAFETY: the caller vouches for the environment.
         let metadata = unsafe { machine::open(snapshot) }?;
+        metadata.check_kind(self.options.replica.is_some())?;
         let (sizes, before) = (snapshot.summary().sizes, own_io().0);
         let all = sizes.written + sizes.reused + sizes.files;
         let _progress = host.progress("restoring", Box::new(move || (own_io().0 - before, Some(all))));

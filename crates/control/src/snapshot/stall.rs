@@ -5,6 +5,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use gpunap_criu::Pid;
 use gpunap_os::process::{self, ProcessId};
 use gpunap_os::threads::in_parallel;
 use gpunap_protocol::job::{self, Attach, Driver, Exported, MemoryRequirement, State};
@@ -69,6 +70,17 @@ impl Stall {
     /// The driver that the job runs on, unless it has not begun to use CUDA.
     pub fn driver(&self) -> Option<Driver> {
         self.operation.group.members.first().map(|member| member.status.driver.clone())
+    }
+
+    /// About how much host memory the driver's checkpoint will add to each process.
+    pub fn growth(&self) -> Vec<(Pid, u64)> {
+        /// What driver 580 stages of an empty context whose stacks are shrunk.
+        const CONTEXT: u64 = 260 << 20;
+        let leaving = self.operation.group.members.iter().filter(|it| !self.is_suspended || it.status.context_stays);
+        let of = |status: &job::Status| {
+            status.driver_bytes + if status.driver.simulated { 0 } else { CONTEXT * status.gpus.len() as u64 }
+        };
+        leaving.map(|member| (member.pid as Pid, of(&member.status))).collect()
     }
 
     /// Notes the end of a step, which began when the last one ended.

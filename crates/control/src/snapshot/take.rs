@@ -22,7 +22,7 @@ use gpunap_store::Writer;
 use serde::Serialize;
 use serde_json::json;
 
-use super::metadata::{Library, Metadata, run_of};
+use super::metadata::{Library, Metadata, is_replica, run_of};
 use super::saved_files::Sink;
 use super::stall::Stall;
 use super::stores::{criu_failure, find_criu, log_folder, open_writer, own_io, store_failure};
@@ -171,6 +171,7 @@ fn add(job: &Job, criu: &Criu, writer: &Writer, options: &Options, before_stop: 
         budget: options.file_budget,
         is_last: options.stop,
         leave: &options.leave,
+        growth: &stall.growth(),
     };
     let dump =
         criu.prepare_dump_as(root as Pid, sink.0.files_dir(), &log_folder(writer), files).map_err(criu_failure)?;
@@ -203,6 +204,7 @@ fn add(job: &Job, criu: &Criu, writer: &Writer, options: &Options, before_stop: 
             tree,
             stop: options.stop,
             root: run_of(root),
+            replica: is_replica(root),
         };
         let Sink(pending) =
             Arc::into_inner(sink).ok_or_else(|| Kind::Failed.because("internal error: the dump goes on"))?;

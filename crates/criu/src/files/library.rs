@@ -1,5 +1,6 @@
 //! gpunap's own libraries, which every snapshot holds and which must keep their names.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
@@ -28,6 +29,7 @@ pub(crate) fn plan<'a>(
     spare: &Path,
     changes: &mut Changes<'a>,
 ) -> Result<Option<PathBuf>> {
+    check_owners(file, tree)?;
     let is_at = |path: &Path| match present(path) {
         Ok(Some(now)) => Ok(Some(contents.equals_saved_at(file, path, &now).unwrap_or(false))),
         Ok(None) => Ok(None),
@@ -53,13 +55,31 @@ pub(crate) fn plan<'a>(
             Some(true) => {}
             None => {
                 let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-                create(Node { path: path.clone(), uid, gid, ..file.node })?;
+                // Not the recorded mode, whose set-id bits would give the job this user's rights.
+                create(Node { path: path.clone(), mode: 0o500, uid, gid })?;
                 changes.folders.extend((!folder.exists()).then_some(Node { path: folder, mode: 0o700, uid, gid }));
             }
         }
         return Ok(Some(path));
     }
     Err(crate::Error::Files(format!("there is no place for the job's library in {}", spare.display())))
+}
+
+/// Refuses an old path that a stranger has taken, since the job and the programs that it starts would run their code.
+fn check_owners(file: &JobFile, tree: &Tree) -> Result<()> {
+    let recorded = |path: &Path| tree.directories.iter().find(|it| it.node.path == path).map(|it| it.node.uid);
+    let known = [0, rustix::process::geteuid().as_raw(), file.node.uid];
+    let mut owners = file.path().ancestors().filter_map(|path| Some((path, path.symlink_metadata().ok()?.uid())));
+    owners.find(|&(path, owner)| !known.contains(&owner) && recorded(path) != Some(owner)).map_or(
+        Ok(()),
+        |(path, owner)| {
+            Err(crate::Error::Files(format!(
+                "the job loads its library from {}, but {} now belongs to user {owner}; have that moved away",
+                file.path().display(),
+                path.display()
+            )))
+        },
+    )
 }
 
 fn can_create(path: &Path, tree: &Tree) -> bool {
