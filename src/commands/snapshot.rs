@@ -27,7 +27,7 @@ pub struct Args {
     /// Then remove all but this many snapshots
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     keep: Option<u32>,
-    /// How long to wait for the job's GPU work to end
+    /// How long to wait for the job's GPU work to end, and with --stop for an upload
     #[arg(long, default_value = "60s", value_parser = units::duration)]
     timeout: Duration,
     #[command(flatten)]

@@ -64,7 +64,7 @@ fn minio_holds_a_job_for_another_machine() {
     there.gpunap("restore STORE --check --snapshot 1").ok();
     relay.hold_after(1 << 20);
     world
-        .run(there.command("restore STORE").env("GPUNAP_S3_TIMEOUT", "8"))
+        .run(there.command("restore STORE").env("GPUNAP_S3_TIMEOUT", "20"))
         .refused(exit::FAILED, "cannot restore snapshot 2: cannot read s3://jobs/train");
     relay.lead_to(Some(server.address));
     assert_eq!(there.gpunap("restore STORE --check --json").json()["chosen"], 2);
@@ -106,7 +106,7 @@ fn minio_s_refusals_and_its_death_leave_the_job_running() {
     assert!(told.status.code() == Some(exit::USAGE) && !told.stderr.contains("hunter2"), "{told}");
 
     relay.hold_after(200 << 10);
-    let stopping = world.begin(stop(URL).env("GPUNAP_S3_TIMEOUT", "8"));
+    let stopping = world.begin(stop(URL).env("GPUNAP_S3_TIMEOUT", "20"));
     assert!(relay.wait_until_holding());
     server.kill();
     relay.lead_to(None);
@@ -118,6 +118,16 @@ fn minio_s_refusals_and_its_death_leave_the_job_running() {
     assert_eq!(site.ids(), [0; 0]);
     assert_eq!(site.gpunap("upload STORE --json").json()["snapshots"], json!([1]));
     site.gpunap("verify STORE").ok();
+
+    // A slow server keeps the job paused no longer than `--timeout`, and still gets the snapshot.
+    relay.hold_after(200 << 10);
+    let stopping = world.begin(stop(URL).args(["--timeout", "10s"]).env("GPUNAP_S3_TIMEOUT", "600"));
+    assert!(relay.wait_until_holding());
+    site.spin(&job);
+    relay.lead_to(Some(server.address));
+    let told = stopping.finish();
+    assert!(told.status.code() == Some(exit::TIMEOUT) && told.stderr.contains("has the snapshot now"), "{told}");
+    assert_eq!(site.ids(), [1, 2]);
     let stranger = |words| world.run(site.command(words).env("GPUNAP_S3_KEY", "x".repeat(32)));
     stranger("restore STORE").refused(exit::UNSUPPORTED, "not written with this GPUNAP_S3_KEY");
 }
@@ -126,7 +136,7 @@ fn minio_s_refusals_and_its_death_leave_the_job_running() {
 #[ignore = "needs MinIO, CRIU and root"]
 fn minio_is_not_waited_for_by_a_supervised_job() {
     let (world, server) = start();
-    let [(here, relay), (there, _b)] = ["here", "there"].map(|name| machine(&world, &server, name));
+    let [(here, relay), (there, far)] = ["here", "there"].map(|name| machine(&world, &server, name));
     let line = |site: &Site| -> Command { site.trainer("--to STORE --every 500ms --restart 1 --on-signal USR1", "") };
     let job = here.start(line(&here));
     hear(&job, "uploaded snapshot ");
@@ -149,6 +159,19 @@ fn minio_is_not_waited_for_by_a_supervised_job() {
     let record = fs::read_dir(world.path("here")).unwrap().next().unwrap().unwrap().path().join("store/job");
     let record = String::from_utf8_lossy(&fs::read(record).unwrap()).into_owned();
     assert!(record.contains("GPUNAP_HOME") && !record.contains("AWS_") && !record.contains("GPUNAP_S3_"));
+
+    // A warning ends a download. The manifests are there before, so it is data that is held up.
+    there.gpunap("upload STORE").ok();
+    far.hold_after(1 << 20);
+    let mut patient = line(&there);
+    patient.env("GPUNAP_S3_TIMEOUT", "600");
+    let job = there.start(patient);
+    hear(&job, "continuing from");
+    assert!(far.wait_until_holding());
+    signal(job.pid, libc::SIGUSR1);
+    hear(&job, "the download has been given up; a warning has come");
+    far.lead_to(Some(server.address));
+    assert_eq!(job.finish().code(), Some(75));
 
     let job = there.start(line(&there));
     assert_eq!(restored(&job), last);

@@ -24,6 +24,8 @@ use crate::seal::{OVERHEAD, SALT};
 
 /// No object is larger. One that is does not get this much memory.
 pub const LARGEST: usize = 256 << 20;
+/// How often a request looks whether it has been cancelled.
+const TICK: Duration = Duration::from_millis(50);
 
 /// A client for the objects below one prefix. Its threads end with it.
 pub struct Bucket {
@@ -31,6 +33,7 @@ pub struct Bucket {
     client: AmazonS3,
     runtime: Runtime,
     has_failed: AtomicBool,
+    is_cancellable: bool,
 }
 
 /// What the server says of an object.
@@ -67,7 +70,18 @@ impl Bucket {
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         runtime.worker_threads(workers().min(settings.connections)).thread_name(THREAD_NAME).enable_all();
         let runtime = without_signals(|| runtime.build()).map_err(failed)?;
-        Ok(Self { settings: settings.clone(), client, runtime, has_failed: AtomicBool::new(false) })
+        Ok(Self {
+            settings: settings.clone(),
+            client,
+            runtime,
+            has_failed: AtomicBool::new(false),
+            is_cancellable: false,
+        })
+    }
+
+    /// The same, with requests that heed [`Settings::cancelled_by`].
+    pub fn cancellable(self) -> Self {
+        Self { is_cancellable: true, ..self }
     }
 
     pub fn url(&self, name: &str) -> String {
@@ -92,6 +106,13 @@ impl Bucket {
             while timeout(*patience / 2, ask()).await.is_ok() {
                 sleep(*patience / 2).await;
             }
+            format!("the server has not answered for {} s", patience.as_secs())
+        };
+        let cancellation = async {
+            while !(self.is_cancellable && self.settings.is_cancelled.load(Relaxed)) {
+                sleep(TICK).await;
+            }
+            "the download has been given up".to_owned()
         };
         // The client does not repeat a conditional write whose connection breaks, but here that is harmless.
         let (started, mut pause) = (Instant::now(), Duration::from_millis(10));
@@ -105,14 +126,14 @@ impl Bucket {
             }
         };
         let outcome = self.runtime.block_on(async {
-            match select(pin!(request), pin!(silence)).await {
+            match select(pin!(request), select(pin!(silence), pin!(cancellation))).await {
                 Either::Left((Err(error), _)) if is_about_credentials(&error) => Err(format!(
                     "there are no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (asking for the \
                      machine's role: {})",
                     explain(&error, secrets)
                 )),
                 Either::Left((outcome, _)) => outcome.map_err(|error| explain(&error, secrets)),
-                Either::Right(_) => Err(format!("the server has not answered for {} s", patience.as_secs())),
+                Either::Right((ended, _)) => Err(ended.factor_first().0),
             }
         });
         self.has_failed.store(outcome.is_err(), Relaxed);

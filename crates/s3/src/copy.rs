@@ -10,28 +10,31 @@
 //! ```
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use gpunap_store::{Error, Part, Result, Snapshot, Store};
-use rustix::fs::{FallocateFlags, FlockOperation, fallocate, flock};
+use rustix::fs::{FallocateFlags, FlockOperation, OFlags, fallocate, flock};
 use rustix::io::{Errno, retry_on_intr};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Settings;
 use crate::errors::{at, failed};
 use crate::ranges::Ranges;
 use crate::seal::{is_name, new_name};
+use crate::{Settings, cache};
 
 /// A copy that nobody has used for this long is removed.
 const STALE: Duration = Duration::from_secs(24 * 3600);
 /// All unused copies are, while less than one part in this many of the disk is free.
 const TIGHT: u64 = 5;
 const SCRATCH: &str = "scratch-";
+/// What a copy had of a store that is gone from the bucket is kept under this name, and for this long.
+const FORMER: &str = "former-";
+const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// An `flock`, until it is dropped.
 pub struct Lock(File);
@@ -66,7 +69,8 @@ impl Drop for Lock {
 }
 
 fn private_file() -> fs::OpenOptions {
-    File::options().read(true).write(true).create(true).truncate(false).mode(0o600).clone()
+    let no_link = OFlags::NOFOLLOW.bits() as i32;
+    File::options().read(true).write(true).create(true).truncate(false).mode(0o600).custom_flags(no_link).clone()
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -161,13 +165,7 @@ impl LocalCopy {
         let name = if is_scratch { format!("{SCRATCH}{}", new_name()?) } else { hash[..32].into() };
         let folder = settings.cache.join(name);
         let opening = loop {
-            DirBuilder::new().recursive(true).mode(0o700).create(&folder).map_err(|cause| {
-                failed(format_args!(
-                    "cannot create {}: {cause}; set GPUNAP_S3_CACHE to a folder of your own",
-                    folder.display()
-                ))
-            })?;
-            check_private(&settings.cache)?;
+            cache::create(&folder)?;
             // Somebody may have removed the folder meanwhile.
             match Lock::wait(&folder, "open", FlockOperation::LockExclusive) {
                 Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotFound => {}
@@ -226,18 +224,30 @@ impl LocalCopy {
         write().map_err(at("write", &draft))
     }
 
-    /// Starts afresh as a copy of this store. Snapshots that only this copy has are put aside, and the user is told.
+    /// Starts afresh as a copy of this store. Snapshots that only this copy may have are put aside, and the user is told.
     pub fn reset(&self, settings: &Settings, store: &str) -> Result<()> {
         let (url, path, state) = (&settings.url, self.store_path(), self.state()?);
         if !self.in_use.set(FlockOperation::NonBlockingLockExclusive)? {
             return Err(Error::Leased(format!("{url} has changed, and another gpunap still uses its old local copy")));
         }
-        if let Some(newest) = state.unsent(&self.store()?)?.pop() {
-            let aside = settings.cache.join(format!("unsent-{}", &new_name()?[..8]));
-            fs::rename(&path, &aside).map_err(at("move", &path))?;
+        let old = self.store()?;
+        let unsent = state.unsent(&old)?.pop();
+        let former = stamps(&old)?.into_keys().rfind(|id| state.store != store && !state.hollow.contains(id));
+        if let Some(newest) = unsent.or(former) {
+            let (name, fault, until) = match unsent {
+                Some(_) => ("unsent-", "never got", ""),
+                None => (FORMER, "no longer has", " for a week"),
+            };
+            let holes = match state.used(&old, [newest])?.common(&state.missing).is_empty() {
+                true => "",
+                false => ", and may lack data that only the bucket had, which `gpunap verify` shows",
+            };
+            let aside = settings.cache.join(format!("{name}{}", &new_name()?[..8]));
+            let touch = File::open(&path).and_then(|folder| folder.set_modified(SystemTime::now()));
+            touch.and_then(|()| fs::rename(&path, &aside)).map_err(at("move", &path))?;
             let aside = aside.display();
             settings.note(format!(
-                "{url} has changed, and never got this machine's snapshot {newest}; that is now in {aside}"
+                "{url} has changed, and {fault} this machine's snapshot {newest}; that is now in {aside}{until}{holes}"
             ));
         } else {
             fs::remove_dir_all(&path).map_err(at("remove", &path))?;
@@ -248,13 +258,13 @@ impl LocalCopy {
         self.in_use.set(FlockOperation::LockShared).map(drop)
     }
 
-    /// Frees the data that the bucket has, except what snapshot `kept` or a reader needs.
-    pub fn trim(&self, kept: u64) -> Result<()> {
+    /// Frees the data that the bucket has of the snapshots that `may_go`, except what `kept` or a reader needs.
+    pub fn trim(&self, kept: u64, may_go: impl Fn(u64) -> bool) -> Result<()> {
         let (_no_upload, _no_download) = (self.lock("send")?, self.lock("fetch")?);
         let (store, state) = (self.store()?, self.state()?);
         let (mut needed, mut spare, mut locks) = (Ranges::default(), Ranges::default(), Vec::new());
         for (id, stamp) in stamps(&store)?.into_iter().filter(|(id, _)| *id == kept || !state.hollow.contains(id)) {
-            let (used, is_spare) = (state.used(&store, [id])?, id != kept && state.sent.contains(&stamp));
+            let (used, is_spare) = (state.used(&store, [id])?, id != kept && may_go(id) && state.sent.contains(&stamp));
             match if is_spare { store.lock_unread(id)? } else { None } {
                 Some(lock) => (spare, _) = (spare.plus(&used), locks.push((id, lock))),
                 None => needed = needed.plus(&used),
@@ -292,6 +302,12 @@ impl LocalCopy {
                     others.push((SystemTime::UNIX_EPOCH, entry.path()))
                 }
                 name if is_name(&name) => others.extend(used.map(|used| (used, entry.path()))),
+                name if name.starts_with(FORMER) => {
+                    let moved = entry.metadata().and_then(|it| it.modified());
+                    if moved.is_ok_and(|moved| moved.elapsed().is_ok_and(|age| age > WEEK)) {
+                        let _ = fs::remove_dir_all(entry.path());
+                    }
+                }
                 _ => {}
             }
         }
@@ -324,17 +340,6 @@ fn is_manifest(file: &str) -> bool {
 
 fn inode(status: std::io::Result<fs::Metadata>) -> Option<u64> {
     status.ok().map(|status| status.ino())
-}
-
-/// Fails if others could swap what is in the folder. The store's own check covers the way to it.
-fn check_private(cache: &Path) -> Result<()> {
-    let status = cache.metadata().map_err(at("look at", cache))?;
-    let is_own = [0, rustix::process::geteuid().as_raw()].contains(&status.uid());
-    if is_own && status.mode() & 0o022 == 0 {
-        return Ok(());
-    }
-    let cache = cache.display();
-    Err(Error::Untrusted(format!("others can write to {cache}; set GPUNAP_S3_CACHE to a new folder of your own")))
 }
 
 fn remove_unused(folder: &Path) -> Result<()> {

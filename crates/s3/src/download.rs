@@ -34,13 +34,21 @@ pub fn fetch(settings: &Settings, copy: &LocalCopy, id: u64) -> Result<Snapshot>
         return Ok(snapshot);
     }
     let started = Instant::now();
-    match Bucket::connect(settings).and_then(|bucket| download(&bucket, copy, &store, &snapshot, is_doubtful)) {
+    match Bucket::connect(settings)
+        .map(Bucket::cancellable)
+        .and_then(|bucket| download(&bucket, copy, &store, &snapshot, is_doubtful))
+    {
         Ok(0) => {}
         Ok(bytes) => {
             (settings.listener)(News::Downloaded(id, Moved { bytes, seconds: started.elapsed().as_secs_f64() }))
         }
         // The damage may be the bucket's alone. Reading tells.
         Err(error) if lacking().is_ok_and(|left| left.is_empty()) && !copy.is_scratch => {
+            let is_sent = store.stamp(id)?.is_some_and(|it| copy.state().is_ok_and(|state| state.sent.contains(&it)));
+            // If the damage is here, the bucket may well have the snapshot whole.
+            if is_sent && !matches!(error, Error::Damaged(_)) && !snapshot.verify(None)?.is_empty() {
+                return Err(error);
+            }
             settings.note(error.to_string())
         }
         Err(error) => return Err(error),

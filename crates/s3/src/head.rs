@@ -65,7 +65,7 @@ impl Races {
         }
         self.0 += 1;
         if self.0 == ATTEMPTS {
-            return Err(failed(format_args!("the server refuses every conditional write of {}", bucket.url(HEAD))));
+            return Err(refused(bucket, HEAD));
         }
         std::thread::sleep(std::time::Duration::from_millis(self.0));
         Ok(false)
@@ -139,8 +139,18 @@ impl Head {
         }
     }
 
-    pub fn write_spare(&self, bucket: &Bucket) -> Result<()> {
-        bucket.put(SPARE, bucket.seal_json(SPARE, self)?, Condition::Always).map(drop)
+    /// Brings the spare up to date. It is read before the head and written only if unchanged, so it never goes back.
+    pub fn renew_spare(bucket: &Bucket) -> Result<()> {
+        for _ in 0..ATTEMPTS {
+            let ((status, spare), head) = (Self::load(bucket, SPARE)?, Self::read(bucket)?.head);
+            let is_same =
+                |it: Self| (&it.store, &it.snapshots, &it.record) == (&head.store, &head.snapshots, &head.record);
+            let condition = status.as_ref().map_or(Condition::Absent, Condition::Unchanged);
+            if spare.is_some_and(is_same) || bucket.put(SPARE, bucket.seal_json(SPARE, &head)?, condition)? {
+                return Ok(());
+            }
+        }
+        Err(refused(bucket, SPARE))
     }
 
     pub fn is_held_by(&self, holder: &str) -> bool {
@@ -150,6 +160,10 @@ impl Head {
     pub fn has(&self, stamp: u64) -> bool {
         self.snapshots.iter().any(|entry| entry.stamp == stamp)
     }
+}
+
+fn refused(bucket: &Bucket, name: &str) -> Error {
+    failed(format_args!("the server refuses every conditional write of {}", bucket.url(name)))
 }
 
 fn not_a_store(bucket: &Bucket, reason: &str) -> Error {

@@ -20,6 +20,27 @@ pub fn foreign<'a>(head: &'a Head, state: &State, stamps: &BTreeMap<u64, u64>) -
     head.snapshots.iter().filter(|entry| !is_known(entry)).collect()
 }
 
+/// Fails if the copy, which a writer is using, has been overtaken by another machine's writer.
+pub fn check_current(bucket: &Bucket, copy: &LocalCopy, head: &Head) -> Result<()> {
+    let mut head = head.clone();
+    loop {
+        let state = copy.state()?;
+        let unknown = foreign(&head, &state, &stamps(&copy.store()?)?);
+        if state.store == head.store && unknown.is_empty() {
+            return Ok(());
+        }
+        // The copy forgets its own snapshots once they have left the head.
+        let now = Head::read(bucket)?.head;
+        if state.store != head.store || unknown.iter().any(|entry| now.has(entry.stamp)) {
+            return Err(Error::Leased(format!(
+                "another writer has taken over {}, and a gpunap here still writes to the old local copy; end that first",
+                bucket.settings.url
+            )));
+        }
+        head = now;
+    }
+}
+
 /// Gives the copy every snapshot of the head, and returns the damage of those whose manifests could not be had.
 pub fn import(bucket: &Bucket, copy: &LocalCopy, head: &Head) -> Result<Vec<Damage>> {
     let (state, local) = (copy.state()?, stamps(&copy.store()?)?);

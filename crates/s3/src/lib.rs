@@ -4,6 +4,7 @@
 //! that store's files to the bucket and back without knowing their formats, so no job waits for the server.
 
 mod bucket;
+mod cache;
 mod copy;
 mod download;
 mod errors;

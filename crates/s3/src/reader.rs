@@ -4,9 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use gpunap_store::{Damage, Error, Origin, Result, Snapshot, Store};
+use parking_lot::Mutex;
 
 use crate::bucket::Bucket;
 use crate::copy::LocalCopy;
+use crate::errors::failed;
 use crate::head::Head;
 use crate::{Settings, download, import};
 
@@ -18,6 +20,8 @@ const ATTEMPTS: usize = 3;
 pub enum Purpose {
     /// It uses this machine's copy, with the data and the snapshots that are there already.
     Restore,
+    /// The same, but of the snapshots that it downloads, only the first stays.
+    Check,
     /// It shows the bucket alone, through a copy of its own that holds one snapshot's data at a time.
     Examine,
 }
@@ -29,6 +33,9 @@ pub fn open(settings: &Settings, purpose: Purpose) -> Result<(Store, Vec<Damage>
     // Asked first: without a writer, the head that is read next is not behind the copy.
     let attempts = if copy.has_writer()? { 0 } else { ATTEMPTS };
     let (mut found, mut damage) = (Head::read(&bucket).map_err(|error| with_unsent(error, &copy))?, Vec::new());
+    if attempts == 0 {
+        import::check_current(&bucket, &copy, &found.head)?;
+    }
     for _ in 0..attempts {
         damage = import::import(&bucket, &copy, &found.head)?;
         if damage.is_empty() {
@@ -45,8 +52,7 @@ pub fn open(settings: &Settings, purpose: Purpose) -> Result<(Store, Vec<Damage>
     }
     let of_head = found.damage(&bucket);
     drop(opening);
-    let store =
-        store.with_origin(Arc::new(Source { settings: settings.clone(), copy: copy.into(), damage: damage.clone() }));
+    let store = store.with_origin(Arc::new(Source::new(settings, copy.into(), damage.clone(), purpose)));
     Ok((store, damage.into_iter().chain(of_head).collect()))
 }
 
@@ -64,10 +70,47 @@ pub(crate) fn with_unsent(error: Error, copy: &LocalCopy) -> Error {
 
 /// The bucket as its copy's origin. It keeps the copy from being removed.
 pub(crate) struct Source {
-    pub settings: Settings,
-    pub copy: Arc<LocalCopy>,
+    settings: Settings,
+    copy: Arc<LocalCopy>,
     /// Why some snapshots have no manifest.
-    pub damage: Vec<Damage>,
+    damage: Vec<Damage>,
+    /// For [`Purpose::Check`].
+    checked: Option<Mutex<Checked>>,
+}
+
+#[derive(Default)]
+struct Checked {
+    first: Option<u64>,
+    /// The later ones whose data was not here before.
+    passing: Vec<u64>,
+}
+
+impl Source {
+    pub fn new(settings: &Settings, copy: Arc<LocalCopy>, damage: Vec<Damage>, purpose: Purpose) -> Self {
+        Self { settings: settings.clone(), copy, damage, checked: (purpose == Purpose::Check).then(Mutex::default) }
+    }
+
+    /// Frees the data that has only been downloaded for a look, except what snapshot `next` needs.
+    fn make_way(&self, next: u64) -> Result<()> {
+        let Some(mut checked) = self.checked.as_ref().map(Mutex::lock) else {
+            return if self.copy.is_scratch { self.copy.trim(next, |_| true) } else { Ok(()) };
+        };
+        if !checked.passing.is_empty() {
+            self.copy.trim(next, |id| checked.passing.contains(&id))?;
+        }
+        if *checked.first.get_or_insert(next) != next && self.copy.state()?.hollow.contains(&next) {
+            checked.passing.push(next);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        if let Some(first) = self.checked.as_mut().and_then(|checked| checked.get_mut().first) {
+            let _ = self.make_way(first);
+        }
+    }
 }
 
 impl Origin for Source {
@@ -79,10 +122,9 @@ impl Origin for Source {
         if let Some(damage) = self.damage.iter().find(|damage| damage.snapshot == Some(id)) {
             return Err(damage.clone().into());
         }
-        if self.copy.is_scratch {
-            self.copy.trim(id)?;
-        }
-        download::fetch(&self.settings, &self.copy, id).map_err(|error| match error {
+        self.make_way(id).and_then(|()| download::fetch(&self.settings, &self.copy, id)).map_err(|error| match error {
+            // A fault of this machine says as little of the snapshot as one of the server.
+            Error::Io { .. } => failed(error),
             Error::NoSuchSnapshot { id, .. } => Error::NoSuchSnapshot { store: self.name().into(), id },
             other => other,
         })

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use gpunap_store::{Error, Result};
@@ -34,6 +35,7 @@ pub struct Settings {
     pub(crate) timeout: Duration,
     pub(crate) connections: usize,
     pub(crate) listener: Listener,
+    pub(crate) is_cancelled: Arc<AtomicBool>,
 }
 
 type Variables = BTreeMap<String, String>;
@@ -74,7 +76,13 @@ impl Settings {
             timeout,
             connections: number("GPUNAP_S3_CONNECTIONS", 16, 256)? as usize,
             listener,
+            is_cancelled: Arc::default(),
         })
+    }
+
+    /// Has downloads fail at once while this flag is set.
+    pub fn cancelled_by(self, is_cancelled: Arc<AtomicBool>) -> Self {
+        Self { is_cancelled, ..self }
     }
 
     pub(crate) fn note(&self, text: String) {

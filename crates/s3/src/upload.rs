@@ -70,6 +70,9 @@ impl Upload<'_> {
             if next.is_none() && remaining(head.snapshots.clone(), &store.ids()?) == head.snapshots {
                 if store.job_record().unwrap_or_default().is_some_and(|record| Some(record) != head.record) {
                     self.commit(&store, &head, None)?;
+                } else {
+                    // The last commit may not have got that far.
+                    Head::renew_spare(self.bucket)?;
                 }
                 break;
             }
@@ -218,7 +221,7 @@ impl Upload<'_> {
         })?;
         self.uncommitted.lock().objects.clear();
         self.note_sent(&head, &stamps(store)?)?;
-        head.write_spare(self.bucket).map(|()| head)
+        Head::renew_spare(self.bucket).map(|()| head)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::errors::failed;
 use crate::head::Head;
 use crate::reader::{Source, with_unsent};
 use crate::upload::{Uncommitted, Upload};
-use crate::{Moved, Settings, import, lease};
+use crate::{Moved, Purpose, Settings, import, lease};
 
 /// How many renewals fit in a lease.
 const RENEWALS: u32 = 6;
@@ -44,10 +44,15 @@ impl Writer {
         let (copy, opening) = LocalCopy::open(settings, false)?;
         let (joins, lock) = (copy.has_writer()?, copy.share("lease")?);
         let head = match Head::find(&bucket).map_err(|error| with_unsent(error, &copy))? {
-            Some(found) => found.head,
+            Some(found) => {
+                found.damage(&bucket).into_iter().for_each(|damage| settings.note(damage.to_string()));
+                found.head
+            }
             None => if create { Head::create(&bucket) } else { Ok(()) }.and_then(|()| Head::read(&bucket))?.head,
         };
-        if copy.state()?.store != head.store {
+        if joins {
+            import::check_current(&bucket, &copy, &head)?;
+        } else if copy.state()?.store != head.store {
             copy.reset(settings, &head.store)?;
         }
         let holder = copy.state()?.holder();
@@ -59,8 +64,7 @@ impl Writer {
         }
         drop(opening);
         let copy = Arc::new(copy);
-        let store =
-            copy.store()?.with_origin(Arc::new(Source { settings: settings.clone(), copy: copy.clone(), damage }));
+        let store = copy.store()?.with_origin(Arc::new(Source::new(settings, copy.clone(), damage, Purpose::Restore)));
         Ok(Self { store, copy, lease, uncommitted: Mutex::default(), urgent: AtomicU64::new(0) })
     }
 
@@ -83,7 +87,7 @@ impl Writer {
 
     /// Frees the local data of all snapshots that the bucket has, except the newest.
     pub fn trim(&self) -> Result<()> {
-        self.copy.trim(self.store.ids()?.pop().unwrap_or(0))
+        self.copy.trim(self.store.ids()?.pop().unwrap_or(0), |_| true)
     }
 
     /// Removes the local copy, unless it is in use or has what the bucket lacks.

@@ -1,8 +1,11 @@
 //! Stores at `s3://` URLs, which `gpunap-s3` keeps as copies on the local disk.
 
+use std::cell::Cell;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
+use gpunap_os::threads::{without_signals, worker};
 use gpunap_protocol::{Bytes, Kind, Result};
 use gpunap_s3::{Location, Moved, News, Settings, Writer};
 
@@ -46,6 +49,35 @@ pub fn send(host: &dyn Host, writer: &Writer) -> Result<Moved> {
         host.note(&store_failure(error).during("cannot free the local copy's older data"));
     }
     Ok(moved)
+}
+
+/// Gives `work` a way to [`send`] that fails after `timeout`. Such an upload goes on, and is waited for after `work`.
+pub fn with_deadline<T>(
+    host: &dyn Host,
+    writer: &Writer,
+    timeout: Duration,
+    work: impl FnOnce(&dyn Fn() -> Result<Moved>) -> Result<T>,
+) -> Result<T> {
+    std::thread::scope(|scope| {
+        let late = Cell::new(None);
+        let outcome = work(&|| {
+            let (done, ended) = mpsc::channel();
+            without_signals(|| worker().spawn_scoped(scope, move || _ = done.send(send(host, writer))))?;
+            ended.recv_timeout(timeout).unwrap_or_else(|_| {
+                late.set(Some(ended));
+                Err(Kind::Timeout.because(format_args!("the upload has not ended within {timeout:?}")))
+            })
+        });
+        outcome.map_err(|failure| {
+            let Some(ended) = late.take() else { return failure };
+            host.note(&format_args!("{failure}; the upload goes on"));
+            match ended.recv() {
+                Ok(Ok(_)) => failure.and("the bucket has the snapshot now"),
+                Ok(Err(second)) => failure.and(second),
+                Err(_) => failure,
+            }
+        })
+    })
 }
 
 /// Sends the snapshots that this machine has taken for a store and could not upload. Returns the ids that it then has.

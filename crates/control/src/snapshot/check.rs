@@ -11,7 +11,7 @@ use gpunap_store::{Snapshot, Store};
 use serde::Serialize;
 
 use super::machine;
-use super::open::{fetch, open_private, read_mending, rules_out_older};
+use super::open::{open_to_check, read_mending};
 use super::record::Record;
 use super::restore::Options;
 use super::saved_files::Source;
@@ -49,17 +49,15 @@ pub struct Verdict {
 /// # Safety
 /// No other thread may be using the environment.
 pub unsafe fn check(host: &Arc<dyn Host>, folder: &Path, options: &Options) -> Result<Check> {
-    let (store, criu, _limit) = (open_private(host, folder)?, find_criu(&**host)?, RaisedLimit::raise());
+    let (store, criu, _limit) = (open_to_check(host, folder)?, find_criu(&**host)?, RaisedLimit::raise());
     let has_ended = Record::of(&store).unwrap_or_default().unwrap_or_default().check_ended(&store);
     let mut check = Check { chosen: None, snapshots: Vec::new(), failure: None };
     let mut is_decided = false;
     for id in options.candidates(&store)? {
-        let opened = fetch(&**host, &store, id);
-        let is_final = opened.as_ref().is_err_and(rules_out_older);
-        let opened = has_ended.clone().and(opened.map_err(store_failure));
+        let mut is_final = false;
         // SAFETY: the caller vouches for the environment.
         let run = |snapshot: &Snapshot| unsafe { check_one(host, &criu, &store, snapshot, options) };
-        let outcome = opened.and_then(|snapshot| read_mending(&**host, &store, &snapshot, run));
+        let outcome = has_ended.clone().and_then(|()| read_mending(&**host, &store, id, &mut is_final, run));
         if !is_decided {
             check.chosen = outcome.is_ok().then_some(id);
             check.failure = outcome.clone().err().map(|it| it.during(format_args!("cannot restore snapshot {id}")));

@@ -13,7 +13,16 @@ use crate::host::Host;
 
 /// Opens a store to restore from. Restoring runs its code, so nobody else may have been able to write it.
 pub fn open_private(host: &Arc<dyn Host>, folder: &Path) -> Result<Store> {
-    let (store, damage) = open(host, folder, Purpose::Restore)?;
+    open_trusted(host, folder, Purpose::Restore)
+}
+
+/// The same, to try each snapshot in turn.
+pub fn open_to_check(host: &Arc<dyn Host>, folder: &Path) -> Result<Store> {
+    open_trusted(host, folder, Purpose::Check)
+}
+
+fn open_trusted(host: &Arc<dyn Host>, folder: &Path, purpose: Purpose) -> Result<Store> {
+    let (store, damage) = open(host, folder, purpose)?;
     damage.iter().filter(|damage| damage.snapshot.is_none()).for_each(|damage| host.note(damage));
     store.check_private().map(|()| store).map_err(store_failure)
 }
@@ -40,21 +49,26 @@ pub fn fetch(host: &dyn Host, store: &Store, id: u64) -> gpunap_store::Result<Sn
 }
 
 /// Whether the snapshot that [`fetch`] has failed to open may well be whole, so that no older one may take its place.
-pub fn rules_out_older(error: &Error) -> bool {
+fn rules_out_older(error: &Error) -> bool {
     matches!(error, Error::NewerVersion { .. } | Error::Remote(_) | Error::Untrusted(_) | Error::Full { .. })
 }
 
-/// Calls `read`. If that finds damage in a bucket's local copy, it is called again after a new download.
+/// Calls `read` with a snapshot. If that finds damage in a bucket's local copy, it is called again after a new download.
+/// `is_final` is set by a failure after which no older snapshot may be taken.
 pub fn read_mending<T>(
     host: &dyn Host,
     store: &Store,
-    snapshot: &Snapshot,
+    id: u64,
+    is_final: &mut bool,
     mut read: impl FnMut(&Snapshot) -> Result<T>,
 ) -> Result<T> {
-    match read(snapshot) {
+    let mut open =
+        || fetch(host, store, id).inspect_err(|error| *is_final = rules_out_older(error)).map_err(store_failure);
+    let snapshot = open()?;
+    match read(&snapshot) {
         Err(failure) if failure.kind == Kind::Damaged && store.is_copy() => {
             host.note(&failure.and("downloading it again"));
-            read(&fetch(host, store, snapshot.id()).map_err(store_failure)?)
+            read(&open()?)
         }
         outcome => outcome,
     }

@@ -23,7 +23,7 @@ use gpunap_store::{Snapshot, Store};
 use super::load::{Loaded, load};
 use super::machine;
 use super::metadata::Metadata;
-use super::open::{fetch, open_private, read_mending, rules_out_older};
+use super::open::{open_private, read_mending};
 use super::record::Record;
 use super::replica::{self, Site};
 use super::saved_files::Source;
@@ -145,11 +145,10 @@ unsafe fn try_each(
     let mut last: Option<Failure> = None;
     for id in options.candidates(store)? {
         last.into_iter().for_each(|failure| host.note(&failure.and("trying the one before")));
-        let opened = fetch(&**host, store, id);
-        let is_final = opened.as_ref().is_err_and(rules_out_older);
+        let mut is_final = false;
         // SAFETY: the caller vouches for the environment.
         let run = |snapshot: &Snapshot| unsafe { attempt.run(snapshot, &mut is_hopeless) };
-        let failure = match opened.map_err(store_failure).and_then(|it| read_mending(&**host, store, &it, run)) {
+        let failure = match read_mending(&**host, store, id, &mut is_final, run) {
             Ok((restored, site, how)) => {
                 restored.notes().iter().for_each(|note| host.note(note));
                 let (folder, root) = (store.name(), restored.root());

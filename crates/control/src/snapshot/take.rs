@@ -38,7 +38,7 @@ pub struct Options {
     pub stop: bool,
     /// Then remove all but this many snapshots, and the newest that holds every written file.
     pub keep: Option<usize>,
-    /// How long to wait for GPU work to end, and for a process that makes no progress.
+    /// How long to wait for GPU work to end, for a process that makes no progress, and with `stop` for an upload.
     pub timeout: Duration,
     /// The most bytes of the job's files to copy.
     pub file_budget: u64,
@@ -93,11 +93,14 @@ impl Job {
         };
         let (writer, uploaded) = (open_writer(remote.store().path())?, Cell::new(Moved::default()));
         record::check_owner(remote.store(), job.pid())?;
-        let upload = || bucket::send(&*self.host, &remote).map(|moved| uploaded.set(uploaded.get() + moved));
+        let count = |moved| uploaded.set(uploaded.get() + moved);
         // A container ends with its job, and takes this command and the local copy along. So `stop` uploads first.
-        let taken = take(&job, &criu, &writer, options, &upload)?;
-        drop(writer);
-        match upload() {
+        let taken = bucket::with_deadline(&*self.host, &remote, options.timeout, |send| {
+            let taken = take(&job, &criu, &writer, options, &|| send().map(count));
+            drop(writer);
+            taken
+        })?;
+        match bucket::send(&*self.host, &remote).map(count) {
             Err(failure) if options.stop => self.host.note(&failure.during("cannot remove old snapshots")),
             Err(failure) if !taken.suspended => return Err(failure.and("the job runs on")),
             outcome => outcome?,

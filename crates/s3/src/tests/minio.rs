@@ -1,6 +1,7 @@
 //! Against a real server.
 
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, symlink};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::scope;
 use std::time::{Duration, SystemTime};
 
@@ -13,7 +14,9 @@ use crate::head::Head;
 use crate::index::{self, Index};
 
 /// For a machine that is going to be cut off. A busy server has to answer in half of it.
-const IMPATIENT: (&str, &str) = ("GPUNAP_S3_TIMEOUT", "8");
+const IMPATIENT: (&str, &str) = ("GPUNAP_S3_TIMEOUT", "20");
+/// For one that is held up for as long as others take.
+const PATIENT: (&str, &str) = ("GPUNAP_S3_TIMEOUT", "600");
 /// So that a transfer which is held up has some objects done and some not begun.
 const ONE_BY_ONE: (&str, &str) = ("GPUNAP_S3_CONNECTIONS", "1");
 
@@ -127,7 +130,7 @@ fn a_server_that_is_killed_in_mid_upload_costs_no_snapshot() {
 #[ignore = "needs MinIO"]
 fn the_last_snapshot_overtakes_one_that_has_hardly_begun() {
     let site = Site::new();
-    let ((machine, relay), jobs) = (site.relayed(&[ONE_BY_ONE]), [job(24, 0, 1), job(1, 0, 2)]);
+    let ((machine, relay), jobs) = (site.relayed(&[PATIENT, ONE_BY_ONE]), [job(24, 0, 1), job(1, 0, 2)]);
     let writer = machine.writer().unwrap();
     take(&writer, &jobs[0]);
     relay.hold_after(MIB);
@@ -153,25 +156,67 @@ fn a_silent_writer_is_taken_over_and_its_snapshot_is_put_aside() {
     let writer = first.writer().unwrap();
     take(&writer, &jobs[1]);
     relay.hold_after(MIB / 2);
-    refusal(writer.upload(), "has not answered for 8 s");
+    refusal(writer.upload(), "has not answered for 20 s");
     second.save(&jobs[2]);
     relay.lead_to(Some(site.0.address));
     refusal(writer.upload(), "another writer has taken over");
+    refusal(first.reader(), "still writes to the old local copy");
+    refusal(first.writer(), "still writes to the old local copy");
     drop(writer);
 
     first.restore(2, &jobs[2]).unwrap();
-    let told = first.news.lock().iter().find_map(|news| match news {
-        News::Note(line) => Some(line.split_once("snapshot 2; that is now in ")?.1.to_owned()),
-        _ => None,
-    });
-    check(&Store::open(told.unwrap()).unwrap(), 2, &jobs[1]).unwrap();
+    check(&Store::open(first.told("snapshot 2; that is now in ")).unwrap(), 2, &jobs[1]).unwrap();
+}
+
+#[test]
+#[ignore = "needs MinIO"]
+fn a_check_keeps_one_snapshot_and_the_spare_head_is_renewed() {
+    let site = Site::new();
+    let (machine, other, jobs) = (site.machine(), site.machine(), [1, 2, 3, 4].map(|step| job(2, 1, step)));
+    jobs.iter().for_each(|job| _ = machine.save(job));
+    other.restore(2, &jobs[1]).unwrap();
+    let store = crate::open(&other.settings, Purpose::Check).unwrap().0;
+    (1..=4).rev().for_each(|id| check(&store, id, &jobs[id as usize - 1]).unwrap());
+    drop(store);
+    assert_eq!([4, 3, 2, 1].map(|id| other.restore(id, &jobs[id as usize - 1]).unwrap()), [0, 1, 0, 1]);
+
+    // As if a writer had died between its commit and the spare.
+    let (bucket, mut stale) = (site.bucket(), Vec::new());
+    bucket.get("gpunap-head.spare", LARGEST, &mut stale).unwrap().unwrap();
+    machine.save(&jobs[0]);
+    bucket.put("gpunap-head.spare", stale.into(), Condition::Always).unwrap();
+    assert_eq!(machine.writer().unwrap().upload().unwrap().bytes, 0);
+    site.flip("gpunap-head");
+    assert_eq!(other.ids(), [1, 2, 3, 4, 5]);
+}
+
+#[test]
+#[ignore = "needs MinIO"]
+fn a_download_that_fails_is_not_taken_for_damage() {
+    let site = Site::new();
+    let (mut machine, job, is_cancelled) = (site.machine(), job(1, 0, 1), Arc::<AtomicBool>::default());
+    machine.settings = machine.settings.clone().cancelled_by(is_cancelled.clone());
+    machine.save(&job);
+    let store = machine.reader().unwrap();
+    is_cancelled.store(true, Relaxed);
+    // A copy that is only in doubt does without the bucket.
+    store.mark_damaged("packs/1-0.pack");
+    check(&store, 1, &job).unwrap();
+    fs::File::options().write(true).open(store.path().join("packs/1-0.pack")).unwrap().write_all_at(b"x", 9).unwrap();
+    assert!(matches!(store.fetch(1), Err(Error::Remote(_))));
+    is_cancelled.store(false, Relaxed);
+    check(&store, 1, &job).unwrap();
+
+    let (lock, target) = (store.path().with_file_name("fetch.lock"), store.path().with_file_name("target"));
+    fs::remove_file(&lock).and_then(|()| symlink(&target, &lock)).unwrap();
+    assert!(matches!(store.fetch(1), Err(Error::Remote(_))) && !target.exists());
 }
 
 #[test]
 #[ignore = "needs MinIO"]
 fn a_writer_that_loses_its_lease_in_mid_upload_neither_commits_nor_deletes() {
     let site = Site::new();
-    let ((first, relay), second, jobs) = (site.relayed(&[]), site.machine(), [1, 2, 3].map(|it| job(2, 1, it)));
+    let ((first, relay), second, jobs) = (site.relayed(&[PATIENT]), site.machine(), [1, 2, 3].map(|it| job(2, 1, it)));
     first.save(&jobs[0]);
     let writer = first.writer().unwrap();
     take(&writer, &jobs[1]);
@@ -211,7 +256,8 @@ fn of_writers_that_race_one_wins() {
 #[ignore = "needs MinIO"]
 fn pruning_spares_what_a_reader_is_downloading() {
     let site = Site::new();
-    let (machine, (reader, relay), jobs) = (site.machine(), site.relayed(&[ONE_BY_ONE]), [job(24, 0, 1), job(1, 0, 2)]);
+    let (machine, (reader, relay), jobs) =
+        (site.machine(), site.relayed(&[PATIENT, ONE_BY_ONE]), [job(24, 0, 1), job(1, 0, 2)]);
     machine.save(&jobs[0]);
     let (writer, late) = (machine.writer().unwrap(), site.machine());
     let late_store = late.reader().unwrap();
@@ -303,10 +349,16 @@ fn a_store_can_be_moved_and_local_copies_do_not_outlast_their_use() {
     site.0.run(&["move", "s3:jobs/team/job 1", "s3:jobs/moved"]).unwrap();
     let cache = [("GPUNAP_S3_CACHE", machine.settings.cache.to_str().unwrap())];
     let moved = site.machine_at("s3://jobs/moved", &cache);
-    moved.restore(1, &jobs[0]).unwrap();
     refusal(machine.reader(), "is not a gpunap store");
     machine.save(&jobs[1]);
     site.machine().restore(1, &jobs[1]).unwrap();
+    // What the machine had of the old store may be all that is left of it.
+    let former = machine.told("no longer has this machine's snapshot 1; that is now in ");
+    let former = former.strip_suffix(" for a week").unwrap();
+    machine.ids();
+    check(&Store::open(former).unwrap(), 1, &jobs[0]).unwrap();
+    fs::File::open(former).unwrap().set_modified(SystemTime::now() - Duration::from_secs(8 * 24 * 3600)).unwrap();
+    moved.restore(1, &jobs[0]).unwrap();
 
     take(&machine.writer().unwrap(), &jobs[0]);
     let copies = || fs::read_dir(&machine.settings.cache).unwrap().map(|entry| entry.unwrap().path());

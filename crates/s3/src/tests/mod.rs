@@ -46,6 +46,13 @@ impl Machine {
         Ok(crate::open(&self.settings, Purpose::Restore)?.0)
     }
 
+    /// What follows these words in a note.
+    fn told(&self, words: &str) -> String {
+        let rest =
+            |news: &News| if let News::Note(line) = news { Some(line.split_once(words)?.1.into()) } else { None };
+        self.news.lock().iter().find_map(rest).unwrap()
+    }
+
     /// The snapshots that the bucket has.
     fn ids(&self) -> Vec<u64> {
         crate::open(&self.settings, Purpose::Examine).unwrap().0.ids().unwrap()

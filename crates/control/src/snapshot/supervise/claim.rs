@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use gpunap_protocol::{Failure, Kind, Result};
@@ -24,6 +25,8 @@ use crate::snapshot::stores::{open_writer, store_failure};
 pub struct Claim {
     pub store: Store,
     pub record: Record,
+    /// Set while a warning waits to be taken. That ends a download.
+    pub is_warned: Arc<AtomicBool>,
     /// How long to wait for another writer.
     patience: Duration,
     /// For a store in a bucket, of which `store` is the local copy.
@@ -36,7 +39,9 @@ pub struct Claim {
 impl Claim {
     /// Makes sure that the folder is new or this job's, and can take a snapshot.
     pub fn new(host: &Arc<dyn Host>, folder: &Path, origin: &Origin, patience: Duration) -> Result<Self> {
-        let remote = bucket::writer(host, folder, true)?;
+        let is_warned = Arc::<AtomicBool>::default();
+        let settings = bucket::settings(host, folder)?.map(|settings| settings.cancelled_by(is_warned.clone()));
+        let remote = settings.map(|it| gpunap_s3::Writer::open(&it, true)).transpose().map_err(store_failure)?;
         if remote.is_none() && Store::open(folder).is_err() {
             drop(writer(folder, patience)?);
         }
@@ -62,7 +67,7 @@ impl Claim {
             record.token = random_name()?;
         }
         let sender = remote.map(Sender::start).transpose().map_err(store_failure)?;
-        Ok(Self { store, record, patience, sender, unpruned: None, _lock })
+        Ok(Self { store, record, is_warned, patience, sender, unpruned: None, _lock })
     }
 
     /// The store's writer. Hold it only while needed, so that `gpunap snapshot` can add to the same store.

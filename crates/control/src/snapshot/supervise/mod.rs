@@ -92,7 +92,7 @@ pub unsafe fn supervise(host: &Arc<dyn Host>, launch: &Launch, plan: &Plan) -> R
     // Before orphans are adopted, as its helper must outlive a crash.
     let network = Network::for_snapshots(&**host)?;
     let inside = network.as_deref().map(Network::namespaces).transpose()?.unwrap_or_default();
-    let warnings = Warnings::listen(&plan.on_signal, &claim.record.token, inside)?;
+    let warnings = Warnings::listen(&plan.on_signal, &claim.record.token, inside, claim.is_warned.clone())?;
     root::adopt_orphans()?;
     let mut supervisor =
         Supervisor { host, launch, plan, criu, origin, claim, network, warnings, restarts: 0, counted: Instant::now() };
@@ -135,7 +135,13 @@ impl Supervisor<'_> {
             // Until the job is on record, the next `gpunap run` would start a second one beside it.
             let watchdog = RestoreWatchdog::start(&**self.host)?;
             let mut root = match newest {
-                Some(_) => self.restore(ids, &watchdog)?,
+                Some(_) => match self.restore(ids, &watchdog) {
+                    Err(failure) if self.claim.store.is_copy() && self.warnings.take() => {
+                        self.host.note(&failure.and("a warning has come, and the same line continues the job"));
+                        return Ok(Ending::Stopped);
+                    }
+                    outcome => outcome?,
+                },
                 None => match self.start(&watchdog)? {
                     Ok(root) => root,
                     Err(error) => return Ok(Ending::CannotRun(error)),

@@ -10,6 +10,7 @@ use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use gpunap_criu::Forwarding;
@@ -35,12 +36,13 @@ struct Shared {
     socket_name: String,
     /// The job's.
     network: Namespaces,
+    /// It changes only under the lock of `state`.
+    is_raised: Arc<AtomicBool>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    is_raised: bool,
     /// The socket, and since when it has been needed.
     shield: Option<(UnixDatagram, Instant)>,
 }
@@ -56,16 +58,20 @@ impl Shared {
 
 impl Warnings {
     /// A thread of its own takes the signals, so that they interrupt nothing and the job is shielded at once.
-    pub fn listen(signals: &[i32], token: &str, network: Namespaces) -> Result<Self> {
-        let shared =
-            Arc::new(Shared { socket_name: format!("gpunap/warning/{token}"), network, state: Mutex::default() });
+    pub fn listen(signals: &[i32], token: &str, network: Namespaces, is_raised: Arc<AtomicBool>) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            socket_name: format!("gpunap/warning/{token}"),
+            network,
+            is_raised,
+            state: Mutex::default(),
+        });
         let (mut incoming, theirs) = (Signals::new(signals)?, shared.clone());
         let listener = incoming.handle();
         std::thread::Builder::new().name("warnings".into()).spawn(move || {
             for signal in incoming.forever() {
                 let mut state = theirs.state.lock();
                 theirs.shield(&mut state);
-                state.is_raised = true;
+                theirs.is_raised.store(true, Relaxed);
                 tracing::info!(signal, "warned");
             }
         })?;
@@ -101,7 +107,7 @@ impl Warnings {
     /// Whether a warning has come since the last call. The job stays shielded at least until the next.
     pub fn take(&self) -> bool {
         let mut state = self.shared.state.lock();
-        let is_raised = std::mem::take(&mut state.is_raised);
+        let is_raised = self.shared.is_raised.swap(false, Relaxed);
         state.shield.take_if(|(_, since)| !is_raised && since.elapsed() > SPREAD);
         is_raised
     }
