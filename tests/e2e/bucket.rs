@@ -226,7 +226,10 @@ fn minio_s_case_of_the_benchmark_runs() {
     let world = World::sim();
     let (results, folder) = (world.path("results"), world.path(""));
     let mut command = world.command("bench --sim --only s3 --size 8M --cycles 1 --json");
-    world.run(command.arg(&results).arg("--stores").arg(folder)).ok();
+    let mut bench = world.begin(command.arg(&results).arg("--stores").arg(folder));
+    // It starts two servers and a dozen commands.
+    poll(PATIENCE * 3, || bench.has_ended().then_some(()));
+    bench.finish().ok();
     let results: Value = fs::read_to_string(results).unwrap().parse().unwrap();
     let is_measured = |row: &&Value| row["status"] == "ok" && row["facts"]["download_share_of_rclone"].is_f64();
     assert_eq!(results["rows"].as_array().unwrap().iter().filter(is_measured).count(), 2, "{results}");
