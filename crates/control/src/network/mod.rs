@@ -1,14 +1,15 @@
 //! A network namespace for a job, which pasta connects to the machine's.
 //!
 //! A rootless CRIU can restore connections only in a namespace that its user owns, and a replica needs one for its ports.
-//! Three processes outside the job keep it, and end after the job's last process:
+//! Three processes outside the job keep it, and end once the job's last process is gone and its data is sent:
 //!
 //! | Process | Does |
 //! |---|---|
-//! | `gpunap-network` | Starts and ends the others, tells commands of the namespace, and relays name look-ups |
+//! | `gpunap-network` | Starts and ends the others, replaces a pasta that dies, tells commands of the namespace, and relays name look-ups |
 //! | The holder, a shell that waits | Is in the namespace, so that its pid stands for it |
 //! | pasta | Carries the traffic, and forwards ports in both directions |
 
+mod delivery;
 mod helper;
 mod pasta;
 mod resolver;
@@ -25,6 +26,7 @@ use gpunap_os::threads::without_signals;
 use gpunap_protocol::{Failure, Kind, Result};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::helper::keeps_network;
 pub use self::helper::serve;
 pub use self::pasta::Pasta;
 use crate::host::Host;
@@ -120,6 +122,11 @@ impl Network {
     /// A process that is in it for as long as it lasts.
     pub fn holder(&self) -> u32 {
         self.holder
+    }
+
+    /// Waits, within limits, until what the job has sent has left it.
+    pub(crate) fn await_delivery(&self) {
+        delivery::wait(self.holder, &[]);
     }
 
     /// The way into it.

@@ -237,7 +237,9 @@ fn add(job: &Job, criu: &Criu, writer: &Writer, options: &Options, before_stop: 
 
 /// Kills a process and all below it, except this one and keepers.
 pub(super) fn kill_tree(root: u32) {
-    process::kill_tree(root, |pid| pid == std::process::id() || recognise::is_keeper(pid));
+    process::kill_tree(root, |pid| {
+        pid == std::process::id() || recognise::is_keeper(pid) || crate::network::keeps_network(pid)
+    });
 }
 
 impl Taken {

@@ -77,7 +77,7 @@ pub fn check_unsupervised(host: &dyn Host) -> Result<()> {
 
 /// Starts a job, or continues it from its snapshots, and looks after it to its end.
 ///
-/// This takes over the process: it handles signals, adopts orphans, and after a crash kills every child. A limit on
+/// This takes over the process: it handles signals, adopts orphans, and after a crash kills the job's. A limit on
 /// file size kills a caller that neither ignores nor handles `SIGXFSZ`.
 ///
 /// # Safety
@@ -89,7 +89,7 @@ pub unsafe fn supervise(host: &Arc<dyn Host>, launch: &Launch, plan: &Plan) -> R
     }
     let (criu, origin) = (find_criu(&**host)?, Origin::here(&launch.command));
     let claim = Claim::new(host, &plan.folder, &origin, plan.timeout)?;
-    // Before orphans are adopted, as its helper must outlive a crash.
+    // Before orphans are adopted, as its helper is none of the job's.
     let network = Network::for_snapshots(&**host)?;
     let inside = network.as_deref().map(Network::namespaces).transpose()?.unwrap_or_default();
     let warnings = Warnings::listen(&plan.on_signal, &claim.record.token, inside, claim.is_warned.clone())?;
@@ -99,6 +99,10 @@ pub unsafe fn supervise(host: &Arc<dyn Host>, launch: &Launch, plan: &Plan) -> R
     let ending = supervisor.run();
     if let Err(failure) = supervisor.claim.finish(&**host) {
         host.note(&failure.during("the bucket is not up to date"));
+    }
+    // The end of a container's first process is pasta's too.
+    if std::process::id() == 1 && matches!(ending, Ok(Ending::Exited(_))) {
+        supervisor.network.iter().for_each(|network| network.await_delivery());
     }
     ending
 }
