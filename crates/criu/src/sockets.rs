@@ -289,7 +289,7 @@ pub(crate) fn move_tcp(files: &mut Files, notes: &mut Vec<String>) {
     let used = tcp(files).into_iter().filter(|socket| socket.local.port() != 0).map(|socket| socket.local.ip());
     let gone = used.collect::<BTreeSet<_>>().into_iter().filter(|ip| !ip.is_loopback() && is_gone(ip));
     for old in gone {
-        let new = if old.is_ipv4() { own_address() } else { Ipv6Addr::LOCALHOST.into() };
+        let new = successor(old, own_address());
         notes.push(format!("this machine does not have the address {old}; the job's TCP sockets there move to {new}"));
         files.edit_all(Kind::Inet, |_, socket| {
             for field in
@@ -308,6 +308,20 @@ pub(crate) fn move_tcp(files: &mut Files, notes: &mut Vec<String>) {
                 }
             }
         });
+    }
+}
+
+/// Where sockets at `old` go on a machine whose address is `own`. What was on a private network does not become public.
+fn successor(old: IpAddr, own: IpAddr) -> IpAddr {
+    let is_private = |ip| match ip {
+        // The last are the carriers' addresses, which clusters and VPNs use too.
+        IpAddr::V4(ip) => ip.is_private() || ip.is_link_local() || matches!(ip.octets(), [100, 64..128, ..]),
+        IpAddr::V6(_) => false,
+    };
+    match old {
+        IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+        _ if is_private(old) && !is_private(own) => Ipv4Addr::LOCALHOST.into(),
+        _ => own,
     }
 }
 
@@ -358,6 +372,20 @@ pub(crate) fn close_outside(images: &Path, files: &mut Files) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_private_address_does_not_move_to_a_public_one() {
+        for case in [
+            ["10.0.0.1", "192.168.0.2", "192.168.0.2"],
+            ["10.0.0.1", "198.51.100.2", "127.0.0.1"],
+            ["100.64.0.1", "198.51.100.2", "127.0.0.1"],
+            ["198.51.100.1", "198.51.100.2", "198.51.100.2"],
+            ["fd00::1", "10.0.0.2", "::1"],
+        ] {
+            let [old, own, new] = case.map(|ip| ip.parse().unwrap());
+            assert_eq!(successor(old, own), new, "{case:?}");
+        }
+    }
 
     #[test]
     fn the_receiver_must_lie_between_acknowledged_and_written() {

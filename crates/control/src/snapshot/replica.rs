@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::{self, DirBuilder, File};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -29,7 +29,7 @@ pub struct Options {
 /// A port to forward.
 #[derive(Clone, Copy, Debug)]
 pub struct Wanted {
-    /// The machine's address. By default, loopback if the job listens only there, and otherwise all.
+    /// The machine's address. By default, the one at which the job listens.
     pub address: Option<IpAddr>,
     /// The machine's port, or 0 for any that is free.
     pub outer: u16,
@@ -68,7 +68,7 @@ pub(super) struct Site {
 impl Site {
     pub fn prepare(host: &dyn Host, options: &Options, images: &Path) -> Result<Self> {
         let bound = gpunap_criu::bound_ports(images).map_err(criu_failure)?;
-        let wanted: Vec<Port> = options.ports.iter().map(|wanted| wanted.among(&bound)).collect();
+        let wanted: Vec<Port> = options.ports.iter().map(|wanted| wanted.among(&bound)).collect::<Result<_>>()?;
         let ports = Port::settle(&wanted)?;
         for Port { inner, .. } in ports.iter().filter(|port| bound.iter().all(|at| at.port() != port.inner)) {
             host.note(&format_args!("the job does not listen on port {inner} yet"));
@@ -109,14 +109,23 @@ impl Drop for Site {
 }
 
 impl Wanted {
-    fn among(&self, bound: &[SocketAddr]) -> Port {
+    fn among(&self, bound: &[SocketAddr]) -> Result<Port> {
         let mut own: Vec<IpAddr> = bound.iter().filter(|at| at.port() == self.inner).map(SocketAddr::ip).collect();
-        own.sort_by_key(IpAddr::is_ipv6);
-        let default = match own.iter().all(IpAddr::is_loopback) {
-            true => own.first().copied().unwrap_or(Ipv4Addr::LOCALHOST.into()),
-            false => Ipv4Addr::UNSPECIFIED.into(),
+        own.sort_by_key(|ip| (!ip.is_unspecified(), ip.is_loopback(), ip.is_ipv6()));
+        let Self { outer, inner, .. } = *self;
+        let address = match (self.address, own.first()) {
+            (Some(address), _) => address,
+            (None, None) => Ipv4Addr::LOCALHOST.into(),
+            (None, Some(ip)) if ip.is_unspecified() => Ipv4Addr::UNSPECIFIED.into(),
+            (None, Some(&ip)) if UdpSocket::bind((ip, 0)).is_ok() => ip,
+            (None, Some(ip)) => {
+                return Err(Kind::Unsupported.because(format_args!(
+                    "the job's port {inner} is open only at {ip}, which this machine does not have; \
+                     name an address, as in --port 0.0.0.0:{outer}:{inner}"
+                )));
+            }
         };
-        Port { address: self.address.unwrap_or(default), outer: self.outer, inner: self.inner }
+        Ok(Port { address, outer, inner })
     }
 }
 
