@@ -8,7 +8,7 @@ use std::path::Path;
 use gpunap_os::process::{self, ProcessId};
 use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};
 
-use super::replica::REPLICA_MARK;
+use super::places::REPLICA_MARK;
 use crate::tree::Tree;
 use crate::{Pid, proc, survey};
 
@@ -51,7 +51,9 @@ impl<'a> Holders<'a> {
             }
             for mapping in survey::mappings(&[pid]) {
                 // On btrfs and overlayfs a mapping shows another device than `stat` does.
-                let same = |(device, path): &&(u64, &Path)| *device == mapping.device || *path == mapping.path;
+                let same = |(device, path): &&(u64, &Path)| {
+                    *device == mapping.device || *path == mapping.path && !sees_another(pid, path)
+                };
                 let holder = Holder { pid, writes: mapping.writes_through, maps: true };
                 held.extend(with_number(mapping.inode).filter(same).map(|(_, path)| (*path, holder)));
             }
@@ -69,6 +71,14 @@ impl<'a> Holders<'a> {
     pub fn writers(&self, path: &Path) -> impl Iterator<Item = Pid> {
         self.of(path).filter(|holder| holder.writes).map(|holder| holder.pid)
     }
+}
+
+/// Whether it has another file system at a path, as a replica has at `/dev/shm`. Inode numbers repeat there.
+fn sees_another(pid: Pid, path: &Path) -> bool {
+    let device = |path: &Path| fs::metadata(path).ok().map(|file| file.dev());
+    let view = proc::View::of(pid);
+    // It may have removed its file.
+    path.ancestors().take(2).find_map(|path| Some(device(&view.at(path))? != device(path)?)).unwrap_or(false)
 }
 
 fn stands_for_the_job(pid: Pid) -> bool {

@@ -10,7 +10,7 @@ use rustix::fs::{Access, access};
 
 use super::change::{Action, Changes};
 use super::names::{adopt, parent};
-use super::places::{Exempt, SHARED_MEMORY};
+use super::places::{Exempt, REPLICA_MARK, SHARED_MEMORY};
 use crate::error::{Context, Error, Result};
 use crate::images::{self, Files, Kind, regular};
 use crate::tree::Tree;
@@ -91,8 +91,13 @@ impl Layers {
                 layers.cover(&folder);
             }
         }
-        layers.at.retain(|path, _| !exempt.holds(path) || path == Path::new(SHARED_MEMORY));
-        layers.at.extend(exempt.paths().iter().map(|path| (path.clone(), Layer::Shared)));
+        layers.at.retain(|path, _| !exempt.holds(path));
+        let in_memory = fs::read_dir(SHARED_MEMORY).into_iter().flatten().flatten().map(|it| it.path());
+        let left = in_memory.filter(|path| exempt.holds(path)).chain(exempt.paths().iter().cloned());
+        layers.at.extend(left.map(|path| (path, Layer::Shared)));
+        // The mark is the replica's alone, whatever is left and whatever anybody has put there on the machine.
+        layers.at.insert(SHARED_MEMORY.into(), Layer::Memory);
+        layers.at.retain(|path, _| !path.starts_with(REPLICA_MARK));
 
         let refuse = |path: &Path| {
             let (path, folder) = (path.display(), parent(path).display());

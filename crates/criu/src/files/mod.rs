@@ -32,6 +32,7 @@ pub use contents::{FileSink, FileSource};
 pub(crate) use holders::running_copy;
 pub(crate) use layers::Layers;
 pub(crate) use places::Exempt;
+pub use places::REPLICA_MARK;
 pub(crate) use plan::{Plan, Situation};
-pub use replica::{REPLICA_MARK, Replica};
+pub use replica::Replica;
 pub(crate) use save::Saver;

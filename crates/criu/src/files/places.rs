@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use crate::Pid;
 
 pub(super) const SHARED_MEMORY: &str = "/dev/shm";
+/// The file that only a replica has. It holds the replica's id.
+pub const REPLICA_MARK: &str = "/dev/shm/gpunap-replica";
 
 /// The folders that a reboot or a scheduler empties.
 pub(crate) struct Temporary(Vec<PathBuf>);

@@ -11,7 +11,7 @@
 use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::fs::{self, DirBuilder, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -25,13 +25,11 @@ use super::change::{Action, Change, Changes, Source};
 use super::contents::Contents;
 use super::layers::{Layer, Layers};
 use super::names::{adopt, parent};
+use super::places::{REPLICA_MARK, is_shared_memory};
 use crate::Pid;
 use crate::error::{Context, Error, Result};
 use crate::proc::View;
 use crate::tree::Node;
-
-/// The file that only a replica has. It holds the replica's id.
-pub const REPLICA_MARK: &str = "/dev/shm/gpunap-replica";
 
 /// One more copy of a job, which runs beside any others.
 #[derive(Clone, Copy)]
@@ -82,7 +80,10 @@ impl Replica<'_> {
         mount_all().cannot(|| "enter the replica's namespaces".into())??;
         let view = View::of(init);
         furnish(true, &|path| view.at(path))?;
-        fs::write(view.at(REPLICA_MARK.as_ref()), format!("{}\n", self.id)).cannot(|| format!("write {REPLICA_MARK}"))
+        let mut mark = File::options();
+        mark.write(true).create(true).truncate(true).custom_flags(libc::O_NOFOLLOW);
+        let written = mark.open(view.at(REPLICA_MARK.as_ref())).and_then(|mut mark| writeln!(mark, "{}", self.id));
+        written.cannot(|| format!("write {REPLICA_MARK}"))
     }
 
     /// Each mount may hide the next one's source, so all are opened first. The caller works in a `/proc` that shows it.
@@ -96,6 +97,7 @@ impl Replica<'_> {
             }
             Layer::Own => Ok(vec![open(&self.upper(path))?]),
             Layer::Memory => Ok(Vec::new()),
+            Layer::Shared if is_shared_memory(path) => Ok(vec![open_unless_link(path)?]),
             Layer::Shared => Ok(vec![open(path)?]),
         };
         let all =
@@ -116,6 +118,12 @@ impl Replica<'_> {
         }
         Ok(())
     }
+}
+
+/// Anybody may have put a link in place of an entry of `/dev/shm`. That counts as gone.
+fn open_unless_link(path: &Path) -> io::Result<File> {
+    let file = File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path)?;
+    if file.metadata()?.is_symlink() { Err(io::ErrorKind::NotFound.into()) } else { Ok(file) }
 }
 
 /// What is other programs' may be gone by now.
