@@ -15,6 +15,7 @@ use crate::team::{self, ask};
 cases! {
     root_s_replicas_run_beside_the_original: criu;
     a_user_s_replicas_run_beside_the_original: criu;
+    a_replica_shows_no_more_than_the_job_did: criu;
     bad_ports_are_refused: sim;
 }
 
@@ -90,6 +91,43 @@ fn run_beside_the_original(world: World) {
     ask(&original, "named.unlink()");
     team::crash(original);
     team::await_quiet(world);
+}
+
+fn a_replica_shows_no_more_than_the_job_did(world: World) {
+    let [own, peer] = ADDRESSES;
+    let (site, original, port) = team::start(world.on_machine(false), "--snapshots", own);
+    let (world, machine) = (&site.world, site.world.machine());
+    site.snapshot(&original, "--stop");
+    original.finish();
+    let shell = |script: &str| world.run(world.bare("sh").args(["-ec", script])).ok();
+    let replica = |address: &str, options: &str| {
+        let report = site.gpunap(&format!("restore STORE --replica --detach --json {options}")).json();
+        assert_eq!(report["ports"][0]["address"], address);
+        let outer = number(&report["ports"][0], "outer") as u16;
+        let seen = machine.call(
+            true,
+            (address, outer),
+            "print(open('/dev/shm/gpunap-replica').read(), os.listdir('/dev/shm'), flush=True)",
+        );
+        assert_eq!(seen.as_deref(), Some("None"));
+        let log = fs::read_to_string(report["log"].as_str().map(|log| machine.path(log)).unwrap()).unwrap();
+        assert!(log.starts_with(report["replica"].as_str().unwrap()), "{log}");
+        process::kill_tree(number(&report, "pid") as u32, |_| false);
+        log
+    };
+    shell("mkdir /dev/shm/gpunap-replica");
+    replica(own, &format!("--port 0:{port}"));
+
+    shell(
+        "echo kept >other; cd /dev/shm; rmdir gpunap-replica; touch common; ln -s ~/other gpunap-replica; ln -s ~/other link",
+    );
+    shell(&format!(
+        "ip address del {own}/24 dev near; ip address add {own}0/24 dev near; ip route replace default via {peer}"
+    ));
+    site.gpunap(&format!("restore STORE --replica --port 0:{port}")).refused(exit::UNSUPPORTED, "name an address");
+    let log = replica(&format!("{own}0"), &format!("--port {own}0:0:{port} --leave /dev/shm"));
+    assert!(log.contains("'common'") && !log.contains("'link'"), "{log}");
+    assert_eq!(fs::read_to_string(world.path("other")).unwrap(), "kept\n");
 }
 
 fn bad_ports_are_refused(world: World) {

@@ -1,7 +1,7 @@
 //! Snapshots as an ordinary user, and stores that move to another machine.
 
 use std::fs;
-use std::io::Write;
+use std::io::{self, Write};
 use std::net::{TcpListener, UdpSocket};
 
 use gpunap_os::process;
@@ -15,6 +15,8 @@ cases! {
     a_job_comes_back_with_its_connections_and_shared_memory: criu;
     a_job_reaches_the_network_and_is_reached: criu;
     a_supervised_job_survives_a_crash_and_a_warning: criu;
+    a_supervisor_that_is_pid_1_keeps_the_network: criu;
+    the_last_bytes_reach_a_slow_peer: criu;
     files_come_back: criu;
     the_setting_in_the_way_is_named: criu;
     a_user_s_store_moves_to_another_machine: criu;
@@ -63,17 +65,22 @@ fn a_job_comes_back_with_its_connections_and_shared_memory(world: World) {
     team::await_quiet(world);
 }
 
+const GREET: &str = "__import__('threading').Thread(daemon=True, args=[hidden], target=lambda hidden: \
+    [(call.recv(9), call.send(b'hello\\n'), call.close()) for call, _ in iter(hidden.accept, None)]).start()";
+
 fn a_job_reaches_the_network_and_is_reached(world: World) {
     let (site, mut job, port) = team::start(world.on_machine(true), "--snapshots", "0.0.0.0");
     let machine = site.world.machine();
     let hidden = ask(&job, "(hidden := socket.create_server(('127.0.0.1', 0))).getsockname()[1]").parse().unwrap();
+    ask(&job, GREET);
     for is_restored in [false, true] {
         for (from_peer, address) in [(false, "127.0.0.1"), (false, ADDRESSES[0]), (true, ADDRESSES[0])] {
             eventually("the job's port answers", || {
                 machine.call(from_peer, (address, port), "6 * 7") == Some("42".into())
             });
         }
-        assert_eq!(machine.call(true, (ADDRESSES[0], hidden), "6 * 7"), None);
+        eventually("its loopback answers", || machine.call(false, ("127.0.0.1", hidden), "") == Some("hello".into()));
+        assert_eq!(machine.call(true, (ADDRESSES[0], hidden), ""), None);
         for (is_peer, address) in [(true, ADDRESSES[1]), (false, "127.0.0.1")] {
             let server = machine.within(is_peer, || TcpListener::bind((address, 0))).unwrap();
             let port = server.local_addr().unwrap().port();
@@ -88,8 +95,8 @@ fn a_job_reaches_the_network_and_is_reached(world: World) {
         resolver.send_to(b"!", asker).unwrap();
         assert_eq!(ask(&job, "udp.recvfrom(9), udp.close()"), "((b'!', ('127.0.0.53', 53)), None)");
         if !is_restored {
-            let pasta = machine.processes().into_iter().find(|&pid| process::command(pid).contains(&"-T".into()));
-            eventually("pasta has collected its children", || process::children(pasta.unwrap()).is_empty());
+            let pasta = pasta(&site.world);
+            eventually("pasta has collected its children", || process::children(pasta).is_empty());
             site.snapshot(&job, "");
             team::crash(job);
             job = site.restore("").0;
@@ -116,6 +123,66 @@ fn a_supervised_job_survives_a_crash_and_a_warning(world: World) {
     let job = site.start(team::command(&site, options, "127.0.0.1"));
     assert_eq!((restored(&job), ask(&job, "step()").as_str()), (2, "3"));
     ask(&job, "named.unlink()");
+}
+
+fn pasta(world: &World) -> u32 {
+    let is_pasta = |pid: u32| process::command(pid).contains(&"-T".into());
+    let mut all = world.machine().processes().into_iter();
+    all.find(|&pid| is_pasta(pid) && !process::parent(pid).is_some_and(is_pasta)).unwrap()
+}
+
+fn a_supervisor_that_is_pid_1_keeps_the_network(world: World) {
+    let site = Site::new(world.on_machine(true));
+    let (root, user) = (site.world.as_root(), format!("setpriv --reuid {USER} --regid {USER} --clear-groups"));
+    let as_user_in = |place: &str, command: std::process::Command| {
+        let mut shell = root.bare("sh");
+        shell.args(["-c", &format!("exec {place} {user} \"$@\" 2>&1"), "sh"]);
+        shell.arg(command.get_program()).args(command.get_args());
+        shell
+    };
+    let command = team::command(&site, "--to STORE --restart 1", "0.0.0.0");
+    let job = root.start(&mut as_user_in("unshare --pid --fork --kill-child --mount-proc", command));
+    let port = hear(&job, "ready ")["ready ".len()..].parse().unwrap();
+    let leader = team::leader(job.pid);
+    let snapshot = site.command(&format!("snapshot {} --to STORE", process::own_pid(leader).unwrap()));
+    root.run(&mut as_user_in(&format!("nsenter -t {} --pid --mount --wd", process::parent(leader).unwrap()), snapshot))
+        .ok();
+    signal(leader, libc::SIGKILL);
+    assert_eq!((restored(&job), ask(&job, "step()").as_str()), (1, "1"));
+    let answers = || site.world.machine().call(true, (ADDRESSES[0], port), "6 * 7") == Some("42".into());
+    eventually("the job answers after its restart", answers);
+    let first = process::ProcessId::of(pasta(&site.world)).unwrap();
+    first.signal(rustix::process::Signal::KILL);
+    eventually("pasta has died", || !first.is_alive());
+    eventually("the job answers through another pasta", answers);
+}
+
+/// Sends until every buffer on the way is full, and ends.
+const SENDER: &str = "
+import socket, sys
+call, sent = socket.create_connection((sys.argv[1], int(sys.argv[2]))), 0
+call.settimeout(0.5)
+try:
+    while True:
+        sent += call.send(bytes(1 << 16))
+except TimeoutError:
+    print('sent', sent)";
+
+fn the_last_bytes_reach_a_slow_peer(world: World) {
+    let world = world.on_machine(true);
+    for (is_peer, address) in [(true, ADDRESSES[1]), (false, "127.0.0.1")] {
+        let server = world.machine().within(is_peer, || TcpListener::bind((address, 0))).unwrap();
+        let port = server.local_addr().unwrap().port().to_string();
+        let job = world.start(world.under_with("--snapshots", PYTHON).args(["-c", SENDER, address, &port]));
+        let sent: u64 = hear(&job, "sent ")["sent ".len()..].parse().unwrap();
+        assert!(job.finish().success());
+        let mut call = server.accept().unwrap().0;
+        call.set_read_timeout(Some(PATIENCE)).unwrap();
+        // The peer's slowness. The outcome does not depend on how long it is.
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        assert_eq!(io::copy(&mut call, &mut io::sink()).unwrap(), sent, "{address}");
+        team::await_quiet(&world);
+    }
 }
 
 const OPEN_FILES: &str = "

@@ -1,6 +1,7 @@
 //! A machine of a case's own: mount, network and host name namespaces, with a peer at the other end of its network.
 //!
 //! It has the usual `/dev/net/tun` whatever the real machine has, and the programs under test where any user can run them.
+//! Its `/tmp` holds only the case's folder, and its `/dev/shm` is empty.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -25,6 +26,9 @@ set -e
 mount -t tmpfs -o mode=755 tools /srv
 touch /srv/gpunap && mount --bind "$1" /srv/gpunap
 mkdir /srv/criu && mount --bind "$2" /srv/criu
+mkdir /srv/case && mount --bind "$6" /srv/case
+mount -t tmpfs temporary /tmp && mount -t tmpfs memory /dev/shm
+mkdir -p "$6" && mount --bind /srv/case "$6" && umount /srv/case
 mount -t tmpfs -o mode=755 devices /dev/net && mknod -m 666 /dev/net/tun c 10 200
 echo 'nameserver 127.0.0.53' >/srv/resolv.conf && mount --bind /srv/resolv.conf /etc/resolv.conf
 ip link add near type veth peer name far netns "$3"
@@ -48,13 +52,13 @@ fn hold(options: &[&str], script: &str, arguments: &[&str]) -> Child {
 }
 
 impl Machine {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(folder: &Path) -> Self {
         let criu = gpunap_criu::Criu::find().unwrap().path().canonicalize().unwrap();
         let (binary, tools) = (World::binary(), criu.parent().unwrap());
         assert!(tools.join("pasta").exists(), "this case needs the CRIU and the pasta of scripts/get-criu");
         let peer = hold(&["--net"], "", &[]);
-        let paths = [&*binary, tools].map(|path: &Path| path.to_str().unwrap());
-        let arguments = [paths[0], paths[1], &peer.id().to_string(), ADDRESSES[0], ADDRESSES[1]];
+        let paths = [&*binary, tools, folder].map(|path: &Path| path.to_str().unwrap());
+        let arguments = [paths[0], paths[1], &peer.id().to_string(), ADDRESSES[0], ADDRESSES[1], paths[2]];
         Self { own: hold(&["--mount", "--net", "--uts"], SET_UP, &arguments), peer }
     }
 
@@ -73,6 +77,11 @@ impl Machine {
                 if failed { Err(std::io::Error::last_os_error()) } else { Ok(()) }
             })
         };
+    }
+
+    /// The way to one of its files from outside.
+    pub fn path(&self, path: &str) -> String {
+        format!("/proc/{}/root{path}", self.own.id())
     }
 
     /// Does something in its network, or in its peer's.

@@ -96,7 +96,7 @@ impl World {
             std::os::unix::fs::chown(folder, Some(USER), Some(USER)).unwrap();
         }
         let (folder, home) = (self.path(""), self.path("home"));
-        let world = Self { machine: Some((Rc::new(Machine::new()), as_user)), ..self };
+        let world = Self { machine: Some((Rc::new(Machine::new(&folder)), as_user)), ..self };
         let world = world.with("HOME", folder).with("GPUNAP_HOME", home).with("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
         world.with("GPUNAP_CRIU", format!("{}/criu", TOOLS[1]))
     }
