@@ -2,9 +2,9 @@
 
 use std::io::{BufRead, BufReader};
 use std::net::TcpStream;
-use std::time::Duration;
 
 use gpunap_control::{Installed, Resume, Suspend};
+use gpunap_protocol::socket::DETACHED_THREAD;
 use gpunap_simctl::Fault;
 
 use crate::snapshot_support::Site;
@@ -247,8 +247,9 @@ fn a_lost_job_is_shown_as_lost(world: World) {
     let stuck = Fault::hang().call("cuLaunchKernel").arm(keeper).unwrap();
     let command = site.world.begin(&mut site.command(&format!("snapshot {} --to STORE --stop", job.pid)));
     assert!(stuck.wait(PATIENCE).is_some());
-    eventually("it has left", || job.state() == "snapshotting" && !job.is_on_gpu());
-    std::thread::sleep(Duration::from_millis(200));
+    // Until it has closed its sockets, it still has its buffers and could go back by itself.
+    let is_detached = || gpunap_os::process::threads(job.pid).iter().any(|it| it.comm == DETACHED_THREAD);
+    eventually("it has left", || job.state() == "snapshotting" && is_detached());
     [keeper, command.pid()].into_iter().for_each(|pid| signal(pid, libc::SIGKILL));
     assert!(!command.finish().status.success());
     eventually("it is shown as lost", || job.state() == "failed");
