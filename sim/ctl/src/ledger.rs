@@ -67,6 +67,29 @@ pub struct Census {
     pub users: Vec<User>,
 }
 
+/// The ledger's file has each device's bound, then the number of the last shared census that has begun, and then the
+/// number and the result of the last that has ended.
+const BEGUN: u64 = 8 * MAX_DEVICES as u64;
+const ENDED: u64 = BEGUN + 8;
+
+/// A caller's place among the censuses. Any that begins later tells it the truth.
+#[derive(Clone, Copy)]
+pub struct Ticket(u64);
+
+impl Ticket {
+    /// Takes no lock.
+    pub fn take(dir: &Path) -> Self {
+        Self(File::open(dir.join("ledger")).map_or(u64::MAX, |file| words::<1>(&file, BEGUN)[0]))
+    }
+}
+
+/// What has not been written yet counts as 0.
+fn words<const N: usize>(file: &File, at: u64) -> [u64; N] {
+    let mut bytes = [[0; 8]; N];
+    let _ = file.read_at(bytes.as_flattened_mut(), at);
+    bytes.map(u64::from_le_bytes)
+}
+
 /// Exclusive access to a folder's books, until dropped.
 pub struct Ledger<'a> {
     dir: &'a Path,
@@ -109,6 +132,20 @@ impl<'a> Ledger<'a> {
         }
         census.users.sort_by_key(|user| (user.pid, user.device));
         Ok(census)
+    }
+
+    /// The bytes in use on `device` at some moment since the ticket was taken. Callers that wait at the same time share
+    /// one census, since the real driver answers each in constant time.
+    pub fn used(&self, device: usize, since: Ticket) -> io::Result<u64> {
+        let [ended, used @ ..] = words::<{ MAX_DEVICES + 1 }>(&self.file, ENDED);
+        if ended > since.0 {
+            return Ok(used[device]);
+        }
+        let number = words::<1>(&self.file, BEGUN)[0] + 1;
+        self.file.write_all_at(&number.to_le_bytes(), BEGUN)?;
+        let used = self.census()?.used;
+        let record: Vec<u8> = [number].into_iter().chain(used).flat_map(u64::to_le_bytes).collect();
+        self.file.write_all_at(&record, ENDED).map(|()| used[device])
     }
 
     /// Books `bytes` more on `device` if they fit in `capacity`. The caller adds them to its own file before it
@@ -223,4 +260,21 @@ pub fn users(dir: &Path) -> io::Result<Vec<User>> {
 pub fn used_bytes(dir: &Path, device: usize) -> io::Result<u64> {
     let used = Ledger::lock(dir)?.census()?.used;
     used.get(device).copied().ok_or_else(|| io::Error::new(ErrorKind::InvalidInput, format!("no device {device}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_census_is_shared_only_with_callers_that_came_before_it() {
+        let dir = std::env::temp_dir().join(format!("gpunap-ledger-{}", std::process::id()));
+        let ledger = Ledger::lock(&dir).unwrap();
+        let (early, memory) = (Ticket::take(&dir), ledger.create(&memory_name(1, 500, 7)).unwrap());
+        assert_eq!(ledger.used(1, Ticket::take(&dir)).unwrap(), 500);
+        let more = ledger.create(&memory_name(1, 20, 8)).unwrap();
+        assert_eq!([early, Ticket::take(&dir)].map(|ticket| ledger.used(1, ticket).unwrap()), [500, 520]);
+        drop((memory, more));
+        fs::remove_dir_all(&dir).unwrap();
+    }
 }

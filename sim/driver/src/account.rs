@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Mutex;
 use std::time::SystemTime;
 
-use gpunap_simctl::ledger::{Ledger, MAX_DEVICES, Usage, process_name};
+use gpunap_simctl::ledger::{Ledger, MAX_DEVICES, Ticket, Usage, process_name};
 
 use crate::devices::on_host;
 use crate::error::{DEVICE_UNAVAILABLE, OUT_OF_MEMORY, Result, ensure};
@@ -124,7 +124,8 @@ pub fn let_go(file: Held, name: &str) {
 
 /// The bytes of a device that nobody uses.
 pub fn free_bytes(device: usize) -> Result<u64> {
-    with_books(|_, ledger| Ok(settings()?.memory.saturating_sub(ledger.census()?.used[on_host(device)])))
+    let ticket = Ticket::take(&settings()?.dir);
+    with_books(|_, ledger| Ok(settings()?.memory.saturating_sub(ledger.used(on_host(device), ticket)?)))
 }
 
 /// Leaves the books, but remembers what this process had. Returns how much that is.
