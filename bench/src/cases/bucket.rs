@@ -24,6 +24,16 @@ use crate::report::Row;
 use crate::storage::{files, folder_in};
 use crate::{Doing, Result};
 
+/// The client at its fastest: as many requests at once as gpunap makes, and no checksums.
+const RCLONE: [&str; 6] = [
+    "copy",
+    "--transfers=16",
+    "--s3-upload-concurrency=16",
+    "--multi-thread-streams=16",
+    "--s3-disable-checksum",
+    "--ignore-checksum",
+];
+
 pub struct Bucket;
 
 /// The seconds and the peak memory of one transfer.
@@ -73,8 +83,7 @@ impl Bucket {
             watch(bench, command.env_remove("GPUNAP_S3_CONNECTIONS").args(words), WORD, is_transferring)
         };
         let rclone = |from: &Path, to: &Path| {
-            let outcome =
-                watch(bench, server.rclone().args(["copy", "--transfers=16"]).args([from, to]), WORD, || true);
+            let outcome = watch(bench, server.rclone().args(RCLONE).args([from, to]), WORD, || true);
             outcome.map(|(finished, peak)| (finished.seconds, peak))
         };
         let (taken, peak) = gpunap(&["snapshot", &pid.to_string(), "--json", "--to", &url])?;
