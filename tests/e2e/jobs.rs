@@ -17,7 +17,7 @@ fn states<const N: usize>(ranks: &[Job; N]) -> [String; N] {
 
 fn a_launcher_stands_for_all_below_it(world: World) {
     let (launcher, ranks) = world.launcher::<2>();
-    ranks.iter().for_each(|rank| _ = rank.obey("alloc 0 4M; launch 0"));
+    ranks.iter().zip(1..).for_each(|(rank, seed)| _ = rank.obey(format!("alloc 0 4M; fill 0 0 4M {seed}; launch 0")));
     assert_eq!(number(&launcher.suspend(""), "moved_bytes"), 8 * MIB);
     assert!(!ranks.iter().any(Job::is_on_gpu));
     // A part of the job may come back first.
