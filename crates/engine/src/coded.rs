@@ -1,9 +1,8 @@
 //! Chunks that cross the link compressed. The kernels read and write pinned host memory themselves, so this takes no
 //! GPU memory.
 //!
-//! Nothing rests on the kernels being right. A chunk is compressed only if it has come back exactly in a trial, and it
-//! counts as saved only if it has done so again as it was written. The CPU decodes samples of what arrives. At a load,
-//! the CPU has the last word on each chunk that the GPU refuses.
+//! Nothing rests on the kernels being right. A chunk counts as saved only if it has come back exactly as it was written,
+//! and the CPU decodes samples of what arrives. At a load, the CPU has the last word on each chunk that the GPU refuses.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::UNIX_EPOCH;

@@ -15,7 +15,9 @@ const DMA_RUN: usize = 32;
 const GATHER_BLOCKS: usize = 32;
 /// The same for the codec's kernels, of which a block takes a whole multiprocessor. They never get more than two
 /// fifths, so that a save and a load together leave some to the scans.
-const CODEC_BLOCKS: usize = 48;
+const SAVING_BLOCKS: usize = 48;
+/// Loads fill the link with fewer. More would only lengthen its queue, behind which the job's driver calls wait.
+const LOADING_BLOCKS: usize = 28;
 /// The room that a move needs in a list.
 pub(crate) const LISTED: usize = size_of::<Task>();
 
@@ -121,10 +123,17 @@ pub(crate) unsafe fn enqueue(
     };
     let tasks: Vec<_> = moves.iter().filter(|it| it.at.codec == Codec::Compressed).map(task).collect::<Result<_>>()?;
     // A copier that cannot compress has measured every chunk as raw, and so has no task.
-    let kernel = copier.compress.filter(|_| matches!(flow, Flow::ToHost(_))).unwrap_or(copier.decompress);
-    let blocks = CODEC_BLOCKS.min((2 * copier.multiprocessors).div_ceil(5));
+    let kernel = match copier.compress.filter(|_| matches!(flow, Flow::ToHost(_))) {
+        Some(compress) => (compress, saving_blocks(copier)),
+        None => (copier.decompress, saving_blocks(copier).min(LOADING_BLOCKS)),
+    };
     // SAFETY: the rest of the list has room for the rest of the moves, and the caller vouches for what they name.
-    unsafe { Tasks::start((kernel, blocks), kernels, tasks.into_iter(), list.add(gathered).cast()) }
+    unsafe { Tasks::start(kernel, kernels, tasks.into_iter(), list.add(gathered).cast()) }
+}
+
+/// The multiprocessors that a save's compressed moves take.
+pub(crate) fn saving_blocks(copier: &GpuCopier) -> usize {
+    SAVING_BLOCKS.min((2 * copier.multiprocessors).div_ceil(5))
 }
 
 /// Whether the kernels stay within an extent, and are aligned there, whatever it holds.

@@ -8,6 +8,7 @@ use gpunap_kernels::{Key, THREADS, Task};
 
 use crate::coded::{self, Tasks};
 use crate::copier::Staging;
+use crate::moves::saving_blocks;
 use crate::{CHUNK, GROUP, GpuCopier, Result};
 
 /// Fingerprints chunks under one key. Only the key lies on the GPU: the kernel reads its list from host memory and
@@ -79,14 +80,14 @@ impl<'a> Scanner<'a> {
         Ok(fingerprints)
     }
 
-    /// The lengths in which the chunks at up to a group of addresses cross the link and are stored. Each is compressed
-    /// and decompressed for this, in the GPU's registers, and stays raw unless it comes back exactly.
+    /// The lengths in which the chunks at up to a group of addresses cross the link and are stored.
     pub(crate) fn measure(&mut self, addresses: impl Iterator<Item = u64>, compress: bool) -> Result<Vec<u32>> {
         let Some(kernel) = self.copier.compress.filter(|_| compress && coded::is_trusted()) else {
             return Ok(addresses.map(|_| CHUNK as u32).collect());
         };
         let tasks = addresses.take(self.capacity).map(|from| Task { from, to: 0, len: 0, result: 0 });
-        let kernel = (kernel, self.blocks());
+        // A block that waited for a multiprocessor would take it from the next moves, and leave the link idle.
+        let kernel = (kernel, (self.copier.multiprocessors - saving_blocks(self.copier)).max(1));
         // SAFETY: the memory holds a group's tasks, and no launch is reading it. They write nothing but their results.
         let tasks = unsafe { Tasks::start(kernel, &self.stream, tasks, self.memory.start().cast()) }?;
         self.stream.synchronize()?;

@@ -203,8 +203,8 @@ DEVICE bool decode(Words &w, const Head &head) {
     return escapes == head.is.escapes && found == head.is.checksum;
 }
 
-// The compressed length of a chunk, or CHUNK if it is not worth it or does not come back exactly. The compressed chunk
-// is written only if it has the length `room`.
+// The compressed length of a chunk, or CHUNK if it is not worth it. If that is `room`, the chunk is written, and the result
+// is CHUNK too unless it comes back exactly.
 DEVICE u32 compress(u64 from, u64 to, u32 room) {
     __shared__ Head head;
     const u32 t = threadIdx.x, choice = choose((const u32 *)from);
@@ -221,6 +221,7 @@ DEVICE u32 compress(u64 from, u64 to, u32 room) {
     const u64 seen = reduce((u64)clear << 32 | set, [](u64 a, u64 b) { return a | b; });
     const u32 varying = seen >> 32 & seen, len = chunk_len(escapes, varying);
     if (escapes > MOST_ESCAPES || len > LONGEST) return CHUNK;
+    if (len != room) return len;
 
     if (t == 0) {
         head.is.checksum = sum, head.is.varying = varying, head.is.ones = ~(seen >> 32);
@@ -229,13 +230,11 @@ DEVICE u32 compress(u64 from, u64 to, u32 room) {
     if (HEADER + escapes + t < head_len(escapes)) head.is.list[escapes + t] = 0;
     __syncthreads();
     transpose(w);
-    if (len == room) {
-        for (u32 i = t; i < head_len(escapes) / 4; i += THREADS) __stcs((u32 *)to + i, head.words[i]);
-        u32 *plane = (u32 *)(to + head_len(escapes)) + t;
+    for (u32 i = t; i < head_len(escapes) / 4; i += THREADS) __stcs((u32 *)to + i, head.words[i]);
+    u32 *plane = (u32 *)(to + head_len(escapes)) + t;
 #pragma unroll
-        for (u32 bit = 0; bit < 32; bit++)
-            if (varying >> bit & 1) __stcs(plane, w[bit]), plane += THREADS;
-    }
+    for (u32 bit = 0; bit < 32; bit++)
+        if (varying >> bit & 1) __stcs(plane, w[bit]), plane += THREADS;
 
     bool is_exact = decode(w, head);
 #pragma unroll
@@ -270,20 +269,25 @@ DEVICE u32 decompress(u64 from, u64 to, u32 len) {
     return len;
 }
 
-// Does this block's share of the tasks. They lie in host memory, so each is asked for before it is needed.
+// Does this block's share of the tasks. They lie in host memory, so they are read and written back many at a time: a
+// lone word would wait for the link, behind the data.
 template <class Work> DEVICE void do_tasks(Task *tasks, u64 count, Work work) {
-    __shared__ Task task;
-    Task next = {};
-    if (threadIdx.x == 0 && blockIdx.x < count) next = tasks[blockIdx.x];
-    for (u64 index = blockIdx.x; index < count; index += gridDim.x) {
-        if (threadIdx.x == 0) {
-            task = next;
-            if (index + gridDim.x < count) next = tasks[index + gridDim.x];
+    constexpr u32 TASK_WORDS = sizeof(Task) / 4, MOST = THREADS / TASK_WORDS;
+    __shared__ union {
+        Task tasks[MOST];
+        u32 words[THREADS];
+    } held;
+    const u32 t = threadIdx.x, end = count * (blockIdx.x + 1) / gridDim.x;
+    for (u32 first = count * blockIdx.x / gridDim.x; first < end; first += MOST) {
+        const u32 some = min(end - first, MOST);
+        if (t < some * TASK_WORDS) held.words[t] = ((const u32 *)(tasks + first))[t];
+        __syncthreads();
+        for (u32 i = 0; i < some; i++) {
+            const u32 result = work(held.tasks[i].from, held.tasks[i].to, held.tasks[i].len);
+            if (t == 0) held.tasks[i].result = result;
+            __syncthreads();
         }
-        __syncthreads();
-        const u32 result = work(task.from, task.to, task.len);
-        if (threadIdx.x == 0) tasks[index].result = result;
-        __syncthreads();
+        if (t < some * TASK_WORDS) ((u32 *)(tasks + first))[t] = held.words[t];
     }
 }
 

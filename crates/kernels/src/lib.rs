@@ -28,8 +28,8 @@ pub const CODEC_THREADS: u32 = 512;
 
 /// One chunk's work for a kernel of the codec. It has succeeded if `result` is `len` afterwards.
 ///
-/// `gpunap_compress` also decompresses the chunk again and compares. Its result is the compressed length, or [`CHUNK`] for
-/// a chunk that has to stay raw. It writes only if that is `len`, so a `len` of 0 only measures.
+/// The result of `gpunap_compress` is the compressed length, or [`CHUNK`] for a chunk that has to stay raw. It writes only if
+/// that is `len`, so a `len` of 0 only measures. What it writes it decompresses again, and a difference gives [`CHUNK`].
 ///
 /// `gpunap_decompress` writes nothing for damaged bytes, and its result is then 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -99,7 +99,7 @@ impl Machine {
                 for (index, case) in cases.iter().enumerate() {
                     let (input, output, entry) = (2 * index * SPACING, (2 * index + 1) * SPACING, list + index * ENTRY);
                     readable.extend([input..input + case.input.len(), entry..entry + ENTRY]);
-                    writable.extend([output..output + case.output.len(), entry + 20..entry + ENTRY]);
+                    writable.extend([output..output + case.output.len(), entry..entry + ENTRY]);
                 }
                 let (mut memory, params) = (Fenced { region, readable, writable }, args.map(u64::to_le_bytes));
                 let kernel = Module::parse(&ptx).unwrap().kernel(kernel).unwrap();
@@ -124,10 +124,12 @@ impl Machine {
                 region.bytes
             }
         };
-        for (index, Case { name, result, output, .. }) in cases.iter().enumerate() {
-            assert_eq!(after[list + index * ENTRY + 20..][..4], (*result as u32).to_le_bytes(), "{kernel}: {name}");
+        for (index, Case { name, len, result, output, .. }) in cases.iter().enumerate() {
+            let lens = [*len, *result].map(|it| (it as u32).to_le_bytes());
+            assert_eq!(&after[list + index * ENTRY + 16..][..8], lens.as_flattened(), "{kernel}: {name}");
             let (written, rest) = after[(2 * index + 1) * SPACING..][..SPACING].split_at(output.len());
-            assert_eq!(written.iter().zip(output).position(|(got, wanted)| got != wanted), None, "{kernel}: {name}");
+            let difference = written.iter().zip(output).position(|(got, wanted)| got != wanted);
+            assert!(difference.is_none() || matches!(self, Self::Faulty(..)), "{kernel}: {name}, at {difference:?}");
             assert!(rest.iter().all(|&byte| byte == UNTOUCHED), "{kernel} writes too much: {name}");
         }
     }
@@ -198,13 +200,22 @@ fn mixtures_in_several_orders() {
 }
 
 #[test]
+fn a_block_does_more_tasks_than_it_holds_at_a_time() {
+    let whole = codec::compress(&samples::weights(Format::Bf16, 3)).unwrap();
+    let input = |number| if [0, 84, 85, 99].contains(&number) { whole.clone() } else { Vec::new() };
+    let cases: Vec<_> = (0..100).map(|number| Case::decompress(&format!("task {number}"), input(number))).collect();
+    Machine::Interpreter(1).run("gpunap_decompress", &cases);
+}
+
+#[test]
 fn nothing_is_written_unless_the_length_is_right() {
     Machine::Interpreter(1).wrong_lengths();
 }
 
 #[test]
-fn a_chunk_that_a_faulty_coder_spoils_stays_raw() {
-    let case = [Case { result: CHUNK, ..Case::compress("spoilt", &samples::weights(Format::Bf16, 1), 0) }];
+fn a_chunk_that_a_faulty_coder_spoils_does_not_count_as_written() {
+    let chunk = samples::weights(Format::Bf16, 1);
+    let case = [Case { result: CHUNK, ..Case::compress("spoilt", &chunk, codec::compress(&chunk).unwrap().len()) }];
     // An exponent is not put into the list, or not taken from it, or a plane is wrong.
     for (right, wrong) in [("st.shared.u8", "//"), ("ld.shared.u8", "//"), ("1431655765", "1431655764")] {
         Machine::Faulty(right, wrong).run("gpunap_compress", &case);
