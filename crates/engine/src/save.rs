@@ -164,14 +164,20 @@ impl<'a> Save<'a> {
         copied
     }
 
-    /// Gives each chunk an extent of its length: its old one if it may, so that neighbours stay neighbours.
+    /// Gives each chunk an extent of its length. A run of neighbours keeps its old ones if all fit, and otherwise moves
+    /// as one: a hole for each chunk would scatter the pool, and take longer to fill than the link takes for the data.
     fn place(&mut self, copied: &[Stale], lens: &[u32]) -> Result<()> {
         let old: Vec<ChunkRef> = copied.iter().map(|(candidate, _)| *self.chunk(candidate)).collect();
-        let fits = |number: usize| old[number].at.is_some_and(|at| at.len == lens[number]);
-        let fitting: Vec<ChunkRef> = (0..old.len()).filter(|&number| fits(number)).map(|number| old[number]).collect();
+        let (mut fits, mut rest) = (Vec::with_capacity(old.len()), lens);
+        for run in old.chunk_by(|one, next| one.at.zip(next.at).is_some_and(|(at, next)| at.precedes(&next))) {
+            let lens = rest.split_off(..run.len()).unwrap_or_default();
+            let all_fit = run.iter().map(|old| old.at.map(|at| at.len)).eq(lens.iter().copied().map(Some));
+            fits.resize(fits.len() + run.len(), all_fit);
+        }
+        let fitting: Vec<ChunkRef> = (0..old.len()).filter(|&number| fits[number]).map(|number| old[number]).collect();
         let (mut owned, mut moving) = (self.tier.own(&fitting).into_iter(), Vec::new());
         for (number, &(candidate, fingerprint)) in copied.iter().enumerate() {
-            let stays = fits(number) && owned.next() == Some(true);
+            let stays = fits[number] && owned.next() == Some(true);
             *self.chunk(candidate) = ChunkRef { fingerprint, at: old[number].at.filter(|_| stays) };
             moving.extend((!stays).then_some(number));
         }

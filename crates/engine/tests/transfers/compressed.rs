@@ -45,6 +45,20 @@ fn each_chunk_crosses_in_the_length_that_the_codec_gives_it() {
 }
 
 #[test]
+fn neighbours_stay_together_when_their_lengths_change() {
+    let (mut copy, mut gpu) = (HostCopy::new(pinned_pool()), Gpu::new());
+    for round in 0..4 {
+        let format = |n: u64| if (n + round).is_multiple_of(3) { Format::Fp32 } else { Format::Bf16 };
+        let chunk = |n| samples::weights(format(n), 1000 * round + n).to_vec();
+        gpu.upload(&(0..2 * LEN as u64).flat_map(chunk).collect::<Vec<u8>>());
+        gpu.save(&mut copy).unwrap();
+        let extents: Vec<Extent> = copy.index().extents().collect();
+        let runs = extents.chunk_by(Extent::precedes).count();
+        assert!(runs <= 4, "{runs} runs in round {round}");
+    }
+}
+
+#[test]
 fn damage_is_named_without_a_check_and_never_reaches_the_gpu() {
     let data = weights(2);
     for mut copy in copies() {
