@@ -50,12 +50,6 @@ impl Extent {
         Self::new(segment, u64::from(slot) * CHUNK as u64, CHUNK as u32)
     }
 
-    /// The slot in which it starts.
-    #[inline]
-    pub fn slot(&self) -> u32 {
-        (self.offset / CHUNK as u64) as u32
-    }
-
     /// The offset after its last byte.
     #[inline]
     pub fn end(&self) -> u64 {

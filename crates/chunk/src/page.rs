@@ -2,22 +2,29 @@
 
 use std::ops::{Deref, DerefMut};
 
+use memmap2::{Advice, MmapMut};
+
 /// What direct I/O wants addresses, offsets and lengths to be multiples of.
 pub const PAGE: usize = 4096;
 
-/// Page-aligned memory.
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Page-aligned memory. A large one asks for huge pages, since a disk takes only so many separate pages at a time.
 #[derive(Debug, Default)]
 pub struct PageBuffer {
-    memory: Vec<u8>,
-    start: usize,
+    memory: Option<MmapMut>,
     length: usize,
 }
 
 impl PageBuffer {
     /// Allocates `length` zeros.
     pub fn new(length: usize) -> Self {
-        let memory = vec![0; length + PAGE];
-        Self { start: memory.as_ptr().addr().wrapping_neg() % PAGE, memory, length }
+        // The kernel aligns a mapping to huge pages if its length is a multiple of them.
+        let mapped = length.max(1).next_multiple_of(if length > HUGE_PAGE / 4 { HUGE_PAGE } else { PAGE });
+        let memory =
+            MmapMut::map_anon(mapped).unwrap_or_else(|error| panic!("cannot allocate {mapped} bytes: {error}"));
+        let _ = memory.advise(Advice::HugePage);
+        Self { memory: Some(memory), length }
     }
 
     /// Its first `length` bytes. If it has fewer, it is replaced by zeros.
@@ -33,12 +40,12 @@ impl Deref for PageBuffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.memory[self.start..][..self.length]
+        self.memory.as_ref().map_or(&[], |memory| &memory[..self.length])
     }
 }
 
 impl DerefMut for PageBuffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.memory[self.start..][..self.length]
+        self.memory.as_mut().map_or(&mut [], |memory| &mut memory[..self.length])
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Error, Extent, Result};
+use crate::{Error, Extent, PAGE, Result};
 
 /// The address of an extent in pinned host memory, which the GPU can read and write by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,7 +86,6 @@ pub unsafe fn copy<E: From<Error>>(
         return unsafe { sink.write_gathered(to, &mapped) };
     }
     // Page-aligned, for direct I/O.
-    const PAGE: usize = 4096;
     let len = from.iter().map(|at| at.len as usize).sum();
     scratch.resize(len + PAGE, 0);
     let start = scratch.as_ptr().addr().wrapping_neg() % PAGE;

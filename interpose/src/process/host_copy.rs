@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::thread::JoinHandle;
 
 use gpunap_driver::{Context, Device};
 use gpunap_engine::{DiskFile, Error, GpuCopier, Heap, HostCopy, Pool, Window};
 use gpunap_os::descriptors::Guarded;
-use gpunap_os::threads::in_parallel;
+use gpunap_os::threads::{in_parallel, worker};
 use gpunap_protocol::job::ResumeOptions;
 use gpunap_protocol::{BufferSpec, Bytes, Failure, Kind, Result, SaveSpec, Transfer};
 use rustix::fs::{AtFlags, Mode, OFlags};
@@ -18,7 +19,18 @@ use crate::status;
 
 /// The host copies that the process holds itself. They outlast a resume, so that the next save moves only changes.
 #[derive(Default)]
-pub struct Cache(BTreeMap<Device, Box<HostCopy>>);
+pub struct Cache(BTreeMap<Device, Box<HostCopy>>, Closing);
+
+/// A thread that closes the files of an earlier suspend. The file system can take a third as long to free their blocks
+/// as it took to read them. Dropping this waits for it.
+#[derive(Default)]
+struct Closing(Option<JoinHandle<()>>);
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        let _ = self.0.take().map(JoinHandle::join);
+    }
+}
 
 /// What has been saved since the process began to leave.
 #[derive(Default)]
@@ -47,7 +59,11 @@ impl HostCopies {
 
     /// What is worth keeping for the next save. A file is not.
     pub fn into_cache(self) -> Cache {
-        if self.is_sealed { Cache::default() } else { self.cache }
+        if !self.is_sealed {
+            return self.cache;
+        }
+        let closing = self.is_on_disk.then(|| worker().spawn(move || drop(self.cache)).ok());
+        Cache(BTreeMap::new(), Closing(closing.flatten()))
     }
 
     pub fn is_on_disk(&self) -> bool {
@@ -110,6 +126,9 @@ impl HostCopies {
         specs: Vec<(Device, Context, SaveSpec)>,
         folder: Option<BorrowedFd>,
     ) -> Result<Transfer> {
+        if folder.is_some() {
+            self.cache.1 = Closing::default();
+        }
         let mut old = std::mem::take(&mut self.cache.0);
         old.retain(|_, _| !self.is_sealed && folder.is_none());
         (self.is_on_disk, self.is_sealed) = (folder.is_some(), folder.is_some());
@@ -134,6 +153,7 @@ impl HostCopies {
 
     /// Moves all that is saved to unnamed files in `folder`, with no CUDA call. After a failure nothing has changed.
     pub fn move_to_disk(&mut self, folder: BorrowedFd) -> Result<Transfer> {
+        self.cache.1 = Closing::default();
         let (mut moved, mut all) = (Cache::default(), Transfer::default());
         for (&device, Saved { spec, kept }) in &self.saved {
             let adopted = kept.as_ref().map(|kept| adopt(kept, spec)).transpose().map_err(Error::cast::<Failure>)?;
