@@ -3,11 +3,12 @@
 //! Each lies in a folder named by its content. A restored job needs the very file that it ran with, so an upgrade adds
 //! a folder and never changes one.
 
-use std::fs::{self, DirBuilder};
+use std::fs;
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use gpunap_os::files::private_folder;
 use gpunap_protocol::{Kind, Result, socket};
 
 /// A carried library.
@@ -85,7 +86,7 @@ impl Library {
 
 /// Makes a folder if it is missing, and fails if another user could write to it.
 pub fn make_private(folder: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    private_folder(folder)?;
     // The link's owner as well as the folder's: either could swap what is in it.
     let (link, target) = (fs::symlink_metadata(folder)?, fs::metadata(folder)?);
     if [link.uid(), target.uid()].iter().any(|uid| ![0, socket::user()].contains(uid)) || target.mode() & 0o022 != 0 {

@@ -1,15 +1,16 @@
 //! Finds CRIU, checks that it can work, starts it and reads its log.
 
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::Duration;
 use std::{env, path};
 
+use gpunap_os::files::private_folder;
 use gpunap_os::namespace::is_rootless;
 use rustix::fs::Access;
 use rustix::io::Errno;
@@ -182,7 +183,7 @@ impl Log {
     fn failure(&self, status: ExitStatus) -> Error {
         let text = proc::text(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
         let write = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(self.path.parent().unwrap_or(&self.path))?;
+            private_folder(self.path.parent().unwrap_or(&self.path))?;
             File::options()
                 .write(true)
                 .create(true)
@@ -223,8 +224,7 @@ pub(crate) fn verbosity() -> u64 {
 
 /// Creates a directory for its owner alone unless it exists, and returns its real path.
 pub(crate) fn private_directory(path: &Path) -> Result<PathBuf> {
-    let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
-    created.and_then(|()| path.canonicalize()).cannot(|| format!("create the directory {}", path.display()))
+    private_folder(path).and_then(|_| path.canonicalize()).cannot(|| format!("create the directory {}", path.display()))
 }
 
 fn output(program: &Path, arguments: &[&str]) -> io::Result<(ExitStatus, String)> {

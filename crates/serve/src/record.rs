@@ -1,12 +1,13 @@
 //! What `serve` keeps on disk: the records by which the next one finds its jobs, and the models' logs.
 
 use std::collections::BTreeSet;
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use gpunap_control::{Kind, Result, names};
+use gpunap_os::files::private_folder;
 use gpunap_os::process::ProcessId;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
@@ -46,8 +47,8 @@ impl Folder {
         let path = std::path::absolute(home)?.join(format!("serve/{:016x}", xxh3_64(&identity)));
         let logs = config.logs.clone().unwrap_or_else(|| path.clone());
         for folder in [&path, &logs] {
-            let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-            made.map_err(|error| Kind::Failed.because(format_args!("cannot make {}: {error}", folder.display())))?;
+            private_folder(folder)
+                .map_err(|error| Kind::Failed.because(format_args!("cannot make {}: {error}", folder.display())))?;
         }
         let lock = File::create(path.join("lock"))?;
         match lock.try_lock() {

@@ -4,9 +4,9 @@
 //! has passed its checksum.
 
 use std::collections::BTreeSet;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use gpunap_criu::{Criu, Pid, Replica, RestoreOptions, Restored};
 use gpunap_os::descriptors::RaisedLimit;
+use gpunap_os::files::private_folder;
 use gpunap_os::process::ProcessId;
 use gpunap_os::threads::in_parallel;
 use gpunap_protocol::job::{Attach, Driver};
@@ -288,7 +289,7 @@ impl Attempt<'_> {
 /// Copies a log into a folder, if that can be written.
 fn keep_log(log: &Path, folder: &Path) -> Option<PathBuf> {
     let kept = folder.join(log.file_name()?);
-    DirBuilder::new().recursive(true).mode(0o700).create(folder).ok()?;
+    private_folder(folder).ok()?;
     let mut copy = File::options().write(true).create(true).truncate(true).mode(0o600).open(&kept).ok()?;
     std::io::Write::write_all(&mut copy, &fs::read(log).ok()?).ok().map(|()| kept)
 }

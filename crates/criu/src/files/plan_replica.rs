@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use super::change::{Action, Group, Source};
 use super::compare::{has_sample, looks_unchanged, present};
 use super::database;
-use super::plan::{Companion, Edit, Planner};
+use super::planner::{Companion, Edit, Planner};
 use crate::error::Result;
 use crate::tree::{JobFile, Node, Role};
 

@@ -10,12 +10,13 @@
 
 use std::collections::BTreeSet;
 use std::ffi::CString;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, symlink};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use gpunap_os::files::private_folder;
 use gpunap_os::namespace::{Namespaces, is_rootless};
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::mount::{MountFlags, mount, mount_bind_recursive};
@@ -149,7 +150,7 @@ fn mount_one(path: &Path, layer: Layer, sources: &[File]) -> io::Result<()> {
 
 /// Makes a folder `at` like the one that is, or was, at `path`.
 fn make_folder(path: &Path, at: &Path, changes: &Changes) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(at)?;
+    private_folder(at)?;
     let present = fs::metadata(path).ok().map(|found| Node::new(path.into(), &found));
     let node = present.or_else(|| changes.folders.iter().find(|node| node.path == path).cloned());
     node.map_or(Ok(()), |node| adopt(&File::open(at)?, &Node { mode: node.mode | 0o700, ..node }, None))
