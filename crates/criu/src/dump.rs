@@ -166,13 +166,17 @@ impl PreparedDump {
 
         // This part costs the job nothing while CRIU takes longer.
         self.worker.go_on();
-        let dropped = watches::unread(&survey.watchers);
-        system_v::check(&survey.processes.iter().map(|process| process.pid).collect::<Vec<_>>())?;
-        let settings = settings::save(&survey.processes)?;
-        self.saver.save_frozen(&survey.files);
-        let boot = proc::boot();
-        tracing::debug!(files = survey.files.len(), "saved the files that have changed");
-        self.worker.reach("post-dump", &mut || ())?;
+        let (dropped, settings, boot) = thread::scope(|scope| {
+            if let Some(buffers) = self.buffers.as_mut().filter(|_| !diverted.is_empty()) {
+                scope.spawn(|| buffers.copy_resident());
+            }
+            let dropped = watches::unread(&survey.watchers);
+            system_v::check(&survey.processes.iter().map(|process| process.pid).collect::<Vec<_>>())?;
+            let (settings, boot) = (settings::save(&survey.processes)?, proc::boot());
+            self.saver.save_frozen(&survey.files);
+            tracing::debug!(files = survey.files.len(), "saved the files that have changed");
+            self.worker.reach("post-dump", &mut || ()).map(|()| (dropped, settings, boot))
+        })?;
 
         covers.map_or(Ok(()), |covers| covers.correct(&self.images))?;
         let mut files = Files::read(&self.images)?;

@@ -42,6 +42,7 @@ mod present;
 mod privileges;
 mod proc;
 mod proto;
+mod resident;
 mod restore;
 mod restored;
 mod rootless;

@@ -19,6 +19,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirEntryExt, FileExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
+use gpunap_os::memory::PAGE;
 use gpunap_os::namespace::Namespaces;
 use gpunap_os::process;
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -31,7 +32,6 @@ use crate::spawn::{self, Place};
 use crate::survey::{self, Mapping, Survey};
 use crate::{Pid, proc};
 
-const PAGE: usize = 4096;
 const DELETED: &[u8] = b" (deleted)";
 
 /// The covers of one dump. Dropping this removes them.

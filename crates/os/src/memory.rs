@@ -6,6 +6,9 @@ use std::{fs, io};
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 
+/// The size of a page.
+pub const PAGE: usize = 4096;
+
 /// The bytes that this process can still take without meeting the OOM killer, on the machine and in its cgroups.
 pub fn available() -> u64 {
     available_to("self")
@@ -52,7 +55,6 @@ fn field(file: &Path, name: &str) -> Option<u64> {
 /// # Safety
 /// The range must be a writable mapping that nobody else is writing to.
 pub unsafe fn populate(start: *mut u8, len: usize) -> io::Result<()> {
-    const PAGE: usize = 4096;
     // SAFETY: the caller vouches for the range.
     match unsafe { madvise(start.cast(), len, Advice::LinuxPopulateWrite) } {
         // Linux before 5.14 lacks the advice.
