@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::ops::Range;
 
-use gpunap_os::process;
+use gpunap_os::process::{self, Connections};
 use gpunap_protocol::{Failure, Kind, socket};
 
 use crate::group::Group;
@@ -63,11 +63,11 @@ fn role(pid: u32, ranks: &BTreeMap<u64, u32>) -> Option<Role> {
 }
 
 /// Whether two processes that were not named together belong together.
-fn are_related((one, its_role): (u32, Role), (other, other_role): (u32, Role)) -> bool {
+fn are_related((one, its_role): (u32, Role), (other, other_role): (u32, Role), connections: &mut Connections) -> bool {
     let are_both_ranks = its_role != Role::Starting && other_role != Role::Starting && its_role != other_role;
-    let theirs = process::connections(other);
+    let theirs = connections.of(other);
     are_both_ranks && process::parent(one) == process::parent(other)
-        || process::connections(one).into_iter().any(|(near, far)| theirs.contains(&(far, near)))
+        || connections.of(one).into_iter().any(|(near, far)| theirs.contains(&(far, near)))
 }
 
 /// The refusal of a driver restore for a group with a rank that shares its GPU with another, in the group or outside.
@@ -94,9 +94,11 @@ pub fn hazard(group: &Group) -> Option<Failure> {
         let pids = names.iter().filter(|_| !own.is_empty()).filter_map(|(_, name)| socket::connect(name).ok());
         let pids = pids.filter_map(|stream| Some(socket::peer(&stream).ok()?.pid as u32));
         let mut others = pids.filter(|pid| !inside.contains(pid)).filter_map(|pid| Some((pid, role(pid, &ranks)?)));
+        let mut connections = Connections::default();
         others.find_map(|other| {
-            let mut related =
-                own.iter().filter(|(it, role)| role.may_wait_for(other.1) && are_related((it.pid, *role), other));
+            let mut related = own.iter().filter(|(it, role)| {
+                role.may_wait_for(other.1) && are_related((it.pid, *role), other, &mut connections)
+            });
             related.find_map(|&one| clash(one, (&Member::find(other.0, &names)?.ok()?, other.1)))
         })
     };
@@ -121,7 +123,7 @@ pub fn on_other_nodes(group: &Group) -> Option<Failure> {
                 saveable::other_nodes(&words.join(" "), &set).filter(|_| role(pid, &ranks_by_socket(group)).is_some())
             })?;
             let meeting = set.get("MASTER_PORT").and_then(|port| port.parse().ok()).unwrap_or(MEETING_PORT);
-            let (ephemeral, connections) = (first_ephemeral_port(), process::connections(pid));
+            let (ephemeral, connections) = (first_ephemeral_port(), Connections::default().of(pid));
             let (_, far) = connections.into_iter().find(|&(near, far)| may_be_a_rank(near, far, ephemeral, meeting))?;
             Some(format!("{sign}, and a connection to {far}"))
         })?;

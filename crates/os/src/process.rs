@@ -1,14 +1,17 @@
 //! What `/proc` says about processes. A process that has ended, or may not be looked at, gives nothing.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use procfs::net::TcpNetEntry;
 use procfs::process::{Limits, Process, Stat, Status};
-use procfs::{Current, FromBufRead, FromRead};
+use procfs::{Current, FromBufRead, FromRead, ProcResult};
 use rustix::process::{Pid, Signal};
+
+use crate::threads::{Panic, in_parallel};
 
 /// A process, told apart from a later one with the same pid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
@@ -215,13 +218,35 @@ pub fn abstract_sockets(pid: u32) -> Vec<(u64, String)> {
     text(file(pid, "net/unix")).unwrap_or_default().lines().filter_map(parse).collect()
 }
 
-/// The local and the remote address of each of its TCP connections.
-pub fn connections(pid: u32) -> BTreeSet<(SocketAddr, SocketAddr)> {
-    let Ok(process) = Process::new(pid as i32) else { return BTreeSet::new() };
-    let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
-    let (own, entries) = (sockets(pid), [process.tcp(), process.tcp6()].into_iter().flatten().flatten());
-    let connected = entries.filter(|entry| own.contains(&entry.inode) && entry.remote_address.port() != 0);
-    connected.map(|entry| (plain(entry.local_address), plain(entry.remote_address))).collect()
+/// The TCP sockets of its network namespace. A table takes the kernel several milliseconds however few they are, so the
+/// two are read at once.
+pub fn tcp_sockets(pid: u32) -> Vec<TcpNetEntry> {
+    let Ok(process) = Process::new(pid as i32) else { return Vec::new() };
+    let read =
+        |table: fn(&Process) -> ProcResult<Vec<TcpNetEntry>>| Ok::<_, Panic>(table(&process).unwrap_or_default());
+    in_parallel(vec![Process::tcp, Process::tcp6], 2, read).into_iter().flatten().flatten().collect()
+}
+
+/// The local and the remote address of a TCP connection.
+pub type Connection = (SocketAddr, SocketAddr);
+
+/// Finds processes' TCP connections, and reads each network namespace's [`tcp_sockets`] once.
+#[derive(Default)]
+pub struct Connections(BTreeMap<u64, BTreeMap<u64, Connection>>);
+
+impl Connections {
+    /// Those of one process.
+    pub fn of(&mut self, pid: u32) -> BTreeSet<Connection> {
+        let Some(network) = namespace(pid, "net") else { return BTreeSet::new() };
+        let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+        if !self.0.contains_key(&network) {
+            let connected = tcp_sockets(pid).into_iter().filter(|entry| entry.remote_address.port() != 0);
+            let table = connected.map(|it| (it.inode, (plain(it.local_address), plain(it.remote_address)))).collect();
+            // One that has ended meanwhile has shown too little for the others.
+            self.0.extend((namespace(pid, "net") == Some(network)).then_some((network, table)));
+        }
+        sockets(pid).iter().filter_map(|inode| self.0.get(&network)?.get(inode).copied()).collect()
+    }
 }
 
 #[cfg(test)]
@@ -257,7 +282,7 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let (_server, near) = listener.accept().unwrap();
-        let (far, all) = (client.peer_addr().unwrap(), connections(std::process::id()));
+        let (far, all) = (client.peer_addr().unwrap(), Connections::default().of(std::process::id()));
         assert!(all.contains(&(near, far)) && all.contains(&(far, near)), "{all:?}");
     }
 }

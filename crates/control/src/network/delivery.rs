@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use gpunap_os::process;
 use procfs::net::{TcpNetEntry, TcpState};
-use procfs::process::Process;
 
 const TICK: Duration = Duration::from_millis(50);
 /// For a peer that takes nothing.
@@ -32,8 +31,7 @@ pub(super) fn wait(holder: u32, outer: &[u16]) {
 }
 
 fn connections(pid: u32) -> Vec<TcpNetEntry> {
-    let tables = Process::new(pid as i32).into_iter().flat_map(|process| [process.tcp(), process.tcp6()]);
-    tables.flatten().flatten().filter(|socket| socket.state != TcpState::Listen).collect()
+    process::tcp_sockets(pid).into_iter().filter(|socket| socket.state != TcpState::Listen).collect()
 }
 
 /// The bytes that are known to wait.
