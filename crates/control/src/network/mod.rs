@@ -48,6 +48,11 @@ impl Port {
         let mut probes = Vec::new();
         let settle = |port: &Self| {
             let wanted = SocketAddr::new(port.address, port.outer);
+            if port.outer != 0
+                && ports.iter().filter(|it| (it.address, it.outer) == (port.address, port.outer)).count() > 1
+            {
+                return Err(Kind::Failed.because(format_args!("port {} of the machine is given twice", port.outer)));
+            }
             let probe = TcpListener::bind(wanted).map_err(|error| {
                 let kind = if error.kind() == std::io::ErrorKind::AddrInUse { Kind::Busy } else { Kind::Unsupported };
                 kind.because(format_args!("cannot listen at {wanted}: {error}"))
@@ -132,5 +137,19 @@ impl Network {
     /// The way into it.
     pub fn namespaces(&self) -> Result<Namespaces> {
         Ok(Namespaces::of(self.holder, &["net"])?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_that_is_given_twice_is_a_mistake_and_not_busy() {
+        let any = Port { address: std::net::Ipv4Addr::LOCALHOST.into(), outer: 0, inner: 80 };
+        let chosen = Port::settle(&[any, any]).unwrap();
+        assert_ne!(chosen[0].outer, chosen[1].outer);
+        let failure = Port::settle(&[chosen[0], chosen[0]]).unwrap_err();
+        assert!(failure.kind == Kind::Failed && failure.message.contains("given twice"), "{failure}");
     }
 }

@@ -42,8 +42,8 @@ impl Placement {
     }
 }
 
-/// A snapshot's metadata, unless damage shows without reading its data. This process then sees the simulated devices
-/// that the job saw, since restored processes keep their settings.
+/// A snapshot's metadata, unless damage shows without reading its data. This process then has the job's simulated
+/// machine, since restored processes keep their settings. Which of its devices are visible stays the caller's choice.
 ///
 /// # Safety
 /// No other thread may be using the environment.
@@ -53,8 +53,11 @@ pub unsafe fn open(snapshot: &Snapshot) -> Result<Metadata> {
         return Err(Kind::Damaged.because(damage));
     }
     if let Some(driver) = metadata.driver.as_ref().filter(|driver| driver.simulated) {
+        let of_simulator = |(name, _): &(String, String)| name.starts_with("GPUNAP_SIM_");
+        let own = Driver::own_environment().into_iter().filter(|variable| !of_simulator(variable));
+        let environment = driver.environment.iter().filter(|it| of_simulator(it)).cloned().chain(own).collect();
         // SAFETY: the caller vouches for the environment.
-        unsafe { room::adopt_environment(driver) };
+        unsafe { room::adopt_environment(&Driver { environment, ..driver.clone() }) };
     }
     Ok(metadata)
 }

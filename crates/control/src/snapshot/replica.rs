@@ -1,5 +1,6 @@
 //! One more copy of a job, with a network and files of its own.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::{self, DirBuilder, File};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
@@ -71,7 +72,9 @@ impl Site {
         let wanted: Vec<Port> = options.ports.iter().map(|wanted| wanted.among(&bound)).collect::<Result<_>>()?;
         let ports = Port::settle(&wanted)?;
         for Port { inner, .. } in ports.iter().filter(|port| bound.iter().all(|at| at.port() != port.inner)) {
-            host.note(&format_args!("the job does not listen on port {inner} yet"));
+            let others = bound.iter().map(|at| at.port().to_string()).collect::<BTreeSet<_>>();
+            let others = if others.is_empty() { "none".into() } else { Vec::from_iter(others).join(", ") };
+            host.note(&format_args!("the job does not listen on port {inner} yet; its ports are: {others}"));
         }
         let mut own: Vec<u16> = bound.iter().map(SocketAddr::port).chain(ports.iter().map(|it| it.inner)).collect();
         own.sort_unstable();
