@@ -146,7 +146,7 @@ fn stranded(world: &World) -> (Vec<Job>, Job) {
         }
         Then::Pass
     });
-    assert_refused(&last, "failed", &["n1"], "the others have gone back");
+    assert_refused(&last, "failed", &["n1"], "nodes that answer have gone back");
     assert_eq!(job[0].state(), "running");
     assert_ne!(job[1].state(), "running");
     (job, other)

@@ -239,9 +239,12 @@ impl Run<'_> {
             (false, _) => failure
                 .and(format_args!("the others have gone back, but not {}; a resume lets all run", describe(&stuck))),
             (true, false) if self.has_decided => failure.and(
-                "the others have gone back, and so does a lost node unless its commit arrived; a resume lets all run",
+                "nodes that answer have gone back, and so does a lost one unless its commit arrived or it has no \
+                 keeper; a resume lets all run",
             ),
-            (true, false) => failure.and(format_args!("{as_before}, since a lost node goes back by itself")),
+            (true, false) => failure.and(format_args!(
+                "{as_before}, since a lost node goes back by itself; one without a keeper may need a resume"
+            )),
             (true, true) => failure.and(as_before),
         };
         self.refusal(failure)
