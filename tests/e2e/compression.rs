@@ -1,11 +1,13 @@
 //! Weights cross the link compressed and stay so, wherever they go.
 
 use std::fs;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 
 use serde_json::Value;
 
 use crate::snapshot_support::{Site, crash, flip};
-use crate::support::{CHUNK, MIB, World, exit, number, programs, signal};
+use crate::support::{CHUNK, Job, MIB, World, exit, number, programs, signal};
 
 cases! {
     weights_take_less_and_random_data_stays_as_it_is: sim_both, gpu_both;
@@ -13,6 +15,7 @@ cases! {
     weights_go_to_disk_compressed: sim_both, gpu_both;
     a_job_decompresses_from_its_dead_keepers_pool: sim, gpu;
     a_damaged_chunk_on_disk_is_named_and_the_job_stays_suspended: sim, gpu;
+    a_damaged_chunk_on_disk_reaches_no_snapshot: criu;
     a_store_holds_compressed_chunks_and_names_a_damaged_one: criu;
 }
 
@@ -79,11 +82,35 @@ fn a_job_decompresses_from_its_dead_keepers_pool(world: World) {
     job.verify();
 }
 
-fn a_damaged_chunk_on_disk_is_named_and_the_job_stays_suspended(world: World) {
-    let (job, folder) = (world.puppet(WEIGHTS), world.path("disk"));
+/// Suspends a job to disk, and gives a path to its unnamed file.
+fn suspend_to_disk(world: &World, job: &Job) -> PathBuf {
+    let folder = world.path("disk");
     job.suspend(&format!("--to {}", folder.display()));
     let mut descriptors = fs::read_dir(format!("/proc/{}/fd", job.pid)).unwrap().map(|entry| entry.unwrap().path());
-    let file = descriptors.find(|path| fs::read_link(path).is_ok_and(|to| to.parent() == Some(&folder))).unwrap();
+    descriptors.find(|path| fs::read_link(path).is_ok_and(|to| to.parent() == Some(&folder))).unwrap()
+}
+
+fn a_damaged_chunk_on_disk_reaches_no_snapshot(world: World) {
+    for data in [WEIGHTS, "alloc 0 4M"] {
+        let (job, site) = (world.puppet(data), Site::new(world.clone()));
+        let file = suspend_to_disk(&world, &job);
+        // The job has the file under another number after a snapshot.
+        let held = fs::File::open(file).unwrap();
+        let file = PathBuf::from(format!("/proc/self/fd/{}", held.as_raw_fd()));
+        flip(&file, 20_000, 3);
+        site.gpunap(&format!("snapshot {} --to STORE", job.pid)).refused(exit::DAMAGED, "the copy on disk differs");
+        assert_eq!(job.state(), "suspended");
+        flip(&file, 20_000, 3);
+        assert_eq!(site.snapshot(&job, "")["snapshot"], 1);
+        crash(job);
+        site.restore("").0.verify();
+        fs::remove_dir_all(&site.store).unwrap();
+    }
+}
+
+fn a_damaged_chunk_on_disk_is_named_and_the_job_stays_suspended(world: World) {
+    let job = world.puppet(WEIGHTS);
+    let file = suspend_to_disk(&world, &job);
     flip(&file, 20_000, 3);
     job.gpunap("resume").refused(exit::DAMAGED, "64.0 KiB differ from what was saved, first in buffer");
     assert_eq!(job.status()["state"], "suspended");

@@ -15,6 +15,8 @@ cases! {
     a_full_gpu_leaves_it_suspended: sim_both;
     a_restored_neighbour_is_idle_while_gpunap_works: sim;
     a_restored_neighbour_that_does_not_drain_is_left_alone: sim;
+    a_restored_neighbour_waits_for_the_work_of_a_killed_command: sim;
+    the_incoming_job_of_a_killed_switch_waits_for_the_other_s_save: sim;
 }
 
 const KEEP: &str = "--keep-context";
@@ -178,4 +180,32 @@ fn a_restored_neighbour_that_does_not_drain_is_left_alone(world: World) {
     neighbour.obey("launch 0; unblock");
     job.cycle();
     [job, neighbour].iter().for_each(Job::verify);
+}
+
+fn a_restored_neighbour_waits_for_the_work_of_a_killed_command(world: World) {
+    let [job, restored] = ["", "; churn 1"].map(|it| world.puppet(&format!("alloc 0 4M{it}")));
+    restored.cycle();
+    for (verb, end) in [("suspend", "suspended"), ("resume", "running")] {
+        let copying = Fault::hang().call("cuMemMap").arm(job.keeper()).unwrap();
+        let command = world.begin(&mut world.command(&format!("{verb} {}", job.pid)));
+        assert!(copying.wait(PATIENCE).is_some());
+        restored.stays_idle_without(command.pid());
+        drop(copying);
+        restored.make_progress();
+        eventually("the step has ended", || job.state() == end);
+    }
+    job.verify();
+}
+
+fn the_incoming_job_of_a_killed_switch_waits_for_the_other_s_save(world: World) {
+    let [out, incoming] = [(); 2].map(|()| world.puppet("alloc 0 4M"));
+    incoming.suspend("");
+    let leaving = Fault::hang().call("cuCheckpointProcessCheckpoint").arm(out.pid).unwrap();
+    let command = world.begin(&mut world.command(&format!("switch {} {}", out.pid, incoming.pid)));
+    eventually("one is back before the other has left", || leaving.hit().is_some() && incoming.state() == "paused");
+    incoming.stays_paused_without(command.pid());
+    drop(leaving);
+    eventually("the switch has ended", || [incoming.state(), out.state()] == ["running", "suspended"]);
+    out.resume("");
+    [out, incoming].iter().for_each(Job::verify);
 }

@@ -15,6 +15,7 @@ cases! {
     models_take_turns_and_term_ends_them: sim;
     one_command_sinks_to_disk_and_comes_back: sim;
     the_next_serve_finds_its_jobs: sim;
+    a_serve_that_has_the_driver_loaded_is_no_stranger: sim;
     what_cannot_be_served_is_explained: sim;
     the_command_stands_in_for_a_store_that_fails: sim;
     many_clients_and_random_kills: sim;
@@ -159,6 +160,17 @@ fn models_take_turns_and_term_ends_them(world: World) {
     let jobs = names.map(|name| serve.process(name).unwrap());
     assert_eq!(serve.end(libc::SIGTERM), Some(0));
     assert!(jobs.iter().all(|job| !job.is_alive()));
+}
+
+/// NVML loads the real one.
+fn a_serve_that_has_the_driver_loaded_is_no_stranger(world: World) {
+    let world = prepared(world, 1);
+    write_models(&world, "", &["a"]);
+    let serve = Serve::start(&world.clone().with("LD_PRELOAD", World::simulator()), "models.toml");
+    assert!(process::maps(serve.child.id()).unwrap().contains("/libcuda.so.1\n"));
+    assert_eq!(serve.say("a", "hi"), "a hi 1");
+    let status = world.gpunap(&format!("status --json {}", serve.child.id())).json();
+    assert_eq!(status["processes"][0]["job"], "a");
 }
 
 fn one_command_sinks_to_disk_and_comes_back(world: World) {

@@ -11,9 +11,11 @@ use crate::support::{CHUNK, MIB, World, eventually, number, programs, signal};
 cases! {
     a_busy_job_runs_on_and_comes_back_after_a_kill: criu;
     later_snapshots_write_only_what_changed: criu;
+    a_first_snapshot_has_its_pool_made_before_the_stall: criu;
     stop_ends_the_whole_job: criu;
     a_copy_runs_beside_the_original_and_can_be_saved_again: criu;
     a_restored_job_is_saved_and_restored_again: criu;
+    a_restore_goes_to_a_gpu_that_its_caller_sees: criu;
     a_job_needs_only_the_preload: criu;
     a_job_need_not_have_begun_to_use_cuda: criu;
     workers_and_shared_gpu_memory_come_back: criu;
@@ -38,6 +40,15 @@ fn a_busy_job_runs_on_and_comes_back_after_a_kill(world: World) {
     job.cycle();
     job.verify();
     assert!(job.finish().success());
+}
+
+fn a_first_snapshot_has_its_pool_made_before_the_stall(world: World) {
+    let world = world.without_keeper();
+    let job = world.puppet("alloc 0 40M; fill 0 2M 38M 0");
+    let site = Site::new(world);
+    let report = site.snapshot(&job, "");
+    assert!(number(&report, "moved_bytes") == 2 * MIB && number(&report, "host_bytes") >= 40 * MIB, "{report}");
+    job.verify();
 }
 
 fn later_snapshots_write_only_what_changed(world: World) {
@@ -114,6 +125,25 @@ fn a_restored_job_is_saved_and_restored_again(world: World) {
         job.obey("verify; launch 0");
         assert_eq!(number(&job.status(), "restores"), round);
         assert_eq!(number(&site.snapshot(&job, ""), "reused_bytes"), 4 * MIB - CHUNK);
+    }
+}
+
+fn a_restore_goes_to_a_gpu_that_its_caller_sees(world: World) {
+    let site = Site::new(world.with("GPUNAP_SIM_DEVICES", "2"));
+    let job = site.world.clone().with("CUDA_VISIBLE_DEVICES", "0").puppet("alloc 0 4M");
+    site.snapshot(&job, "--stop");
+    // The simulator knows a restored process by the pid that it has in its own namespace.
+    let own_pid = job.pid;
+    for device in [1, 0] {
+        let site = Site::new(site.world.clone().with("CUDA_VISIBLE_DEVICES", device.to_string()));
+        let (job, _) = site.restore("");
+        job.cycle();
+        site.snapshot(&job, "");
+        job.verify();
+        let users = gpunap_simctl::users(&site.world.devices()).unwrap();
+        let devices: Vec<_> = users.iter().filter(|user| user.pid == own_pid).collect();
+        assert!(matches!(devices[..], [only] if only.device == device), "{users:?}");
+        assert!(job.finish().success());
     }
 }
 

@@ -3,6 +3,8 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
+use gpunap_simctl::{Fault, restores};
+
 use crate::snapshot_support::{Site, crash, is_alive, processes};
 use crate::support::{Job, PATIENCE, Random, World, eventually, number, signal};
 
@@ -11,6 +13,8 @@ cases! {
     of_the_job_while_criu_holds_it: criu;
     of_the_keeper: criu;
     of_the_snapshot_command: criu;
+    of_the_snapshot_command_during_the_keeper_s_copy: criu;
+    of_the_snapshot_command_during_the_driver_s_checkpoint: criu;
     of_the_restore_command: criu;
 }
 
@@ -134,6 +138,35 @@ fn of_the_keeper(world: World) {
 fn of_the_snapshot_command(world: World) {
     let (trial, job) = Trial::new(world, 3, "partner");
     trial.spare_the_job(job, |_, _| None);
+}
+
+/// The job has been through a driver restore by then, so it must not run before the copy has ended.
+fn of_the_snapshot_command_during_the_keeper_s_copy(world: World) {
+    let job = world.puppet("alloc 0 4M");
+    let site = Site::new(world);
+    site.snapshot(&job, "");
+    let copying = Fault::hang().call("cuMemMap").arm(job.keeper()).unwrap();
+    let command = site.world.begin(&mut site.command(&format!("snapshot {} --to STORE", job.pid)));
+    eventually("the job is back on the GPU", || copying.hit().is_some() && restores(job.pid).unwrap() == 2);
+    eventually("it has its buffers", || job.state() == "paused");
+    job.stays_paused_without(command.pid());
+    drop(copying);
+    job.verify();
+    assert_eq!(site.snapshot(&job, "")["snapshot"], 2);
+}
+
+fn of_the_snapshot_command_during_the_driver_s_checkpoint(world: World) {
+    let [job, restored] = ["", "; churn 1"].map(|it| world.puppet(&format!("alloc 0 4M{it}")));
+    let site = Site::new(world);
+    restored.cycle();
+    let leaving = Fault::hang().call("cuCheckpointProcessCheckpoint").arm(job.pid).unwrap();
+    let command = site.world.begin(&mut site.command(&format!("snapshot {} --to STORE", job.pid)));
+    assert!(leaving.wait(PATIENCE).is_some());
+    restored.stays_idle_without(command.pid());
+    drop(leaving);
+    restored.make_progress();
+    job.verify();
+    eventually("it can be saved", || site.gpunap(&format!("snapshot {} --to STORE", job.pid)).status.success());
 }
 
 /// The processes that a case has started, or restored from those, each with its name.

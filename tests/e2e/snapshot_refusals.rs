@@ -2,17 +2,22 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
 
+use gpunap_os::process;
+use gpunap_simctl::{Fault, restores};
 use serde_json::json;
 
 use crate::snapshot_support::{Site, crash, flip, processes};
-use crate::support::{World, exit, programs};
+use crate::support::{MIB, PATIENCE, World, eventually, exit, poll, programs, signal};
 
 cases! {
     a_missing_criu_is_reported_before_the_job_starts: sim;
     bad_options_and_folders_are_named: sim;
     only_a_job_that_can_leave_the_gpu_is_saved: criu;
     an_exclusive_gpu_is_named_and_the_job_runs_on: criu;
+    a_job_whose_dump_fails_waits_for_the_keeper_s_copy: criu;
+    a_refusal_gives_back_the_pool_that_was_prepared: criu;
     a_store_has_one_writer_and_is_private: criu;
     a_restore_needs_the_same_driver_and_gpu: criu;
     a_restore_needs_room_on_the_gpu: criu;
@@ -67,6 +72,38 @@ fn only_a_job_that_can_leave_the_gpu_is_saved(world: World) {
     site.gpunap("restore STORE").refused(exit::NO_JOB, "holds no snapshot");
     snapshot(job.pid).ok();
     site.gpunap("restore STORE --snapshot 2").refused(exit::FAILED, "has no snapshot 2");
+}
+
+fn a_job_whose_dump_fails_waits_for_the_keeper_s_copy(world: World) {
+    let job = world.puppet("alloc 0 4M");
+    let site = Site::new(world);
+    site.snapshot(&job, "");
+    let leaving = Fault::hang().call("cuCheckpointProcessCheckpoint").arm(job.pid).unwrap();
+    let copying = Fault::hang().call("cuMemMap").arm(job.keeper()).unwrap();
+    let mut command = site.world.begin(&mut site.command(&format!("snapshot {} --to STORE", job.pid)));
+    assert!(leaving.wait(PATIENCE).is_some() && copying.hit().is_none());
+    process::tree(command.pid()).into_iter().skip(1).for_each(|criu| signal(criu, libc::SIGKILL));
+    drop(leaving);
+    eventually("the job is back on the GPU", || copying.hit().is_some() && restores(job.pid).unwrap() == 2);
+    assert!(poll(Duration::from_millis(500), || command.has_ended().then_some(())).is_none());
+    assert_eq!(job.state(), "paused");
+    drop(copying);
+    command.finish().refused(exit::FAILED, "the job runs on");
+    job.verify();
+    assert_eq!(site.snapshot(&job, "")["snapshot"], 2);
+}
+
+fn a_refusal_gives_back_the_pool_that_was_prepared(world: World) {
+    let site = Site::new(world.without_keeper());
+    let job = site.world.puppet("alloc 0 40M; block");
+    site.gpunap(&format!("snapshot {} --to STORE --timeout 300ms", job.pid)).refused(exit::TIMEOUT, "the job runs on");
+    let keeper = site.world.gpu_users().into_iter().find(|&pid| pid != job.pid).expect("no keeper has prepared");
+    let pool_kib = || {
+        let status = fs::read_to_string(format!("/proc/{keeper}/status")).unwrap();
+        status.split_once("RssShmem:")?.1.split_whitespace().next()?.parse::<u64>().ok()
+    };
+    eventually("the pool has gone", || pool_kib().unwrap() << 10 < 8 * MIB);
+    job.obey("unblock; verify");
 }
 
 fn an_exclusive_gpu_is_named_and_the_job_runs_on(world: World) {

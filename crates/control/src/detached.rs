@@ -69,10 +69,14 @@ pub fn has_room(gpus: &Gpus, needs: &[MemoryRequirement]) -> bool {
 
 /// Gives a woken process its buffers back. It is paused afterwards, or without room for its driver's state, suspended.
 pub fn attach(member: &Member, request: Attach, descriptors: &[OwnedFd]) -> Result<Report> {
+    send_buffers(member, request, descriptors).and_then(|()| member.answer(member.patience_with_driver()))
+}
+
+/// The same without the wait for its answer.
+pub fn send_buffers(member: &Member, request: Attach, descriptors: &[OwnedFd]) -> Result<()> {
     let send = || {
         member.channel()?.send(&Request::Attach(Attach { descriptors: descriptors.len(), ..request }))?;
         member.channel()?.send_descriptors(&descriptors.iter().map(AsFd::as_fd).collect::<Vec<BorrowedFd>>())
     };
-    send().map_err(|failure| member.name_in(failure))?;
-    member.answer(member.patience_with_driver())
+    send().map_err(|failure| member.name_in(failure))
 }

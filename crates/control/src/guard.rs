@@ -173,6 +173,15 @@ pub fn predict(group: &Group, wanted: Contexts) -> Result<Decision> {
     decide(group, wanted, group.members.iter().map(|member| (&member.status.sharing, &member.status.blockers[..])))
 }
 
+/// Fails if [`predict`] does. It takes time to look for ranks, so where they would only keep the contexts, it says to
+/// keep them and leaves the rest to [`decide`].
+pub fn refuse_early(group: &Group, wanted: Contexts) -> Result<Decision> {
+    if wanted == Contexts::FreeIfSafe && group.members.iter().all(|member| member.has(Feature::KeepContext)) {
+        return predict(group, Contexts::Keep).and_then(|keep| whole(sharing(group)).map(|()| keep));
+    }
+    predict(group, wanted)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

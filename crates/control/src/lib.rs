@@ -16,7 +16,7 @@
 //! |---|---|---|
 //! | Guards | `guard`, `ranks` | The job is in the right state and whole, and would live through a driver restore |
 //! | Deadline | `member`, `pause` | No wait for a process outlasts the timeout, unless the process makes progress |
-//! | Neighbours | `neighbours` | No restored job has work on the GPU while gpunap has |
+//! | Neighbours | `neighbours`, `kept_open` | No restored job has work on the GPU while gpunap has |
 //! | Room | `room` | The GPU has the memory, and no other command counts on it |
 //! | Commit or rollback | `operation` | The job ends where it was to go, or where it was |
 //!
@@ -33,6 +33,7 @@ pub mod health;
 mod host;
 mod job;
 pub mod keeper;
+pub mod kept_open;
 pub mod launch;
 mod member;
 pub mod names;

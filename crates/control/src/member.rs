@@ -30,7 +30,16 @@ pub struct Member {
     /// How long a request may go without progress.
     pub patience: Duration,
     /// `None` while it is detached.
-    channel: Option<Channel>,
+    channel: Option<Connection>,
+}
+
+/// A connection to a process. Dropping it ends it, even if a keeper that is stopped has a copy.
+pub struct Connection(pub Channel);
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let _ = self.0.stream().shutdown(Shutdown::Both);
+    }
 }
 
 impl Member {
@@ -68,7 +77,7 @@ impl Member {
         };
         let asked = if member.is_connected() { member.refresh() } else { Ok(()) };
         match (asked, &member.status.driver) {
-            (Err(_), _) if recognise::has_ended(pid) => return None,
+            (Err(_), _) if recognise::is_exiting(pid) => return None,
             (Err(failure), _) => return Some(Err(failure)),
             // We would load the simulator with that user's settings, and it writes where they say.
             (Ok(()), Driver { simulated: true, .. }) if process::user(pid) != Some(socket::user()) => {
@@ -88,7 +97,7 @@ impl Member {
     }
 
     fn new(pid: u32, status: Status, channel: Option<Channel>) -> Self {
-        Self { pid, status, patience: ANSWER, channel }
+        Self { pid, status, patience: ANSWER, channel: channel.map(Connection) }
     }
 
     /// Asks for its status again.
@@ -120,7 +129,7 @@ impl Member {
     /// Its connection.
     pub fn channel(&self) -> Result<&Channel> {
         let detached = || Kind::Busy.because("a snapshot is being taken; try again when that is done");
-        self.channel.as_ref().ok_or_else(detached)
+        self.channel.as_ref().map(|it| &it.0).ok_or_else(detached)
     }
 
     /// Closes its connection, which leaves the process to other commands.
@@ -130,7 +139,7 @@ impl Member {
 
     /// The same, and returns once the process has closed its end, so that a dump finds no connection to the outside.
     pub fn hang_up_and_wait(&mut self) {
-        if let Some(channel) = self.channel.take() {
+        if let Some(Connection(channel)) = &self.channel.take() {
             let _ = channel.set_timeout(Some(2 * ANSWER));
             let _ = channel.stream().shutdown(Shutdown::Write);
             let _ = channel.stream().read_to_end(&mut Vec::new());
@@ -144,13 +153,18 @@ impl Member {
 
     /// The same, with a descriptor if there is one.
     pub fn ask_with<T: DeserializeOwned>(&self, request: &Request, descriptor: Option<BorrowedFd>) -> Result<T> {
-        tracing::trace!(pid = self.pid, ?request, "asking");
-        self.channel()?.send_with(request, descriptor.as_slice()).map_err(|failure| self.name_in(failure))?;
+        self.send(request, descriptor)?;
         self.answer(match *request {
             Request::Pause { timeout_ms, .. } => Duration::from_millis(timeout_ms) + ANSWER,
             Request::Lock { timeout_ms } => Duration::from_millis(timeout_ms) + self.patience,
             _ => self.patience_with_driver(),
         })
+    }
+
+    /// Sends a request, whose [`Self::answer`] is then due.
+    pub fn send(&self, request: &Request, descriptor: Option<BorrowedFd>) -> Result<()> {
+        tracing::trace!(pid = self.pid, ?request, "asking");
+        self.channel()?.send_with(request, descriptor.as_slice()).map_err(|failure| self.name_in(failure))
     }
 
     /// How long a request that may include one of the driver's steps may go without progress.
@@ -184,11 +198,11 @@ impl Member {
 
     /// Names the process in a failure, or says that it has ended, which is then the cause.
     pub fn name_in(&self, failure: Failure) -> Failure {
-        let (pid, is_closed) = (self.pid, self.channel.as_ref().is_some_and(Channel::is_closed));
+        let (pid, is_closed) = (self.pid, self.channel().is_ok_and(Channel::is_closed));
         // An exiting process closes its sockets and its driver a moment before the kernel shows it.
         let grace = if is_closed || failure.kind == Kind::NoJob { Duration::from_millis(300) } else { Duration::ZERO };
         let started = Instant::now();
-        while !recognise::has_ended(pid) {
+        while !recognise::is_exiting(pid) {
             if started.elapsed() >= grace {
                 let hung_up =
                     "it has hung up, as it does when a snapshot begins or it starts another program; try again";

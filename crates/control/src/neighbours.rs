@@ -10,7 +10,8 @@ use gpunap_os::process;
 use gpunap_protocol::job::{Driver, Request};
 use gpunap_protocol::{Channel, Kind, Result, socket};
 
-use crate::member::ANSWER;
+use crate::kept_open::{Keepers, KeptOpen};
+use crate::member::{ANSWER, Connection};
 use crate::notice::{Board, Notice, about_gpu};
 use crate::pause::{in_rounds, stop_all};
 use crate::recognise;
@@ -18,12 +19,19 @@ use crate::recognise;
 /// The neighbours launch nothing until this is dropped.
 #[derive(Default)]
 pub struct Held {
-    _connections: Vec<Channel>,
+    connections: Vec<Connection>,
+    kept_open: KeptOpen,
     /// For those that are in the middle of a snapshot, and cannot be reached.
     notices: Vec<Notice>,
 }
 
 impl Held {
+    /// If this process dies, the neighbours stay held until the GPU work of `pids` has ended.
+    pub(crate) fn kept_by(mut self, keepers: &Keepers, pids: &BTreeSet<u32>) -> Self {
+        self.kept_open = KeptOpen::new(keepers, pids, self.connections.iter().map(|it| &it.0));
+        self
+    }
+
     /// Says that this operation's work on the GPUs is over, and waits up to `timeout` until that of all others is.
     pub(crate) fn await_others(&mut self, driver: &Driver, gpus: &BTreeSet<String>, timeout: Duration) {
         self.notices.clear();
@@ -39,7 +47,7 @@ impl Held {
 pub fn hold(driver: &Driver, gpus: &BTreeSet<String>, own: &BTreeSet<u32>, timeout: Duration) -> Result<Held> {
     let notices = announce(driver, gpus)?;
     let held = in_rounds(timeout, |round, patience| hold_all(driver, gpus, own, round, patience));
-    Ok(Held { _connections: held?, notices })
+    Ok(Held { connections: held?, kept_open: KeptOpen::default(), notices })
 }
 
 /// One of the attempts of [`hold`]. If it times out, all run on.
@@ -51,7 +59,7 @@ pub(crate) fn try_hold(
     patience: Duration,
 ) -> Result<Held> {
     let notices = announce(driver, gpus)?;
-    Ok(Held { _connections: hold_all(driver, gpus, own, round, patience)?, notices })
+    Ok(Held { connections: hold_all(driver, gpus, own, round, patience)?, kept_open: KeptOpen::default(), notices })
 }
 
 fn announce(driver: &Driver, gpus: &BTreeSet<String>) -> Result<Vec<Notice>> {
@@ -64,7 +72,7 @@ fn hold_all(
     own: &BTreeSet<u32>,
     round: u64,
     patience: Duration,
-) -> Result<Vec<Channel>> {
+) -> Result<Vec<Connection>> {
     let (gpus, machine) = (gpus.iter().cloned().collect(), driver.machine().into());
     let request = Request::Hold { gpus, machine, timeout_ms: patience.as_millis() as u64 };
     let connect = |name: &str| {
@@ -83,7 +91,7 @@ fn hold_all(
     outcomes.into_iter().filter_map(Result::transpose).collect()
 }
 
-fn hold_one(pid: u32, channel: Channel, request: &Request, patience: Duration) -> Result<Option<Channel>> {
+fn hold_one(pid: u32, channel: Channel, request: &Request, patience: Duration) -> Result<Option<Connection>> {
     channel.set_timeout(Some(ANSWER / 2))?;
     if recognise::is_frozen(pid) || channel.ask(request) != Ok(true) {
         return Ok(None);
@@ -96,7 +104,7 @@ fn hold_one(pid: u32, channel: Channel, request: &Request, patience: Duration) -
         // Any other failure leaves it without work too.
         _ => {
             tracing::debug!(pid, "holding a restored neighbour");
-            Ok(Some(channel))
+            Ok(Some(Connection(channel)))
         }
     }
 }

@@ -1,11 +1,12 @@
 //! The one path of every operation: its guards, its deadline, its neighbours, its room on the GPU and its undo.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpunap_os::descriptors::RaisedLimit;
+use gpunap_os::process;
 use gpunap_protocol::job::{
     self, KeepContext, MemoryRequirement, Paused, Phase, Request, ResumeOptions, State, SuspendOptions,
 };
@@ -14,6 +15,7 @@ use gpunap_protocol::{Failure, Kind, Result};
 use crate::group::Group;
 use crate::guard::{self, Contexts, Decision, Purpose};
 use crate::host::Host;
+use crate::kept_open::{Keepers, KeptOpen};
 use crate::member::Member;
 use crate::neighbours::{self, Held};
 use crate::pause::{self, Attempt};
@@ -37,7 +39,9 @@ pub struct Operation {
     pub phases: Vec<Phase>,
     pub claim: Claim,
     /// Processes outside the job that are idle anyway, and so are no neighbours.
-    pub partners: BTreeSet<u32>,
+    partners: BTreeSet<u32>,
+    /// Those that work for it.
+    pub keepers: Keepers,
     purpose: Purpose,
     timeout: Duration,
     started: Instant,
@@ -46,6 +50,8 @@ pub struct Operation {
     paused: Vec<Paused>,
     decision: Decision,
     held: Option<Held>,
+    /// The members' own connections, from their load until they may run.
+    kept_open: KeptOpen,
     is_leased: bool,
     /// Descriptors that are on their way to a process count too.
     _limit: RaisedLimit,
@@ -65,11 +71,13 @@ impl Operation {
         // Before any gate closes as well as after: a refusal should not disturb the job.
         let decision = match purpose {
             Purpose::Resume { .. } | Purpose::SwitchIn => Decision::Free,
-            _ => guard::predict(&group, purpose.contexts())?,
+            _ => guard::refuse_early(&group, purpose.contexts())?,
         };
         group.set_timeout(timeout);
+        let keeper = |member: &Member| member.status.keeper.clone().zip(process::user(member.pid));
         Ok(Self {
             gpus: Gpus { host: host.clone(), driver: group.driver() },
+            keepers: group.members.iter().filter_map(keeper).collect(),
             group,
             phases: Vec::new(),
             claim: Claim::default(),
@@ -81,9 +89,16 @@ impl Operation {
             paused: Vec::new(),
             decision,
             held: None,
+            kept_open: KeptOpen::default(),
             is_leased: false,
             _limit: RaisedLimit::raise(),
         })
+    }
+
+    /// Takes the other side of a switch into account: its processes are no neighbours, and its keepers work beside these.
+    pub fn pair_with(&mut self, other: &Self) {
+        self.partners = other.group.pids();
+        self.keepers.extend(other.keepers.clone());
     }
 
     /// Reserves the members, and has them go back to where they were if this process dies.
@@ -137,7 +152,8 @@ impl Operation {
     pub fn hold_neighbours(&mut self, more: BTreeSet<String>) -> Result<()> {
         if self.held.is_none() || !more.is_subset(&self.group.gpus()) {
             let (gpus, own) = (&self.group.gpus() | &more, &self.group.pids() | &self.partners);
-            self.held = Some(neighbours::hold(&self.gpus.driver, &gpus, &own, self.timeout)?);
+            let held = neighbours::hold(&self.gpus.driver, &gpus, &own, self.timeout)?;
+            self.held = Some(held.kept_by(&self.keepers, &own));
         }
         Ok(())
     }
@@ -147,7 +163,7 @@ impl Operation {
         let (gpus, own) = (&self.group.gpus() | &more, &self.group.pids() | &self.partners);
         match neighbours::try_hold(&self.gpus.driver, &gpus, &own, round, patience) {
             Err(failure) if failure.kind == Kind::Timeout => return Ok(Attempt::NotYet(failure)),
-            held => self.held = Some(held?),
+            held => self.held = Some(held?.kept_by(&self.keepers, &own)),
         }
         Ok(Attempt::Paused(()))
     }
@@ -224,9 +240,15 @@ impl Operation {
         self.hold_neighbours(BTreeSet::new())?;
         self.phases.retain(|phase| phase.name != "find room");
         self.end_step("find room");
-        let parts = self.group.all(|member| member.ask_with(&Request::Resume(options), vacating));
+        let send = |member: &Member| (member.pid, member.send(&Request::Resume(options), vacating));
+        let sent: BTreeMap<u32, Result<()>> = self.group.members.iter().map(send).collect();
+        let at_work = &self.group.pids() | &self.partners;
+        // One that is back could otherwise run beside the load or save of another.
+        let connections = self.group.members.iter().filter(|_| at_work.len() > 1).flat_map(Member::channel);
+        let kept_open = KeptOpen::new(&self.keepers, &at_work, connections);
+        let parts = self.group.all(|it| sent[&it.pid].clone().and_then(|()| it.answer(it.patience_with_driver())));
         // A process that ran alone could end, and take memory along that the others share.
-        parts.map_err(|failure| self.suspend_again(failure))
+        parts.map_err(|failure| self.suspend_again(failure)).inspect(|_| self.kept_open = kept_open)
     }
 
     /// Undoes a resume, and adds to `failure` if that does not work.
@@ -271,7 +293,7 @@ impl Operation {
 
     /// Lets the job, and then its neighbours, run.
     pub fn unpause(&mut self) -> Result<()> {
-        self.claim = Claim::default();
+        (self.claim, self.kept_open) = Default::default();
         self.group.unpause()?;
         self.held = None;
         Ok(())

@@ -48,7 +48,7 @@ pub fn is_frozen(pid: u32) -> bool {
 }
 
 /// Whether it has ended or the kernel is ending it, which takes a while with much memory.
-pub fn has_ended(pid: u32) -> bool {
+pub fn is_exiting(pid: u32) -> bool {
     let exiting = procfs::process::StatFlags::PF_EXITING.bits();
     process::threads(pid).iter().all(|thread| thread.flags & exiting != 0)
 }
@@ -87,12 +87,14 @@ pub fn has_preload(pid: u32) -> bool {
     preload(pid).is_some()
 }
 
-/// Whether it uses CUDA out of gpunap's sight. gpunap's own processes do not count.
+/// Whether it uses CUDA out of gpunap's sight. gpunap's own commands do not count: even NVML, which any of
+/// them may ask, loads the driver and opens its device.
 pub fn uses_cuda_without_preload(pid: u32) -> bool {
     let has_device = || process::descriptors(pid).iter().any(|(_, target)| target == Path::new("/dev/nvidia-uvm"));
     // The real driver's file is named by its version, and the simulated one's by its soname.
     let maps = process::maps(pid).unwrap_or_default();
     let uses_cuda = maps.contains("/libcuda.so.1\n") || maps.contains("/libcuda.so") && has_device();
-    let is_ours = || is_keeper(pid) || is_supervisor(pid) || subcommand(pid).is_some_and(|word| word == "free-memory");
+    let is_command = |word: String| word == "free-memory" || word != "workload" && process::name(pid) == "gpunap";
+    let is_ours = || is_keeper(pid) || is_supervisor(pid) || subcommand(pid).is_some_and(is_command);
     uses_cuda && !maps.contains("/libgpunap") && !is_ours()
 }

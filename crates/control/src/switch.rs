@@ -62,7 +62,7 @@ impl Job {
         let mut waiting = begin(incoming, Purpose::SwitchIn)?;
         let mut out = begin(self, Purpose::Suspend(how.contexts))?;
         let runs = format!("{} runs again", self.pid());
-        out.partners = waiting.group.pids();
+        out.pair_with(&waiting);
         let mut prepare = || {
             out.pause()?;
             out.hold_neighbours(waiting.group.gpus())?;
@@ -88,7 +88,7 @@ impl Job {
 
 /// Has the incoming job claim its room, and rely on the other's hold on the neighbours.
 pub(crate) fn line_up(incoming: &mut Operation, out: &Operation) -> Result<()> {
-    incoming.partners = out.group.pids();
+    incoming.pair_with(out);
     incoming.share_neighbours();
     incoming.claim = incoming.gpus.claim(incoming.group.needs())?;
     Ok(())

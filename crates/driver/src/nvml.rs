@@ -9,10 +9,16 @@ use nvml_wrapper::{Device, Nvml};
 
 use crate::Uuid;
 
+// The name without a version comes only with the development files.
+static NVML: LazyLock<Option<Nvml>> =
+    LazyLock::new(|| Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().ok());
+
+/// Loads NVML ahead of the first question, which would otherwise wait for that.
+pub fn load() {
+    LazyLock::force(&NVML);
+}
+
 fn device(gpu: Uuid) -> Option<Device<'static>> {
-    // The name without a version comes only with the development files.
-    static NVML: LazyLock<Option<Nvml>> =
-        LazyLock::new(|| Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().ok());
     NVML.as_ref()?.device_by_uuid(gpu.to_string()).ok()
 }
 

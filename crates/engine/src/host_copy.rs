@@ -8,6 +8,7 @@ use gpunap_chunk::{ChunkIndex, ChunkRef, Extent, Fingerprint, SaveSpec, Seed, Tr
 use gpunap_kernels::Key;
 use gpunap_os::threads::{try_in_parallel, workers};
 
+use crate::checked::{self, Checked};
 use crate::moves::Progress;
 use crate::tier::{self, Adopted};
 use crate::{CHUNK, Error, GpuCopier, Pool, Result, Tier, Window, load, save};
@@ -148,6 +149,11 @@ impl HostCopy {
         })
     }
 
+    /// Its tier, for a reader that has no GPU to check the chunks with.
+    pub fn checked(&self) -> Checked<'_> {
+        Checked::new(&self.index, &self.tier, Key::new(&self.seed))
+    }
+
     /// The size of its chunks as they are stored.
     pub fn stored_bytes(&self) -> u64 {
         self.index.extents().map(|at| u64::from(at.len)).sum()
@@ -216,9 +222,10 @@ impl HostCopy {
         let mut unscanned: Vec<_> = all.filter(|chunk| chunk.fingerprint == Fingerprint::UNKNOWN).collect();
         let key = Key::new(&self.seed);
         let fill_in = |(): &mut (), batch: &mut [&mut ChunkRef]| {
-            batch
-                .iter_mut()
-                .try_for_each(|it| load::on_the_host(it, &self.tier, &key).map(|found| it.fingerprint = found))
+            for chunk in batch {
+                chunk.fingerprint = checked::on_the_host(chunk, &self.tier, &key)?;
+            }
+            Ok::<(), Error>(())
         };
         try_in_parallel(unscanned.chunks_mut(BATCH).collect(), workers(), fill_in).map(drop)
     }

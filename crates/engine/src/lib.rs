@@ -5,6 +5,7 @@
 //! process's data from that GPU, held in a [`Tier`]: a [`Pool`] of host memory, or a [`DiskFile`]. The
 //! pools in one [`Heap`] hold equal chunks once.
 
+mod checked;
 mod coded;
 mod copier;
 mod direct;
@@ -19,6 +20,7 @@ mod scanner;
 mod tier;
 mod window;
 
+pub use checked::Checked;
 pub use copier::GpuCopier;
 pub use error::{Error, Result};
 pub use host_copy::{HostCopy, Listings};

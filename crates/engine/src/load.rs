@@ -3,10 +3,11 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
-use gpunap_chunk::{Bytes, ChunkIndex, ChunkRef, ChunkSource, Codec, Error, Fingerprint, PageBuffer, Transfer, codec};
+use gpunap_chunk::{Bytes, ChunkIndex, ChunkRef, ChunkSource, Error, Fingerprint, Transfer};
 use gpunap_driver::Stream;
 use gpunap_kernels::Key;
 
+use crate::checked::on_the_host;
 use crate::moves::{Flow, Move, Progress, Submit};
 use crate::scanner::Scanner;
 use crate::window::{chunks, groups};
@@ -109,15 +110,4 @@ pub(crate) fn rescan(
     }
     report.checked_bytes = if check { window.bytes() } else { 0 };
     Ok(())
-}
-
-pub(crate) fn on_the_host(chunk: &ChunkRef, source: &dyn ChunkSource, key: &Key) -> Result<Fingerprint> {
-    let Some(at) = chunk.at else { return Ok(Fingerprint::ZERO) };
-    let mut stored = PageBuffer::new(at.len as usize);
-    source.read(&[at], &mut stored)?;
-    if at.codec == Codec::Raw {
-        return Ok(key.fingerprint(&stored));
-    }
-    let mut data = Box::new([0; _]);
-    Ok(codec::decompress(&stored, &mut data).map_or(Fingerprint::UNKNOWN, |()| key.fingerprint(&data[..])))
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpunap_chunk::ChunkSource;
 use gpunap_engine::{GpuCopier, Heap, HostCopy, Pinner, Pool, Tier};
@@ -11,7 +11,7 @@ use gpunap_protocol::{Failure, Result, SaveSpec, Transfer};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::gpu::{Gpu, Gpus};
-use crate::sizing::{SCARCE, STEP, Sizing, TRIM_STEP, headroom, is_worth_pinning};
+use crate::sizing::{NAP, SCARCE, STEP, Sizing, TRIM_STEP, headroom, is_worth_pinning};
 
 struct ClientState {
     copy: HostCopy<Pool>,
@@ -39,15 +39,18 @@ struct Notes {
     /// Those and the one that has it.
     transfers: AtomicUsize,
     saves: AtomicU64,
-    /// What the first save is expected to need.
+    /// What the first save is expected to need, by the process's word and by a snapshot's.
     expected: AtomicU64,
+    for_snapshot: AtomicU64,
     /// Whether preparing for that has ended: by a first save, a failure or a request to let go.
     is_past_preparing: AtomicBool,
     /// The [`headroom`] for its zeros, and what its last save found changed.
     headroom: AtomicU64,
     changed_bytes: AtomicU64,
-    /// Whether the process is on the GPU. Only then is there headroom, so that a parked job holds only its data.
+    /// Whether the process is on the GPU. Only then is headroom added, so that a parked job holds only its data.
     is_running: AtomicBool,
+    /// When it was last suspended after it had been on the GPU again.
+    left_again: Mutex<Option<Instant>>,
     /// How often something has happened that bears on the pool's size, and how much of that maintenance has dealt with.
     changes: AtomicU64,
     settled: AtomicU64,
@@ -85,6 +88,16 @@ impl Client {
         self.notes.settled.load(SeqCst) != self.notes.changes.load(SeqCst)
     }
 
+    /// Whether maintenance has more to do for its first save.
+    pub fn is_preparing(&self) -> bool {
+        self.preparing_for().is_some() && self.is_unsettled()
+    }
+
+    /// Whether a save of so many bytes would find its memory there. That is taken for granted while it holds an earlier one.
+    pub fn is_ready_for(&self, bytes: u64) -> bool {
+        self.saves() > 0 && self.host_bytes() + self.shared_bytes() > 0 || self.host_bytes() >= bytes
+    }
+
     /// Whether its pool would shrink or grow if the host's available memory did.
     pub fn follows_host_memory(&self) -> bool {
         self.notes.spare_bytes.load(SeqCst) > 0 || self.preparing_for() > Some(self.host_bytes())
@@ -96,10 +109,26 @@ impl Client {
         self.unsettle();
     }
 
+    /// The same for a snapshot that is about to begin, and with 0 for its end.
+    pub fn expect_snapshot(&self, bytes: u64) {
+        self.notes.for_snapshot.store(bytes, SeqCst);
+        self.unsettle();
+    }
+
+    /// Whether a save or load is under way, or waits for its turn.
+    pub fn has_transfer(&self) -> bool {
+        self.notes.transfers.load(SeqCst) > 0
+    }
+
+    /// Returns once a save or load that has begun is over.
+    pub fn await_transfer(&self) {
+        drop(self.state.lock());
+    }
+
     pub fn note_save(&self, transfer: &Transfer, runs_on: bool) {
         self.notes.headroom.store(headroom(transfer.tracked_bytes, transfer.zero_bytes), SeqCst);
         self.notes.changed_bytes.store(transfer.changed_bytes, SeqCst);
-        self.notes.is_running.store(runs_on, SeqCst);
+        *self.notes.left_again.lock() = self.notes.is_running.swap(runs_on, SeqCst).then(Instant::now);
     }
 
     pub fn note_load(&self) {
@@ -109,7 +138,7 @@ impl Client {
     /// Lets other clients find its chunks, unless it is in a transfer. A client that is alone saves itself that work.
     pub fn offer(&self) {
         // Maintenance is soon done.
-        while self.notes.transfers.load(SeqCst) == 0 {
+        while !self.has_transfer() {
             if let Some(mut state) = self.state.try_lock_for(Duration::from_millis(5)) {
                 return state.iter_mut().for_each(|state| state.copy.offer());
             }
@@ -197,11 +226,15 @@ impl Client {
         worked
     }
 
-    /// Chunks that are shared cannot be overwritten, so those that change need room beside them.
     fn headroom_for(&self, pool: &Pool) -> Option<u64> {
+        let for_zeros = self.notes.headroom.load(SeqCst);
+        if !self.notes.is_running.load(SeqCst) {
+            let is_napping = self.notes.left_again.lock().is_some_and(|at| at.elapsed() < NAP);
+            return Some(for_zeros.min(pool.spare_bytes())).filter(|&kept| is_napping && kept > 0);
+        }
+        // Chunks that are shared cannot be overwritten, so those that change need room beside them.
         let (borrowed, lent) = pool.borrowed_and_lent();
-        let for_shared = self.notes.changed_bytes.load(SeqCst).min(borrowed + lent);
-        self.notes.is_running.load(SeqCst).then(|| self.notes.headroom.load(SeqCst) + for_shared)
+        Some(for_zeros + self.notes.changed_bytes.load(SeqCst).min(borrowed + lent))
     }
 
     fn resize(&self, state: &mut Option<ClientState>, gpu: Option<Result<Arc<Gpu>>>, sizing: Sizing) -> Result<bool> {
@@ -232,7 +265,8 @@ impl Client {
     }
 
     fn preparing_for(&self) -> Option<u64> {
-        (!self.notes.is_past_preparing.load(SeqCst)).then(|| self.notes.expected.load(SeqCst))
+        (!self.notes.is_past_preparing.load(SeqCst))
+            .then(|| self.notes.expected.load(SeqCst).max(self.notes.for_snapshot.load(SeqCst)))
     }
 
     /// Takes the state ahead of maintenance, and ends preparing.
@@ -312,6 +346,22 @@ mod tests {
         assert!(client.claim().is_some());
         client.forget(client.saves());
         assert!(client.claim().is_none());
+    }
+
+    #[test]
+    fn headroom_outlasts_a_short_nap_but_not_a_first_or_a_long_one() {
+        let save = Transfer { tracked_bytes: 1 << 30, zero_bytes: 1 << 30, ..Transfer::default() };
+        let kept = |has_come_back: bool, nap: Duration| {
+            let (client, mut pool) = (client(), Pool::private(None));
+            pool.prepare(2 << 20, 0, None).unwrap();
+            *client.claim() = Some(ClientState { copy: HostCopy::new(pool), gpu: None });
+            has_come_back.then(|| client.note_load());
+            client.note_save(&save, false);
+            client.notes.left_again.lock().iter_mut().for_each(|at| *at -= nap);
+            client.maintain(&without_a_driver(), 0, SCARCE);
+            client.host_bytes()
+        };
+        assert_eq!([kept(true, Duration::ZERO), kept(false, Duration::ZERO), kept(true, NAP)], [2 << 20, 0, 0]);
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
 use gpunap_control::keeper::Guard;
-use gpunap_control::{Job, Resume};
+use gpunap_control::{DEFAULT_TIMEOUT, Job, Resume, kept_open};
 use gpunap_os::process::ProcessId;
 use gpunap_os::threads::{catch, worker};
 use gpunap_protocol::keeper::{Event, Request};
@@ -22,6 +22,10 @@ use crate::transfer;
 const PATIENCE: Duration = Duration::from_secs(60);
 /// How long a process that has been told to end waits for room to do so.
 const LAST_WAIT: Duration = Duration::from_secs(3);
+/// How long a snapshot waits for its pool.
+const PREPARING: Duration = Duration::from_secs(3);
+/// How often work is looked at whose command has died.
+const LOOK_AGAIN: Duration = Duration::from_millis(20);
 
 /// A connection, which keeps the keeper alive.
 pub struct Connection {
@@ -72,10 +76,10 @@ impl Connection {
                 let client = processes.client(process, &spec.gpu, spec.packed)?;
                 processes.neighbours(&client).for_each(|neighbour| neighbour.offer());
                 let outcome = client.using(gpus, Some(&spec), |copier, copy| {
-                    transfer::save(copier, copy, &spec, pid.is_some(), streaming, channel)
+                    transfer::save(copier, copy, &spec, pid.is_some(), streaming, channel, keeper.copying())
                         .map(|transfer| client.note_save(&transfer, pid.is_some()))
                 });
-                processes.neighbours(&client).for_each(|neighbour| neighbour.unsettle());
+                processes.unsettle();
                 return outcome;
             }
             Request::Load { spec, headroom, mut reserve, check } => {
@@ -88,6 +92,7 @@ impl Connection {
                 }
                 let margins = Margins { headroom, reserve, vacating: descriptors.first().map(AsFd::as_fd) };
                 let transfer = client.using(gpus, None, |copier, copy| {
+                    let _copying = keeper.copying();
                     transfer::load(copier, copy, &spec, margins, check, channel).inspect(|_| client.note_load())
                 })?;
                 return channel.send(&Ok::<_, Failure>(Event::Done(transfer)));
@@ -98,8 +103,15 @@ impl Connection {
                 let _ = channel.send(&Ok::<(), Failure>(()));
                 return channel.receive::<()>().or_else(|_| {
                     tracing::warn!(pid, "the taker of a snapshot is gone; rolling back");
+                    // After its driver restore, it must not run beside its own save.
+                    processes.clients_of(process).iter().for_each(|client| client.await_transfer());
                     guard.roll_back(host).inspect_err(|failure| tracing::error!(pid, %failure, "cannot roll back"))
                 });
+            }
+            Request::KeepOpen { pids, descriptors } => {
+                let _open = channel.receive_descriptors(descriptors)?;
+                channel.receive::<()>().unwrap_or_else(|_| self.await_work(&pids));
+                return Ok(());
             }
             Request::Listen { pid } => {
                 let socket =
@@ -107,8 +119,20 @@ impl Connection {
                 return self.serve_network(&socket.into(), self.process(Some(pid))?);
             }
             Request::Attach => processes.add(self.process(None)?),
-            Request::Prepare { gpu, bytes, packed } => {
+            Request::Prepare { pid: None, gpu, bytes, packed } => {
                 processes.client(self.process(None)?, &gpu, packed)?.expect(bytes.min(keeper.first_save));
+            }
+            Request::Prepare { pid, gpu, bytes, packed } => {
+                let (client, started) = (processes.client(self.process(pid)?, &gpu, packed)?, Instant::now());
+                client.expect_snapshot(bytes);
+                processes.wake();
+                while client.is_preparing() && started.elapsed() < PREPARING {
+                    std::thread::sleep(Duration::from_millis(5));
+                }
+                let _ =
+                    channel.send(&Ok::<_, Failure>(client.is_ready_for(bytes))).and_then(|()| channel.receive::<()>());
+                client.expect_snapshot(0);
+                return Ok(());
             }
             Request::Seed => return channel.send(&Ok::<_, Failure>(keeper.seed)),
             Request::Watch => {
@@ -133,11 +157,24 @@ impl Connection {
                 if !channel.has_hung_up() {
                     clients.iter().zip(saves).for_each(|(client, saves)| client.forget(saves));
                 }
-                clients.iter().flat_map(|client| processes.neighbours(client)).for_each(|it| it.unsettle());
+                processes.unsettle();
             }
             Request::Release => processes.clients().iter().for_each(|(_, client)| client.leave_gpu()),
         }
         channel.send(&Ok::<(), Failure>(()))
+    }
+
+    fn await_work(&self, pids: &[u32]) {
+        let is_at_work = |&pid: &u32| {
+            let clients = ProcessId::of(pid).map(|it| self.keeper.processes.clients_of(it)).unwrap_or_default();
+            clients.iter().any(|client| client.has_transfer()) || kept_open::is_moving(pid)
+        };
+        let started = Instant::now();
+        // Also before the first look, since a request may still be on its way.
+        std::thread::sleep(LOOK_AGAIN);
+        while pids.iter().any(is_at_work) && started.elapsed() < DEFAULT_TIMEOUT {
+            std::thread::sleep(LOOK_AGAIN);
+        }
     }
 
     fn serve_network(&self, listener: &UnixListener, until: ProcessId) -> Result<()> {

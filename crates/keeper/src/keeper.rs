@@ -1,6 +1,7 @@
 //! The keeper's state, and what it does with it between requests.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
@@ -30,13 +31,30 @@ pub struct Keeper {
     /// Of the fingerprints of its jobs.
     pub seed: [u32; 8],
     pub processes: Processes,
+    /// How many [`Copying`]s there are.
+    pub copies: AtomicUsize,
     /// Whether a thread watches the host's memory, for jobs that may spill.
     pub watching: Once,
     /// How many connections are open, and when the last one was. The keeper exits only with this locked.
     pub connections: Mutex<(usize, Instant)>,
 }
 
+/// A copy on a GPU, which pinning and unpinning would hold up. Maintenance that can wait does so until this is dropped.
+pub struct Copying<'a>(&'a Keeper);
+
+impl Drop for Copying<'_> {
+    fn drop(&mut self) {
+        self.0.copies.fetch_sub(1, SeqCst);
+        self.0.processes.wake();
+    }
+}
+
 impl Keeper {
+    pub fn copying(&self) -> Copying<'_> {
+        self.copies.fetch_add(1, SeqCst);
+        Copying(self)
+    }
+
     pub fn status(&self) -> Status {
         let clients = self.processes.clients();
         Status {
@@ -87,12 +105,9 @@ impl Keeper {
         clients.retain(|(_, client)| client.is_unsettled() || client.follows_host_memory());
         let (mut available, mut worked) = (None, false);
         for (_, client) in &clients {
-            let before = client.host_bytes();
-            if client.maintain(
-                &self.gpus,
-                self.budget.saturating_sub(held),
-                *available.get_or_insert_with(memory::available),
-            ) {
+            let (before, free) = (client.host_bytes(), *available.get_or_insert_with(memory::available));
+            let can_wait = self.copies.load(SeqCst) > 0 && free >= sizing::SCARCE && !client.is_preparing();
+            if !can_wait && client.maintain(&self.gpus, self.budget.saturating_sub(held), free) {
                 held = (held + client.host_bytes()).saturating_sub(before);
                 (available, worked) = (None, true);
             }

@@ -21,7 +21,7 @@ use std::sync::{Arc, Once};
 use std::time::Instant;
 
 use gpunap_control::{Host, room};
-use gpunap_os::descriptors::RaisedLimit;
+use gpunap_os::descriptors::{self, RaisedLimit};
 use gpunap_os::memory;
 use gpunap_os::threads::worker;
 use gpunap_protocol::keeper::NAME;
@@ -39,6 +39,8 @@ const WARNINGS: [i32; 8] = {
     use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU]
 };
+/// Enough for the buffers of most jobs.
+const DESCRIPTORS: usize = 8000;
 
 /// Listens on `name`, and serves from a detached child. The caller's process returns at once. `start_log` is called in
 /// the child, and returns the path of its log.
@@ -51,6 +53,7 @@ pub fn serve(
 ) -> Result<()> {
     let Some(listener) = detach(name)? else { return Ok(()) };
     let (log, _limit) = (start_log(), RaisedLimit::raise());
+    descriptors::make_room(DESCRIPTORS);
     std::env::set_current_dir("/")?;
     let mut seed = [[0; 4]; 8];
     socket::random(seed.as_flattened_mut())?;
@@ -62,6 +65,7 @@ pub fn serve(
         first_save: budget.unwrap_or(sizing::FIRST_SAVE),
         seed: seed.map(u32::from_ne_bytes),
         processes: Processes::new()?,
+        copies: 0.into(),
         watching: Once::new(),
         connections: Mutex::new((0, Instant::now())),
     }));

@@ -14,6 +14,9 @@ pub const STEP: usize = 8;
 pub const TRIM_STEP: usize = 2;
 /// What is prepared for a first save unless a budget is given. How much of a job is zeros is not known until then.
 pub const FIRST_SAVE: u64 = 2 << 30;
+/// How long a job that has come back before keeps its headroom when it is suspended. Jobs that take turns would
+/// otherwise have it pinned after each wake, and their next save would wait for that.
+pub const NAP: Duration = Duration::from_secs(10);
 /// Empty slabs that a running job keeps, for data that grows a little.
 const SPARE: u64 = 2 * SLAB;
 const MOST_HEADROOM: u64 = 2 << 30;
@@ -35,7 +38,7 @@ pub fn is_worth_pinning(unpinned_bytes: u64, lacking_bytes: u64) -> bool {
 pub struct Sizing {
     /// What the first save is expected to need, while that is prepared for.
     pub expected: Option<u64>,
-    /// The empty slabs to have ready for the next save, unless the job is suspended.
+    /// The empty slabs to have ready for the next save, unless the job is parked.
     pub headroom: Option<u64>,
     /// What all pools together may still take ahead of need.
     pub budget: u64,

@@ -13,6 +13,7 @@ use gpunap_protocol::{Channel, Failure, Kind, Result, SaveSpec, Transfer};
 
 use crate::allocate::{self, Margins};
 use crate::events::Events;
+use crate::keeper::Copying;
 
 /// How long a process may take to make room for the news that its save has ended.
 const TELLING: Duration = Duration::from_secs(5);
@@ -25,6 +26,7 @@ pub fn save(
     needs_confirming: bool,
     streaming: bool,
     channel: &Channel,
+    copying: Copying,
 ) -> Result<Transfer> {
     if copy.tier.takes_compressed() && !spec.packed {
         return Err(Kind::Unsupported.because("the process has changed its library"));
@@ -35,10 +37,12 @@ pub fn save(
     channel.send(&Ok::<(), Failure>(()))?;
     let outcome = catch(|| {
         let transfer = receive_and_save(copier, copy, spec, channel, &events, &|count| {
+            tracing::trace!(count, "buffers are saved and unmapped");
             if streaming {
                 let _ = events.send(Event::Saved(count), &files);
             }
         });
+        drop(copying);
         let transfer = transfer.map_err(Error::cast::<Failure>)?;
         tracing::info!(spec.generation, transfer.tracked_bytes, transfer.moved_bytes, transfer.seconds, "saved");
         // A process that ran on during the save has left chunks that their fingerprints do not describe. One that
@@ -80,6 +84,9 @@ fn receive_and_save(
                 None => arrived.extend(channel.receive_with::<()>().map_err(Error::failed)?.1),
             }
         };
+        if index + 1 == spec.buffers.len() {
+            tracing::debug!(count = spec.buffers.len(), "mapping the last buffer");
+        }
         let _current = copier.context().enter()?;
         Ok(Physical::import(descriptor.as_fd())?.map(address, spec.buffers[index].size, 0)?)
     })?;

@@ -123,6 +123,13 @@ impl Drop for RaisedLimit {
     }
 }
 
+/// Grows this process's table of descriptors to `count` entries, as far as its limit allows. Each doubling otherwise
+/// holds up the thread that needs it for several milliseconds.
+pub fn make_room(count: usize) {
+    let highest = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).saturating_sub(1).min(count as u64);
+    let _ = fcntl_dupfd_cloexec(std::io::stderr(), RawFd::try_from(highest).unwrap_or(RawFd::MAX));
+}
+
 /// Waits up to `patience` for something to read, or for the other end to close. A signal ends the wait early.
 pub fn is_readable(descriptor: impl AsFd, patience: Duration) -> bool {
     let mut watched = [PollFd::new(&descriptor, PollFlags::IN)];
@@ -140,6 +147,13 @@ mod tests {
         assert!(is_guarded(number) && number >= libc::FD_SETSIZE as RawFd);
         drop(guarded);
         assert!(!is_guarded(number));
+    }
+
+    #[test]
+    fn room_is_made_for_descriptors_ahead_of_their_use() {
+        let _limit = RaisedLimit::raise();
+        make_room(2500);
+        assert!(procfs::process::Process::myself().unwrap().status().unwrap().fdsize > 2500);
     }
 
     #[test]

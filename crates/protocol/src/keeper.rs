@@ -25,11 +25,15 @@ pub enum Request {
         /// A process with whose end that ends.
         pid: u32,
     },
-    /// Get ready, in the background, to save this much of the caller's. Answers with `()`.
+    /// Get ready, in the background, for a first save of this much of the caller's. Answers with `()`.
     Prepare {
+        /// Another process, whose snapshot is about to begin. The keeper then prepares all of it, and answers when it
+        /// has, or after a few seconds, with whether it has. That holds until the caller hangs up.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pid: Option<u32>,
         /// The GPU's UUID.
         gpu: String,
-        /// The caller's tracked bytes there.
+        /// The process's tracked bytes there.
         bytes: u64,
         /// As in [`SaveSpec`].
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -79,6 +83,14 @@ pub enum Request {
         wake_pipe: i32,
         /// The save that the descriptors were exported for.
         generation: u64,
+        /// How many descriptors follow.
+        descriptors: usize,
+    },
+    /// Holds connections to processes, which follow, until the caller sends `()`. If it hangs up instead, they stay open
+    /// for as long as the work that it has set off lasts. There is no answer.
+    KeepOpen {
+        /// The processes whose work that is.
+        pids: Vec<u32>,
         /// How many descriptors follow.
         descriptors: usize,
     },

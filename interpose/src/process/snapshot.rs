@@ -74,6 +74,7 @@ impl Process {
         // Bulk bytes must not pass through CRIU.
         self.cache = Cache::default();
         self.begin_to_leave(State::Snapshotting, Route::Free);
+        status::set_state(job::State::Snapshotting);
         let (drained, away) = self.away()?;
         let left = catch(|| {
             let mut report = Report::default();

@@ -186,6 +186,7 @@ impl Server {
                 let channel = keeper::connect(keeper)?;
                 channel.set_timeout(Some(Duration::from_secs(1)))?;
                 channel.ask::<()>(&keeper::Request::Prepare {
+                    pid: None,
                     gpu: device.uuid()?.to_string(),
                     bytes,
                     packed: true,

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::process::{Group, threads};
-use super::{Outcome, PATIENCE, World, eventually, number, programs};
+use super::{Outcome, PATIENCE, World, eventually, number, poll, programs, signal};
 
 /// See the module. Dropping it closes its input, and kills it if that does not end it.
 pub struct Job {
@@ -154,6 +154,17 @@ impl Job {
         eventually("its threads go on", || self.rounds() > before + 1);
     }
 
+    /// Kills the command that holds this puppet, and checks that its threads make no further round for a while.
+    pub fn stays_idle_without(&self, command: u32) {
+        let before = self.rounds();
+        kill_in_vain(command, || self.rounds() > before + 1);
+    }
+
+    /// The same for one that the command has paused.
+    pub fn stays_paused_without(&self, command: u32) {
+        kill_in_vain(command, || self.state() != "paused");
+    }
+
     /// Runs `gpunap WORDS PID`.
     pub fn gpunap(&self, words: &str) -> Outcome {
         self.world.gpunap(&format!("{words} {}", self.pid))
@@ -224,4 +235,9 @@ impl Drop for Job {
             group.wait(Duration::from_secs(3));
         }
     }
+}
+
+fn kill_in_vain(command: u32, is_released: impl Fn() -> bool) {
+    signal(command, libc::SIGKILL);
+    assert!(poll(Duration::from_millis(500), || is_released().then_some(())).is_none(), "the kill has released it");
 }

@@ -185,7 +185,7 @@ impl Part {
     fn check_once(&mut self) -> Result<()> {
         match (self.out.as_mut().filter(|_| self.purpose.takes_off()), &mut self.incoming) {
             (Some(out), Some(incoming)) => {
-                out.partners = incoming.group.pids();
+                out.pair_with(incoming);
                 out.check_paused()?;
                 switch::line_up(incoming, out)
             }

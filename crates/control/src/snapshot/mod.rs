@@ -14,6 +14,7 @@ pub mod replica;
 pub mod restore;
 mod saved_files;
 mod stall;
+mod stall_member;
 mod stores;
 pub mod supervise;
 pub mod take;

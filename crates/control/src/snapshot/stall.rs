@@ -2,30 +2,35 @@
 //!
 //! If either of the two dies, the other gives the memory back. Of a suspended job they hold the host copies instead.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use gpunap_criu::Pid;
+use gpunap_driver::nvml;
+use gpunap_os::descriptors;
 use gpunap_os::process::{self, ProcessId};
 use gpunap_os::threads::in_parallel;
-use gpunap_protocol::job::{self, Attach, Driver, Exported, MemoryRequirement, State};
-use gpunap_protocol::keeper::{self, Request};
-use gpunap_protocol::{Channel, Failure, Feature, Kind, Result, socket};
+use gpunap_protocol::job::{self, Driver, Exported, MemoryRequirement, State};
+use gpunap_protocol::{Failure, Feature, Kind, Result, socket};
 use gpunap_store::Pending;
 
-use super::host_copy::{self, HostCopies};
+use super::host_copy;
 use super::metadata::Process;
+use super::stall_member::SnapshotMember;
 use crate::detached;
 use crate::group::Group;
 use crate::guard::{Contexts, Purpose};
-use crate::job::{DEFAULT_TIMEOUT, Job};
+use crate::job::Job;
 use crate::member::Member;
-use crate::notice::{self, Notice};
 use crate::operation::Operation;
 use crate::recognise;
 use crate::report::Report;
-use crate::room::Gpus;
 use crate::suspend;
+
+/// About as many as a snapshot has open beside those for the job's buffers and connections.
+const OTHER_DESCRIPTORS: usize = 128;
+/// So much is copied by the time that CRIU and the driver's restore end, if its pool is ready. Its copy therefore starts
+/// only after the driver's checkpoint, which would take half as long again beside it.
+const SMALL: u64 = 16 << 30;
 
 /// See the module. After a failure of any step, call [`Self::roll_back`].
 pub struct Stall {
@@ -33,21 +38,8 @@ pub struct Stall {
     /// In the order of the operation's members.
     members: Vec<SnapshotMember>,
     is_suspended: bool,
-}
-
-/// What the snapshot holds of one process.
-struct SnapshotMember {
-    process: ProcessId,
-    /// The keeper that copies for it, and its user.
-    keeper: (String, u32),
-    exported: Option<Exported>,
-    descriptors: Vec<OwnedFd>,
-    /// While this is open, the keeper holds the descriptors too.
-    guard: Option<(Channel, Notice)>,
-    copies: HostCopies,
-    may_be_detached: bool,
-    needs: Vec<MemoryRequirement>,
-    report: job::Report,
+    /// See [`SMALL`].
+    copies_late: bool,
 }
 
 impl Stall {
@@ -59,7 +51,7 @@ impl Stall {
         let is_suspended = !group.members.is_empty() && group.members.iter().all(can_lend);
         let purpose = if is_suspended { Purpose::SuspendedSnapshot } else { Purpose::Snapshot };
         let operation = Operation::begin(&job.host, group, purpose, timeout, started)?;
-        Ok(Self { operation, members: Vec::new(), is_suspended })
+        Ok(Self { operation, members: Vec::new(), is_suspended, copies_late: false })
     }
 
     /// Whether the job is suspended, and stays so.
@@ -74,8 +66,8 @@ impl Stall {
 
     /// About how much host memory the driver's checkpoint will add to each process.
     pub fn growth(&self) -> Vec<(Pid, u64)> {
-        /// What driver 580 stages of an empty context whose stacks are shrunk.
-        const CONTEXT: u64 = 260 << 20;
+        /// What driver 580 stages of a context with shrunk stacks and PyTorch's modules. An empty one has 260 MiB.
+        const CONTEXT: u64 = 384 << 20;
         let leaving = self.operation.group.members.iter().filter(|it| !self.is_suspended || it.status.context_stays);
         let of = |status: &job::Status| {
             status.driver_bytes + if status.driver.simulated { 0 } else { CONTEXT * status.gpus.len() as u64 }
@@ -88,8 +80,9 @@ impl Stall {
         self.operation.end_step(name);
     }
 
-    /// Makes sure that each process has a keeper: its own, or else one that is started now.
-    pub fn find_keepers(&mut self) -> Result<()> {
+    /// Makes sure that each process has a keeper, its own or else one that is started now, and does what would
+    /// otherwise take time in the stall. For a job that `stops`, the whole time counts instead.
+    pub fn prepare(&mut self, stops: bool) -> Result<()> {
         let describe = |member: &Member| {
             let name = match member.status.keeper.clone().filter(|_| member.keeper_status().is_some()) {
                 Some(name) => name,
@@ -105,6 +98,19 @@ impl Stall {
             Ok(SnapshotMember::new(process, (name, user)))
         };
         self.members = self.operation.group.members.iter().map(describe).collect::<Result<_>>()?;
+        self.operation.keepers = self.members.iter().map(|member| member.keeper.clone()).collect();
+        if !self.operation.gpus.driver.simulated {
+            nvml::load();
+        }
+        let tracked: u64 = self.operation.group.members.iter().map(|member| member.status.tracked_bytes).sum();
+        if !stops && !self.is_suspended && tracked <= SMALL {
+            let pairs = self.members.iter_mut().zip(&self.operation.group.members).collect();
+            // A keeper that fails here says so again when it is asked to save.
+            let are_ready = in_parallel(pairs, usize::MAX, |(own, member)| own.prepare_pool(member));
+            self.copies_late = are_ready.iter().all(|is_ready| *is_ready == Ok(true));
+        }
+        let of_member = |member: &Member| member.status.buffers as usize + 4;
+        descriptors::make_room(OTHER_DESCRIPTORS + self.operation.group.members.iter().map(of_member).sum::<usize>());
         Ok(())
     }
 
@@ -115,14 +121,19 @@ impl Stall {
                 suspend::sink(&mut self.operation, Contexts::Free, None)?;
                 self.operation.release_neighbours();
             }
-            self.step("export", |own, member| own.export(member, true))?;
+            self.step("export", |own, member| own.export(member, true, false))?;
             return self.step("detach", SnapshotMember::detach);
         }
+        let copies_late = self.copies_late;
         self.operation.pause()?;
-        self.step("export", |own, member| own.export(member, false))?;
+        self.step("export", |own, member| own.export(member, false, copies_late))?;
         // How much the driver is going to free is known only afterwards.
         self.operation.claim = self.operation.gpus.claim_all(self.operation.group.gpus())?;
-        self.step("detach", SnapshotMember::detach)?;
+        self.step("detach", |own, member| {
+            own.detach(member)?;
+            let started = if copies_late { own.copies.start(&own.descriptors) } else { Ok(()) };
+            started.map_err(|failure| failure.during(format_args!("the keeper of process {}", member.pid)))
+        })?;
         self.operation.claim = self.operation.gpus.claim(&self.driver_needs())?;
         Ok(())
     }
@@ -183,6 +194,9 @@ impl Stall {
             }
             _ => failure,
         };
+        // The job has been through a driver restore, so it must not run beside the keeper's work or another's.
+        self.members.iter_mut().for_each(|member| drop(member.copies.await_end()));
+        self.operation.await_other_operations();
         // The keeper goes on trying for a process that is still detached.
         self.members.iter_mut().filter(|member| !member.may_be_detached).for_each(SnapshotMember::stand_down);
         self.operation.roll_back(failure, "the job runs on")
@@ -224,8 +238,8 @@ impl Stall {
     /// Brings the processes that have left back to the GPU. They stay paused.
     fn attach(&mut self) -> Result<()> {
         let room_checked = !self.is_suspended && detached::has_room(&self.operation.gpus, &self.driver_needs());
-        let gpus = self.operation.gpus.clone();
-        self.step("attach", |own, member| own.attach(member, &gpus, room_checked))
+        let (gpus, pids) = (self.operation.gpus.clone(), self.operation.group.pids());
+        self.step("attach", |own, member| own.attach(member, &gpus, &pids, room_checked))
     }
 
     /// Takes one step in all processes at once.
@@ -234,82 +248,5 @@ impl Stall {
         let outcome = in_parallel(pairs, usize::MAX, |(own, member)| step(own, member)).into_iter().collect();
         self.end_step(name);
         outcome
-    }
-}
-
-impl SnapshotMember {
-    fn new(process: ProcessId, keeper: (String, u32)) -> Self {
-        Self {
-            process,
-            keeper,
-            exported: None,
-            descriptors: Vec::new(),
-            guard: None,
-            copies: HostCopies::default(),
-            may_be_detached: false,
-            needs: Vec::new(),
-            report: job::Report::default(),
-        }
-    }
-
-    /// Takes the process's buffers and has the keeper start copying them, or takes its host copies.
-    fn export(&mut self, member: &mut Member, is_suspended: bool) -> Result<()> {
-        let connect = || {
-            let channel = keeper::connect_for(&self.keeper.0, self.keeper.1)?;
-            // A keeper that is silent for this long counts as dead.
-            channel.set_timeout(Some(DEFAULT_TIMEOUT)).map(|()| channel)
-        };
-        let (pid, exported) = (member.pid, self.exported.insert(member.ask(&job::Request::Export)?));
-        let count = if is_suspended { 2 * exported.specs.len() } else { exported.buffers().count() };
-        let received = member.channel()?.receive_descriptors(count);
-        self.descriptors = received.map_err(|failure| member.name_in(failure))?;
-        let all: Vec<BorrowedFd> = self.descriptors.iter().map(AsFd::as_fd).collect();
-        let mut hand_over = || {
-            let (guard, _) = self.guard.insert((connect()?, notice::hold_memory_of(Some(pid))?));
-            let Exported { wake_pipe, generation, .. } = *exported;
-            guard.send(&Request::Guard { pid, wake_pipe, generation, descriptors: all.len() })?;
-            guard.send_descriptors(&all)?;
-            guard.receive::<Result<()>>()??;
-            if is_suspended {
-                return HostCopies::lent(&exported.specs, &all).map(|copies| self.copies = copies);
-            }
-            self.copies.start(pid, &exported.specs, &all, connect)
-        };
-        hand_over().map_err(|failure| failure.during(format_args!("the keeper of process {pid}")))
-    }
-
-    /// Has the process leave the GPU and close its sockets. All must have exported by now, since that asks exporters.
-    fn detach(&mut self, member: &mut Member) -> Result<()> {
-        self.may_be_detached = true;
-        let detached: job::Detached = member.ask(&job::Request::Detach)?;
-        (self.report, self.needs) = (detached.report, detached.needs);
-        // This connection is the last that it closes.
-        member.channel()?.set_timeout(Some(member.patience))?;
-        let _ = member.channel()?.receive::<()>();
-        Ok(())
-    }
-
-    fn attach(&mut self, member: &mut Member, gpus: &Gpus, room_checked: bool) -> Result<()> {
-        let Some(exported) = self.exported.as_ref().filter(|_| self.may_be_detached) else { return Ok(()) };
-        // A process that refused to detach still has this connection, and takes orders from no other.
-        let status = member.channel().and_then(|channel| channel.ask::<job::Status>(&job::Request::Status));
-        if status.is_ok_and(|status| status.state != State::Snapshotting) {
-            self.may_be_detached = false;
-            return Ok(());
-        }
-        let keeper = member.status.keeper.is_some().then(|| self.keeper.0.clone());
-        *member = detached::wake(self.process, exported.wake_pipe, member.patience)?;
-        // Its answer to the detach may have been lost, and with it its needs.
-        let has_own_room = || detached::has_room(gpus, &detached::driver_needs(&member.status.needs));
-        let room_checked = room_checked && (!self.needs.is_empty() || has_own_room());
-        let request = Attach { generation: exported.generation, keeper, room_checked, ..Attach::default() };
-        self.report.phases.extend(detached::attach(member, request, &self.descriptors)?.phases);
-        self.may_be_detached = false;
-        Ok(())
-    }
-
-    fn stand_down(&mut self) {
-        self.descriptors.clear();
-        let _ = self.guard.take().map(|(guard, _)| guard.send(&()));
     }
 }

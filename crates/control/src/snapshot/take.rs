@@ -165,7 +165,7 @@ fn add(job: &Job, criu: &Criu, writer: &Writer, options: &Options, before_stop: 
     let (root, mut stall) = (job.pid(), Stall::begin(job, options.timeout)?);
     let libraries = process::tree(root).into_iter().filter_map(recognise::preload).collect::<BTreeSet<_>>();
     let libraries = libraries.into_iter().map(Library::at).collect::<Result<_>>()?;
-    stall.find_keepers()?;
+    stall.prepare(options.stop)?;
     let sink = Arc::new(Sink(writer.begin().map_err(store_failure)?));
     let base = sink.0.base().and_then(|(_, metadata)| Metadata::parse(metadata).ok()).map(|base| base.tree);
     let files = DumpOptions {
