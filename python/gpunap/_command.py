@@ -4,14 +4,21 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from concurrent.futures import wait as wait_for
+from contextlib import contextmanager
+from numbers import Real
 from pathlib import Path
-from typing import Any, TypeAlias, Union
+from typing import Any, TypeAlias, TypeVar, Union
 
 from ._errors import Error, NoJob, check
 
 USAGE_ERROR = 2
+T = TypeVar("T")
 
 Job: TypeAlias = Union[int, str, "subprocess.Popen[Any]"]
 """A job's pid, its name, or what `run` or `restore` has returned."""
@@ -119,7 +126,53 @@ def seconds(value: float | None) -> str | None:
 
 def finite(seconds: float) -> float:
     """Ten years stand for any longer time."""
+    if not isinstance(seconds, Real):
+        raise TypeError(f"a duration is a number of seconds, not {seconds!r}")
     return min(seconds, 10 * 365 * 86400.0)
+
+
+@contextmanager
+def between(leave: Callable[[], T], come_back: Callable[[], object], wait: float) -> Iterator[T]:
+    """A suspend before a `with` and a resume after it. A `wait` that the resume would refuse is refused first.
+
+    Both run in a thread that Ctrl-C does not reach, since either could leave the job suspended if it were cut short.
+    """
+    if not finite(wait) >= 0:
+        raise ValueError(f"wait is a number of seconds from 0 up, not {wait!r}")
+    left, back, block_over = Future[T](), Future[object](), threading.Event()
+
+    def both() -> None:
+        # The commands inherit this.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        _settle(left, leave)
+        block_over.wait()
+        _settle(back, lambda: left.exception() or come_back())
+
+    thread = threading.Thread(target=both, name="gpunap-suspended", daemon=True)
+    try:
+        thread.start()
+        yield left.result()
+    finally:
+        block_over.set()
+        if thread.ident:
+            try:
+                wait_for([back])
+            finally:
+                back.result()
+
+
+def _settle(outcome: "Future[T]", work: Callable[[], T]) -> None:
+    try:
+        outcome.set_result(work())
+    except BaseException as error:
+        outcome.set_exception(error)
+
+
+def port(given: object) -> str:
+    """The value of `--port` for a tuple."""
+    if not isinstance(given, tuple | list):
+        raise TypeError(f"ports is a list of (outer, inner) or (address, outer, inner), and has {given!r}")
+    return ":".join(f"[{part}]" if ":" in str(part) else str(part) for part in given)
 
 
 def size(value: int | str | None) -> str | None:

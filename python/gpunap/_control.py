@@ -1,7 +1,7 @@
 """Operations on a job that runs on this machine."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 from . import _command, _mailbox
 from ._command import Job, Place, seconds
@@ -51,7 +51,6 @@ def resume(
     return build(Transfer, _command.run("resume", pid, check=check, drop_cache=drop_cache, force=force, **times))
 
 
-@contextmanager
 def suspended(
     job: Job,
     *,
@@ -61,16 +60,16 @@ def suspended(
     to: Place | None = None,
     timeout: float | None = None,
     wait: float = 60,
-) -> Iterator[Transfer]:
+) -> AbstractContextManager[Transfer]:
     """Keeps a job off the GPU within the `with`, and resumes it however that ends. Gives the suspend's account.
 
     The options are those of `suspend`. The resume waits `wait` seconds for the GPU to have room.
     """
-    out = suspend(job, keep_context=keep_context, free_context=free_context, check=check, to=to, timeout=timeout)
-    try:
-        yield out
-    finally:
-        resume(job, wait=wait)
+    return _command.between(
+        lambda: suspend(job, keep_context=keep_context, free_context=free_context, check=check, to=to, timeout=timeout),
+        lambda: resume(job, wait=wait),
+        wait,
+    )
 
 
 def switch(

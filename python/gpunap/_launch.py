@@ -102,7 +102,7 @@ def start_replica(
         env=env,
         replica=True,
         detach=True,
-        port=[":".join(f"[{part}]" if ":" in str(part) else str(part) for part in port) for port in ports],
+        port=[_command.port(port) for port in ports],
         name=name,
         snapshot=snapshot,
         device_map=pairs(device_map),

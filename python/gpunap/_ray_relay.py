@@ -13,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import IO, Any, NamedTuple, cast
 
 import ray
+from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from . import _command
@@ -118,13 +119,12 @@ class Agent:
         self.started: Future[None] = self.relay.start.remote(self.number, self.node.name).future()
         self.coming: Future[bytes] | None = None
 
-    def wait_for_start(self, deadline: float) -> None:
-        is_done = wait([self.started], max(deadline - time.monotonic(), 0)).done
-        if not is_done or self.started.exception():
-            kind, cause = (Error, _last_line(self.started.exception())) if is_done else (Timeout, "Ray takes too long")
-            error = kind(f"node {self.node.name}: cannot start gpunap's agent: {cause}; nothing has changed")
-            error.nodes = (self.node.name,)
-            raise error
+    def await_start(self, deadline: float) -> Error | None:
+        """Returns why it has not started."""
+        if not wait([self.started], max(deadline - time.monotonic(), 0)).done:
+            return Timeout("Ray has not started gpunap's agent in time; the node may be busy, or cut off")
+        error = self.started.exception()
+        return Error(f"cannot start gpunap's agent: {_cause(error)}") if error else None
 
     def send(self, line: bytes) -> None:
         # A failure shows in `receive`. Without a taker for it, Ray would print it.
@@ -143,7 +143,7 @@ class Agent:
             self.coming = None
             return line
         self.is_lost = True
-        return _line({"node": self.node.name, "lost": _last_line(error) if error else "its agent has ended"})
+        return _lost(self.node, _cause(error) if error else "its agent has ended")
 
     def replace(self) -> None:
         """The agent settles what it has open, and ends. A new one takes its place."""
@@ -165,22 +165,31 @@ _idle_lock = threading.Lock()
 
 
 def coordinate(
-    verb: str, nodes: dict[Node, dict[str, list[int]]], options: dict[str, Any], patience: float
+    verb: str, nodes: dict[Node, dict[str, list[int]]], options: dict[str, Any], deadline: float
 ) -> dict[str, Any]:
-    """Runs one operation on these pids, and returns its result. The agents have `patience` seconds to start."""
-    job, deadline = ray.get_runtime_context().get_job_id(), time.monotonic() + patience
+    """Runs one operation on these pids, and returns its result. The agents have until `deadline` to start."""
+    job = ray.get_runtime_context().get_job_id()
     plan = {"do": verb, "nodes": {node.name: pids for node, pids in nodes.items()}, "options": options}
     agents, sound = [_take(job, node) for node in nodes], set[str]()
     try:
-        for agent in agents:
-            agent.wait_for_start(deadline)
-        answer = _converse(_line(plan), agents)
+        absent = {agent.node: error for agent in agents if (error := agent.await_start(deadline))}
+        if absent and verb != "status":
+            raise _refusal(absent)
+        opening = b"".join([_line(plan), *(_lost(node, str(error)) for node, error in absent.items())])
+        answer = _converse(opening, [agent for agent in agents if agent.node not in absent])
         at_fault = [*answer.get("error", {}).get("nodes", ()), *answer.get("result", {}).get("silent", ())]
         sound = {node.name for node in nodes} - set(at_fault)
     finally:
         for agent in agents:
             _put_back(job, agent, agent.node.name in sound)
     return dict(check(answer)["result"])
+
+
+def _refusal(absent: dict[Node, Error]) -> Error:
+    node, first = next(iter(absent.items()))
+    refusal = type(first)(f"node {node.name}: {first}; nothing has changed")
+    refusal.nodes = tuple(node.name for node in absent)
+    return refusal
 
 
 def _take(job: str, node: Node) -> Agent:
@@ -196,17 +205,18 @@ def _take(job: str, node: Node) -> Agent:
 
 
 def _put_back(job: str, agent: Agent, is_sound: bool) -> None:
-    if not (agent.started.done() and agent.has_relay()):
+    if not agent.has_relay():
         ray.kill(agent.relay)
         return
-    if not is_sound:
+    # One that is still starting has heard nothing, and may be in time for the next operation.
+    if not is_sound and agent.sent:
         agent.replace()
     with _idle_lock:
         _idle.setdefault((job, agent.node), []).append(agent)
 
 
-def _converse(plan: bytes, agents: list[Agent]) -> dict[str, Any]:
-    """Runs a coordinator, and returns its last line."""
+def _converse(opening: bytes, agents: list[Agent]) -> dict[str, Any]:
+    """Runs a coordinator, whose input begins with `opening`, and returns its last line."""
     pipe, news = subprocess.PIPE, queue.SimpleQueue[Agent | None]()
     coordinator = _command.spawn(["coordinate"], stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
     # Steps go out from another thread, where a KeyboardInterrupt cannot come between one node's commit and the next's.
@@ -215,7 +225,7 @@ def _converse(plan: bytes, agents: list[Agent]) -> dict[str, Any]:
             errors = threads.submit(cast(IO[bytes], coordinator.stderr).read)
             last = threads.submit(_pass_steps, cast(IO[bytes], coordinator.stdout), agents)
             last.add_done_callback(lambda _: news.put(None))
-            _tell(coordinator, plan)
+            _tell(coordinator, opening)
             for each in agents:
                 each.announce(news)
             while agent := news.get():
@@ -255,6 +265,12 @@ def _line(message: dict[str, Any]) -> bytes:
     return json.dumps(message).encode() + b"\n"
 
 
-def _last_line(error: BaseException | None) -> str:
-    """Ray's messages end with the cause."""
-    return str(error).strip().rpartition("\n")[2]
+def _lost(node: Node, cause: str) -> bytes:
+    return _line({"node": node.name, "lost": cause})
+
+
+def _cause(error: BaseException) -> str:
+    """Why a call to a relay has failed. Ray's own words speak of "the actor", which a user would take for theirs."""
+    if isinstance(error, RayTaskError):
+        return str(error).strip().rpartition("\n")[2]
+    return f"the node has died or is cut off, or gpunap's relay there was ended ({type(error).__name__})"

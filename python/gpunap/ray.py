@@ -6,8 +6,8 @@ The actors need `runtime_env()`. None of their methods is called, so one may be 
 import shlex
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import ray
@@ -27,6 +27,8 @@ Actors: TypeAlias = "ActorHandle[Any] | Iterable[ActorHandle[Any]]"
 """An actor's handle, or several."""
 
 _TIMEOUT = 60.0
+# How long Ray may take to learn that an actor has died.
+_NOTICE = 1.0
 _LAUNCHER = " -m gpunap run "
 
 
@@ -105,7 +107,6 @@ def switch(
     return cluster_transfer(_do("switch", {"out": out, "in": incoming}, **options))
 
 
-@contextmanager
 def suspended(
     actors: Actors,
     *,
@@ -115,19 +116,36 @@ def suspended(
     to: Place | None = None,
     timeout: float | None = None,
     wait: float = 60,
-) -> Iterator[ClusterTransfer]:
-    """As `gpunap.suspended`, for actors."""
+) -> AbstractContextManager[ClusterTransfer]:
+    """As `gpunap.suspended`, for actors. If some die meanwhile, the others are resumed before `NoJob` is raised."""
     group = _command.several(actors)
-    out = suspend(group, keep_context=keep_context, free_context=free_context, check=check, to=to, timeout=timeout)
-    try:
-        yield out
-    finally:
-        resume(group, wait=wait)
+    return _command.between(
+        lambda: suspend(
+            group, keep_context=keep_context, free_context=free_context, check=check, to=to, timeout=timeout
+        ),
+        lambda: _resume_survivors(group, wait),
+        wait,
+    )
 
 
 def status(actors: Actors, *, timeout: float | None = None, lease: float | None = None) -> ClusterStatus:
     """The state of a group of actors, and its CUDA processes by node."""
     return cluster_status(_do("status", {"out": actors}, timeout=timeout, lease=lease))
+
+
+def _resume_survivors(group: list["ActorHandle[Any]"], wait: float) -> None:
+    living = group
+    while living:
+        try:
+            resume(living, wait=wait)
+            break
+        except Error:
+            time.sleep(_NOTICE)
+            if not (dead := _dead(living)):
+                raise
+            living = [actor for actor in living if actor not in dead]
+    if dead := [actor for actor in group if actor not in living]:
+        raise NoJob(_name_dead(dead) + ("; the others run again" if living else ""))
 
 
 def _interpreter(environment: Mapping[str, Any]) -> str:
@@ -153,6 +171,8 @@ def _do(verb: str, sides: dict[str, Actors], **given: Any) -> dict[str, Any]:
         if not options[name] >= 0:
             raise ValueError(f"{name} is {options[name]}, which is not a duration")
         options[name] = _command.finite(options[name])
+    if options.get("lease") == 0:
+        raise ValueError("lease must be longer than 0")
     groups = {side: _handles(actors) for side, actors in sides.items()}
     if both := set(groups.get("out", ())) & set(groups.get("in", ())):
         raise ValueError(f"{both.pop()} is on both sides of the switch")
@@ -161,17 +181,17 @@ def _do(verb: str, sides: dict[str, Actors], **given: Any) -> dict[str, Any]:
     if ray.util.client.ray.is_connected():
         raise Unsupported("Ray Client cannot see the actors' processes; call this from a task or an actor")
 
-    timeout = options.get("timeout", _TIMEOUT)
-    deadline = time.monotonic() + timeout
+    deadline = time.monotonic() + options.get("timeout", _TIMEOUT)
     nodes: dict[_ray_relay.Node, dict[str, list[int]]] = {}
+    everybody = [actor for handles in groups.values() for actor in handles]
     for side, handles in groups.items():
-        for node, pid in (_locate(handle, deadline) for handle in handles):
+        for node, pid in (_locate(handle, everybody, deadline) for handle in handles):
             nodes.setdefault(node, {}).setdefault(side, []).append(pid)
     try:
-        return _ray_relay.coordinate(verb, nodes, options, max(timeout, _TIMEOUT))
+        return _ray_relay.coordinate(verb, nodes, options, deadline)
     except NoJob as error:
-        if "without gpunap" in str(error):
-            error.args = (f"{error}; an actor needs runtime_env=gpunap.ray.runtime_env()",)
+        if "without gpunap" in str(error) or "gpunap run" in str(error):
+            error.args = (f"{error}; an actor gets gpunap by runtime_env=gpunap.ray.runtime_env()",)
         raise
 
 
@@ -185,12 +205,30 @@ def _handles(actors: Actors) -> list["ActorHandle[Any]"]:
     return list(dict.fromkeys(handles))
 
 
-def _locate(actor: "ActorHandle[Any]", deadline: float) -> tuple[_ray_relay.Node, int]:
-    """An actor's node and pid, once its constructor has returned. Ray's public table would need the dashboard."""
-    while (found := ray._private.state.actors(actor._actor_id.hex())).get("State") != "ALIVE":
+def _entry(actor: "ActorHandle[Any]") -> dict[str, Any]:
+    """What Ray knows of an actor. Its public table would need the dashboard."""
+    return dict(ray._private.state.actors(actor._actor_id.hex()))
+
+
+def _dead(actors: Iterable["ActorHandle[Any]"]) -> list["ActorHandle[Any]"]:
+    return [actor for actor in actors if _entry(actor).get("State") == "DEAD"]
+
+
+def _name_dead(dead: list["ActorHandle[Any]"]) -> str:
+    return f"{', '.join(map(str, dead))} {'has' if len(dead) == 1 else 'have'} died"
+
+
+def _locate(
+    actor: "ActorHandle[Any]", everybody: list["ActorHandle[Any]"], deadline: float
+) -> tuple[_ray_relay.Node, int]:
+    """An actor's node and pid, once its constructor has returned. If it has died, all who have are named."""
+    while (found := _entry(actor)).get("State") != "ALIVE":
         if found.get("State") == "DEAD":
-            raise NoJob(f"{actor} has died")
+            raise NoJob(f"{_name_dead(_dead(everybody))}; nothing has changed, so try again with the others")
         if time.monotonic() >= deadline:
-            raise Timeout(f"{actor} has not started yet; it may be waiting for resources, or be in its constructor")
+            raise Timeout(
+                f"{actor} has not started yet; it may be waiting for resources, or be in its constructor, or the "
+                "raylet's log may say why its worker does not start"
+            )
         time.sleep(0.02)
     return _ray_relay.Node(found["Address"]["NodeID"], found["Address"]["IPAddress"]), found["Pid"]

@@ -1,7 +1,6 @@
 """Suspends and resumes the tasks of a Slurm job that were started by `srun gpunap run`, on all its nodes or on none."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from . import _command
 from ._command import Place, seconds
@@ -28,7 +27,7 @@ def suspend(
     """
     contexts = {"keep_context": keep_context, "free_context": free_context}
     times = {"timeout": seconds(timeout), "lease": seconds(lease)}
-    return cluster_transfer(_command.run("suspend", slurm=job, **contexts, full=full, check=check, to=to, **times))
+    return cluster_transfer(_command.run("suspend", slurm=str(job), **contexts, full=full, check=check, to=to, **times))
 
 
 def resume(
@@ -43,10 +42,11 @@ def resume(
 ) -> ClusterTransfer:
     """As `gpunap.resume`, for the job with this Slurm id."""
     times = {"wait": seconds(wait), "timeout": seconds(timeout), "lease": seconds(lease)}
-    return cluster_transfer(_command.run("resume", slurm=job, check=check, drop_cache=drop_cache, force=force, **times))
+    return cluster_transfer(
+        _command.run("resume", slurm=str(job), check=check, drop_cache=drop_cache, force=force, **times)
+    )
 
 
-@contextmanager
 def suspended(
     job: int | str,
     *,
@@ -56,15 +56,15 @@ def suspended(
     to: Place | None = None,
     timeout: float | None = None,
     wait: float = 60,
-) -> Iterator[ClusterTransfer]:
+) -> AbstractContextManager[ClusterTransfer]:
     """As `gpunap.suspended`, for the job with this Slurm id."""
-    out = suspend(job, keep_context=keep_context, free_context=free_context, check=check, to=to, timeout=timeout)
-    try:
-        yield out
-    finally:
-        resume(job, wait=wait)
+    return _command.between(
+        lambda: suspend(job, keep_context=keep_context, free_context=free_context, check=check, to=to, timeout=timeout),
+        lambda: resume(job, wait=wait),
+        wait,
+    )
 
 
 def status(job: int | str, *, lease: float | None = None) -> ClusterStatus:
     """The state of the job with this Slurm id, and its CUDA processes by node."""
-    return cluster_status(_command.run("status", slurm=job, lease=seconds(lease)))
+    return cluster_status(_command.run("status", slurm=str(job), lease=seconds(lease)))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -206,16 +207,40 @@ class Turns(Case):
         self.assertRaisesRegex(ValueError, "both sides", gpunap.ray.switch, good, [good])
         self.assertRaisesRegex(ValueError, "rule each other out", suspend, good, keep_context=True, free_context=True)
         self.assertRaisesRegex(ValueError, "not a duration", suspend, good, timeout=float("nan"))
+        self.assertRaisesRegex(ValueError, "lease", suspend, good, lease=0)
         self.assertRaisesRegex(ValueError, "not a size", gpunap.ray.runtime_env, keeper_budget="much")
         homeless, plain = self.actor("nowhere", Plain), self.actor("b", Plain)
         self.assertRaisesRegex(gpunap.Timeout, "Plain.* has not started", suspend, homeless, timeout=0.1)
-        self.assertRaisesRegex(gpunap.NoJob, "CUDA", suspend, plain, **CALM)
+        self.assertRaisesRegex(gpunap.NoJob, "CUDA.*runtime_env", suspend, plain, **CALM)
         driver = subprocess.check_output([os.environ["GPUNAP_COMMAND"], "lib-path", "--sim"], text=True)
         bare = self.actor("b", runtime_env={"env_vars": {"LD_LIBRARY_PATH": os.path.dirname(driver)}})
         self.assertRaisesRegex(gpunap.NoJob, f"{names['b']}.*runtime_env", suspend, [good, bare], **CALM)
         ray.kill(homeless)
         self.assertRaisesRegex(gpunap.NoJob, "Plain.* has died", suspend, [good, homeless], **CALM)
         self.assertEqual(state(good), "running")
+
+    def test_the_survivors_of_a_block_are_resumed(self):
+        group = [self.actor(node) for node in "abb"]
+        both_dead = "Rank.*Rank.* have died; the others run again"
+        with self.assertRaisesRegex(gpunap.NoJob, both_dead), gpunap.ray.suspended(group, timeout=PATIENCE):
+            ray.kill(group[0]), ray.kill(group[2])
+        self.assertEqual(state(group[1]), "running")
+        self.assertRaisesRegex(gpunap.NoJob, "Rank.*Rank.* have died", state, group)
+
+    def test_a_node_whose_agent_is_late_is_named_and_serves_the_next_operation(self):
+        group, await_start = [self.actor(node) for node in "ab"], _ray_relay.Agent.await_start
+
+        def late_on_b(agent, deadline):
+            return gpunap.Timeout("late") if agent.node.name == names["b"] else await_start(agent, deadline)
+
+        with mock.patch.object(_ray_relay, "_idle", {}):
+            with mock.patch.object(_ray_relay.Agent, "await_start", late_on_b):
+                seen = gpunap.ray.status(group, **CALM)
+                with self.assertRaisesRegex(gpunap.Timeout, "late; nothing has changed") as caught:
+                    gpunap.ray.suspend(group, **CALM)
+            self.assertEqual(set(gpunap.ray.suspend(group, **CALM).out), set(names.values()))
+        self.assertEqual((seen.state, list(seen.nodes), list(seen.silent)), ("unknown", [names["a"]], [names["b"]]))
+        self.assertEqual(caught.exception.nodes, (names["b"],))
 
     def test_the_benchmark_checks_its_results(self):
         script = HERE.parent.parent / "bench/workloads/ray_turns.py"
@@ -312,6 +337,24 @@ class Failures(Case):
         self.settles(ring, "running")
         signal_all(stopped, signal.SIGKILL)
         ring.finish()
+
+
+class WithoutNodeB(Case):
+    """It comes last, since the node stays dead."""
+
+    def test_a_node_that_dies_in_a_suspend_is_named_and_the_other_runs_on(self):
+        def kill_node(agents, line, broadcast):
+            # Agents are orphans, and so children of its first process, whose end is that of all others.
+            agent = agents_of("b")[0]
+            first = re.search(r"PPid:\s+(\d+)", Path(f"/proc/{agent}/status").read_text())[1]
+            signal_all([int(first)], signal.SIGKILL)
+            wait_until(lambda: not agents_of("b"), "the node's end")
+            broadcast(agents, line)
+
+        group = [self.actor(node) for node in "ab"]
+        with at("commit", kill_node), self.assertRaisesRegex(gpunap.Error, "has died|silent|lease") as caught:
+            gpunap.ray.suspend(group, timeout=PATIENCE, lease=10)
+        self.assertEqual((caught.exception.nodes, state(group[0])), ((names["b"],), "running"))
 
 
 if __name__ == "__main__":

@@ -3,12 +3,15 @@
 import math
 import os
 import re
+import signal
 import subprocess
+import sys
 from unittest import mock
 
-from support import HERE, MIB, Case, needs_criu
+from support import HERE, MIB, PATIENCE, Case, needs_criu
 
 import gpunap
+import gpunap.slurm
 from gpunap import _command
 
 
@@ -68,6 +71,33 @@ class Control(Case):
             raise KeyError
         self.assertEqual(job("values(data, 8 * MIB)"), "[7]")
 
+    def test_a_ctrl_c_during_the_suspend_or_the_resume_leaves_the_job_running(self):
+        job, command = self.start(), self.folder / "interrupting"
+        # A shell's background job starts with the signal ignored.
+        script = "import gpunap, signal; signal.signal(2, signal.default_int_handler)\n"
+        script += f"with gpunap.suspended({job.pid}): pass"
+        for verb, body in [("suspend", "run(); interrupt()"), ("resume", "interrupt(); run()")]:
+            # As a terminal does, it sends the signal to the caller and the command alike.
+            command.write_text(
+                f"#!{sys.executable}\nimport os, subprocess, sys, time\n"
+                f"run = lambda: subprocess.run([{_command.find()!r}, *sys.argv[1:]])\n"
+                "interrupt = lambda: (os.kill(0, 2), time.sleep(0.2))\n"
+                f"if sys.argv[1] == {verb!r}: {body}\nelse: run()\n"
+            )
+            command.chmod(0o755)
+            how = {"env": os.environ | {"GPUNAP_COMMAND": str(command)}, "start_new_session": True}
+            caller = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=PATIENCE, **how)
+            self.assertEqual((caller.returncode, gpunap.status(job.pid)[0].state), (-signal.SIGINT, "running"), verb)
+        self.assertEqual(gpunap.status(job.pid)[0].checkpoints, 2)
+
+    def test_a_wait_that_is_no_duration_is_refused_before_the_suspend(self):
+        job = self.start()
+        for wait, error in (("1m", TypeError), (-1, ValueError), (math.nan, ValueError)):
+            with self.assertRaisesRegex(error, "number of seconds"), gpunap.suspended(job.pid, wait=wait):
+                pass
+        self.assertEqual(gpunap.status(job.pid)[0].checkpoints, 0)
+        self.assertRaisesRegex(TypeError, "outer, inner", gpunap.start_replica, self.folder, ports=["0:80"])
+
     def test_the_doctor_s_findings_are_no_exceptions(self):
         found = gpunap.doctor(self.start().pid)
         self.assertEqual((found.can_suspend, found.keeps_context, found.can_snapshot), (True, False, True))
@@ -88,6 +118,7 @@ class Control(Case):
         self.assertRaisesRegex(gpunap.NoJob, "no process", gpunap.suspend, 2**31 - 1)
         self.assertRaisesRegex(ValueError, "not a process id", gpunap.suspend, -1)
         self.assertRaisesRegex(ValueError, "not a process id", gpunap.status, 0)
+        self.assertRaisesRegex(ValueError, "None", gpunap.slurm.status, None)
         self.assertRaisesRegex(ValueError, "not a duration", gpunap.suspend, job.pid, timeout=-1)
         self.assertRaisesRegex(gpunap.Unsupported, "snapshot_self", gpunap.snapshot, os.getpid(), self.store)
         with mock.patch.dict(os.environ, GPUNAP_COMMAND=str(self.folder / "absent")):
