@@ -67,11 +67,14 @@ impl Fronts {
             let answered = serve.client()?.ask(COMPLETIONS, &json!({"model": name, "prompt": "short"}));
             answered.map_err(|cause| format!("{cause}\n{}", log().unwrap_or_default()))?;
         }
-        serve.wait("the keeper is idle", |it| {
-            let status = self.rig.control("status", it.job.pid(), &[])?.1;
+        self.await_keeper(&mut serve, names[0]).map(|()| serve)
+    }
+
+    fn await_keeper(&self, serve: &mut Endpoint, model: &str) -> Result<()> {
+        serve.wait("the keeper is idle", |_| {
+            let status = self.rig.run(self.prepared(self.rig.gpunap()).args(["status", model, "--json"]))?.json()?;
             Ok(status["keeper"]["preparing"] != true)
-        })?;
-        Ok(serve)
+        })
     }
 }
 
@@ -126,12 +129,21 @@ impl Wakes {
         if bench.rig.gpu.simulated { 96 * MIB } else { (bench.rig.gpu.total_bytes as f64 * share) as u64 }
     }
 
-    fn turns(bench: &Bench, serve: &Endpoint, row: &mut Row) -> Result<Vec<f64>> {
+    /// The first round is reported apart: a start has had the others leave altogether, and the last was never saved.
+    fn turns(bench: &Bench, fronts: &Fronts, serve: &mut Endpoint, row: &mut Row) -> Result<Vec<f64>> {
         let (mut client, mut times) = (serve.client()?, Vec::new());
-        for (turn, name) in MODELS.iter().cycle().take(30).enumerate() {
+        for (turn, name) in MODELS.iter().cycle().take(MODELS.len() + 30).enumerate() {
             bench.step(row, format_args!("request {}", turn + 1));
+            if turn == MODELS.len() {
+                let first = std::mem::take(&mut times).into_iter().map(|time| format!("{time:.3}"));
+                row.speed_notes
+                    .push(format!("the first round, not counted: {} s", first.collect::<Vec<_>>().join(", ")));
+                fronts.await_keeper(serve, name)?;
+                client = serve.client()?;
+            }
             let model = entry(&mut client, name)?;
-            if model["state"] == "awake" || model["expected"]["long"]["cached_tokens"] == 0 {
+            let is_cached = model["expected"]["long"]["cached_tokens"].as_u64() > Some(0);
+            if model["state"] == "awake" || fronts.has_vllm && !is_cached {
                 return Err(format!("{name} should be parked, with its long prompt cached: {model}"));
             }
             times.push(complete(&mut client, &model, "short")?);
@@ -200,7 +212,8 @@ impl Kind for Wakes {
         let mut row = new(KeepContext.label(), "three take turns");
         bench.start_step(&row, "starting three servers");
         let mut serve = fronts.serve(&MODELS);
-        let times = serve.as_ref().map_err(String::clone).and_then(|serve| Self::turns(bench, serve, &mut row));
+        let times =
+            serve.as_mut().map_err(|cause| cause.clone()).and_then(|it| Self::turns(bench, &fronts, it, &mut row));
         report(bench, row, Some(0.6), times);
         for (peer, state, target) in [(KeepContext, "context_kept", 0.4), (Gpunap, "off_gpu", 0.5)] {
             let Ok(serve) = &mut serve else { return };

@@ -19,7 +19,7 @@ fn weights(bench: &Bench) -> Spec {
     spec
 }
 
-/// A first suspend, straight after the allocation.
+/// A first suspend straight after the allocation, and a second before the keeper can pin its pool.
 pub struct First;
 
 impl Kind for First {
@@ -49,6 +49,10 @@ impl Kind for First {
                 if let Some(other) = without_keeper.replace(seconds) {
                     row.speed_notes.push(format!("that is {:.2}x the time without a keeper", seconds / other));
                 }
+                verify(&mut subject.job)?;
+                bench.step(row, "a second cycle at once");
+                subject.job.ask("dirty 100")?;
+                cycle(bench.rig, subject, peer, &[], row)?;
                 verify(&mut subject.job)
             });
         }
