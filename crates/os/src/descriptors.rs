@@ -136,6 +136,11 @@ pub fn is_readable(descriptor: impl AsFd, patience: Duration) -> bool {
     poll(&mut watched, Timespec::try_from(patience).ok().as_ref()).is_ok_and(|ready| ready > 0)
 }
 
+/// Whether a small write would not have to wait.
+pub fn is_writable(descriptor: impl AsFd) -> bool {
+    poll(&mut [PollFd::new(&descriptor, PollFlags::OUT)], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
