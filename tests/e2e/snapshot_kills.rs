@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use gpunap_simctl::{Fault, restores};
 
 use crate::snapshot_support::{Site, crash, is_alive, processes};
-use crate::support::{Job, PATIENCE, Random, World, eventually, number, signal};
+use crate::support::{Job, PATIENCE, Random, World, eventually, number, poll, signal};
 
 cases! {
     of_the_job: criu;
@@ -15,6 +15,7 @@ cases! {
     of_the_snapshot_command: criu;
     of_the_snapshot_command_during_the_keeper_s_copy: criu;
     of_the_snapshot_command_during_the_driver_s_checkpoint: criu;
+    of_the_snapshot_command_while_one_rank_is_still_leaving: criu;
     of_the_restore_command: criu;
 }
 
@@ -167,6 +168,20 @@ fn of_the_snapshot_command_during_the_driver_s_checkpoint(world: World) {
     restored.make_progress();
     job.verify();
     eventually("it can be saved", || site.gpunap(&format!("snapshot {} --to STORE", job.pid)).status.success());
+}
+
+fn of_the_snapshot_command_while_one_rank_is_still_leaving(world: World) {
+    let (job, [quick, slow]) = world.launcher();
+    [&quick, &slow].iter().for_each(|rank| _ = rank.obey("alloc 0 4M"));
+    let site = Site::new(world);
+    let leaving = Fault::hang().call("cuCheckpointProcessCheckpoint").arm(slow.pid).unwrap();
+    let command = site.world.begin(&mut site.command(&format!("snapshot {} --to STORE", job.pid)));
+    eventually("one has left the GPU", || leaving.hit().is_some() && !quick.is_on_gpu());
+    signal(command.pid(), libc::SIGKILL);
+    eventually("it is back", || restores(quick.pid).unwrap() == 1);
+    assert!(poll(Duration::from_secs(1), || (quick.state() == "running").then_some(())).is_none());
+    drop(leaving);
+    [quick, slow].iter().for_each(Job::verify);
 }
 
 /// The processes that a case has started, or restored from those, each with its name.

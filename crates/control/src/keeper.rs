@@ -93,8 +93,9 @@ impl Guard {
         Ok(Self { process, wake_pipe, generation, descriptors, _notice: notice::hold_memory_of(Some(process.pid))? })
     }
 
-    /// Sees to it that the process has its buffers and runs, because the snapshot's taker has died or given up.
-    pub fn roll_back(self, host: &Arc<dyn Host>) -> Result<()> {
+    /// Sees to it that the process has its buffers and runs, because the snapshot's taker has died or given up. After
+    /// its driver restore, it stays paused until `await_job` returns.
+    pub fn roll_back(self, host: &Arc<dyn Host>, await_job: impl Fn()) -> Result<()> {
         tracing::warn!(pid = self.process.pid, "giving a process its buffers back");
         loop {
             let member = detached::wake(self.process, self.wake_pipe, Duration::MAX)?;
@@ -102,12 +103,14 @@ impl Guard {
                 State::Snapshotting => {
                     let gpus = Gpus { host: host.clone(), driver: member.status.driver.clone() };
                     let needs = detached::driver_needs(&member.status.needs);
-                    let (_claim, room_checked) = (gpus.claim(&needs), detached::has_room(&gpus, &needs));
+                    let (claim, room_checked) = (gpus.claim(&needs), detached::has_room(&gpus, &needs));
                     let request = Attach { generation: self.generation, room_checked, ..Attach::default() };
-                    if detached::attach(&member, request, &self.descriptors)
-                        .is_err_and(|it| it.kind == Kind::WrongState)
-                    {
-                        return Ok(());
+                    let attached = detached::attach(&member, request, &self.descriptors);
+                    drop(claim);
+                    match attached {
+                        Ok(_) => await_job(),
+                        Err(failure) if failure.kind == Kind::WrongState => return Ok(()),
+                        Err(_) => {}
                     }
                 }
                 // It may yet detach, on a request that is still on its way.

@@ -97,7 +97,7 @@ impl Connection {
                 })?;
                 return channel.send(&Ok::<_, Failure>(Event::Done(transfer)));
             }
-            Request::Guard { pid, wake_pipe, generation, descriptors } => {
+            Request::Guard { pid, job, wake_pipe, generation, descriptors } => {
                 let (process, descriptors) = (self.process(Some(pid))?, channel.receive_descriptors(descriptors)?);
                 let guard = Guard::new(process, wake_pipe, generation, descriptors)?;
                 let _ = channel.send(&Ok::<(), Failure>(()));
@@ -105,7 +105,8 @@ impl Connection {
                     tracing::warn!(pid, "the taker of a snapshot is gone; rolling back");
                     // After its driver restore, it must not run beside its own save.
                     processes.clients_of(process).iter().for_each(|client| client.await_transfer());
-                    guard.roll_back(host).inspect_err(|failure| tracing::error!(pid, %failure, "cannot roll back"))
+                    let outcome = guard.roll_back(host, || self.await_work(&job));
+                    outcome.inspect_err(|failure| tracing::error!(pid, %failure, "cannot roll back"))
                 });
             }
             Request::KeepOpen { pids, descriptors } => {

@@ -79,6 +79,9 @@ pub enum Request {
     Guard {
         /// The process.
         pid: u32,
+        /// All that are being saved with it. It runs only once their work on the GPU has ended.
+        #[serde(default)]
+        job: Vec<u32>,
         /// Its wake pipe.
         wake_pipe: i32,
         /// The save that the descriptors were exported for.

@@ -116,17 +116,18 @@ impl Stall {
 
     /// Pauses the job and takes it off the GPU, so that CRIU can dump it. The keepers start to copy.
     pub fn detach(&mut self) -> Result<()> {
+        let pids = self.operation.group.pids();
         if self.is_suspended {
             if self.operation.group.members.iter().any(|member| member.status.context_stays) {
                 suspend::sink(&mut self.operation, Contexts::Free, None)?;
                 self.operation.release_neighbours();
             }
-            self.step("export", |own, member| own.export(member, true, false))?;
+            self.step("export", |own, member| own.export(member, &pids, true, false))?;
             return self.step("detach", SnapshotMember::detach);
         }
         let copies_late = self.copies_late;
         self.operation.pause()?;
-        self.step("export", |own, member| own.export(member, false, copies_late))?;
+        self.step("export", |own, member| own.export(member, &pids, false, copies_late))?;
         // How much the driver is going to free is known only afterwards.
         self.operation.claim = self.operation.gpus.claim_all(self.operation.group.gpus())?;
         self.step("detach", |own, member| {

@@ -72,7 +72,13 @@ impl SnapshotMember {
     }
 
     /// Takes the process's buffers and has the keeper get ready to copy them, or takes its host copies.
-    pub fn export(&mut self, member: &mut Member, is_suspended: bool, copies_late: bool) -> Result<()> {
+    pub fn export(
+        &mut self,
+        member: &mut Member,
+        job: &BTreeSet<u32>,
+        is_suspended: bool,
+        copies_late: bool,
+    ) -> Result<()> {
         let connect = || Self::connect(&self.keeper);
         let (pid, exported) = (member.pid, self.exported.insert(member.ask(&job::Request::Export)?));
         let count = if is_suspended { 2 * exported.specs.len() } else { exported.buffers().count() };
@@ -82,7 +88,8 @@ impl SnapshotMember {
         let mut hand_over = || {
             let (guard, _) = self.guard.insert((connect()?, notice::hold_memory_of(Some(pid))?));
             let Exported { wake_pipe, generation, .. } = *exported;
-            guard.send(&Request::Guard { pid, wake_pipe, generation, descriptors: all.len() })?;
+            let job = job.iter().copied().collect();
+            guard.send(&Request::Guard { pid, job, wake_pipe, generation, descriptors: all.len() })?;
             guard.send_descriptors(&all)?;
             guard.receive::<Result<()>>()??;
             if is_suspended {
