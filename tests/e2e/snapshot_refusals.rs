@@ -17,6 +17,7 @@ cases! {
     only_a_job_that_can_leave_the_gpu_is_saved: criu;
     an_exclusive_gpu_is_named_and_the_job_runs_on: criu;
     a_job_whose_dump_fails_waits_for_the_keeper_s_copy: criu;
+    a_failed_snapshot_and_a_switch_do_not_wait_for_each_other: criu;
     a_refusal_gives_back_the_pool_that_was_prepared: criu;
     a_store_has_one_writer_and_is_private: criu;
     a_restore_needs_the_same_driver_and_gpu: criu;
@@ -91,6 +92,22 @@ fn a_job_whose_dump_fails_waits_for_the_keeper_s_copy(world: World) {
     command.finish().refused(exit::FAILED, "the job runs on");
     job.verify();
     assert_eq!(site.snapshot(&job, "")["snapshot"], 2);
+}
+
+fn a_failed_snapshot_and_a_switch_do_not_wait_for_each_other(world: World) {
+    let [job, out, incoming] = [(); 3].map(|()| world.puppet("alloc 0 4M"));
+    let site = Site::new(world);
+    incoming.suspend("");
+    let locking = Fault::hang().call("cuCheckpointProcessLock").arm(job.pid).unwrap();
+    let _failing = Fault::fail(999).call("cuCheckpointProcessCheckpoint").arm(job.pid).unwrap();
+    let snapshot = site.world.begin(&mut site.command(&format!("snapshot {} --to STORE --timeout 1h", job.pid)));
+    assert!(locking.wait(PATIENCE).is_some());
+    let switch = site.world.begin(&mut site.command(&format!("switch {} {}", out.pid, incoming.pid)));
+    eventually("the switch needs its room", || out.state() == "suspended");
+    drop(locking);
+    switch.finish().ok();
+    snapshot.finish().refused(exit::FAILED, "the job runs on");
+    [job, incoming].iter().for_each(|job| job.verify());
 }
 
 fn a_refusal_gives_back_the_pool_that_was_prepared(world: World) {

@@ -287,6 +287,8 @@ impl Operation {
 
     /// Waits for other operations on the job's GPUs, which could not hold it while it had no socket.
     pub fn await_other_operations(&mut self) {
+        // They may be waiting for the room that it has claimed.
+        self.claim = Claim::default();
         let gpus = self.group.gpus();
         self.held.iter_mut().for_each(|held| held.await_others(&self.gpus.driver, &gpus, self.timeout));
     }
