@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from concurrent.futures import wait as wait_for
@@ -148,17 +149,23 @@ def between(leave: Callable[[], T], come_back: Callable[[], object], wait: float
         block_over.wait()
         _settle(back, lambda: left.exception() or come_back())
 
-    thread = threading.Thread(target=both, name="gpunap-suspended", daemon=True)
-    try:
-        thread.start()
-        yield left.result()
-    finally:
+    def finish() -> None:
         block_over.set()
-        if thread.ident:
+        # A forked child does not have the thread.
+        if thread.is_alive() or back.done():
             try:
                 wait_for([back])
             finally:
                 back.result()
+
+    thread = threading.Thread(target=both, name="gpunap-suspended", daemon=True)
+    # A block in a generator can outlast the program. The thread would no longer run when that is closed.
+    finish_now_or_at_exit = weakref.finalize(thread, finish)
+    try:
+        thread.start()
+        yield left.result()
+    finally:
+        finish_now_or_at_exit()
 
 
 def _settle(outcome: "Future[T]", work: Callable[[], T]) -> None:

@@ -90,6 +90,19 @@ class Control(Case):
             self.assertEqual((caller.returncode, gpunap.status(job.pid)[0].state), (-signal.SIGINT, "running"), verb)
         self.assertEqual(gpunap.status(job.pid)[0].checkpoints, 2)
 
+    def test_a_block_that_is_still_open_when_the_program_ends_resumes_its_job(self):
+        job = self.start()
+        block = f"gpunap.suspended({job.pid})"
+        for script in [
+            f"def steps():\n    with {block}: yield\nkept = steps(); next(kept)",
+            f"kept = contextlib.ExitStack(); kept.enter_context({block})",
+            f"with {block}: os.wait() if os.fork() else sys.exit()",
+        ]:
+            command = [sys.executable, "-Wignore", "-c", f"import contextlib, gpunap, os, sys\n{script}"]
+            caller = subprocess.run(command, capture_output=True, timeout=PATIENCE)
+            self.assertEqual((caller.returncode, caller.stderr, gpunap.status(job.pid)[0].state), (0, b"", "running"))
+        self.assertEqual(gpunap.status(job.pid)[0].checkpoints, 3)
+
     def test_a_wait_that_is_no_duration_is_refused_before_the_suspend(self):
         job = self.start()
         for wait, error in (("1m", TypeError), (-1, ValueError), (math.nan, ValueError)):
