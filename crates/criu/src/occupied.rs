@@ -120,8 +120,10 @@ fn obstructs(present: &Present, socket: &Tcp) -> bool {
     let (ours, theirs) = (socket.local.ip(), present.local.ip());
     let covers =
         |any: std::net::IpAddr, other: std::net::IpAddr| any.is_unspecified() && (any.is_ipv6() || other.is_ipv4());
-    (present.listens && !socket.shares_port || present.dead)
-        && (ours == theirs || covers(ours, theirs) || covers(theirs, ours))
+    // A closed connection of a server with SO_REUSEADDR is in nobody's way.
+    (ours == theirs || covers(ours, theirs) || covers(theirs, ours))
+        && (present.listens && !socket.shares_port
+            || present.dead && bind_failure(socket) == Some(ErrorKind::AddrInUse))
 }
 
 /// Why CRIU could not give this socket its address, if it could not.
@@ -152,6 +154,7 @@ fn shared(address: SocketAddr, kind: SocketType) -> io::Result<OwnedFd> {
 }
 
 /// Ends a TIME_WAIT: a socket in repair mode takes over the pair of addresses and closes, all without a packet.
+/// The kernel allows that only if the peer has sent timestamps, which pasta does not.
 pub(crate) fn clear(dead: &Present) -> io::Result<()> {
     let (socket, on) = (socket(family(dead.local), SocketType::STREAM)?, 1i32);
     // SAFETY: the descriptor is open, and the value comes with its length. rustix lacks this option.
