@@ -15,6 +15,7 @@ cases! {
     a_job_comes_back_with_its_connections_and_shared_memory: criu;
     a_job_reaches_the_network_and_is_reached: criu;
     a_supervised_job_survives_a_crash_and_a_warning: criu;
+    a_restart_replaces_a_network_that_has_been_killed: criu;
     a_supervisor_that_is_pid_1_keeps_the_network: criu;
     the_last_bytes_reach_a_slow_peer: criu;
     files_come_back: criu;
@@ -123,6 +124,26 @@ fn a_supervised_job_survives_a_crash_and_a_warning(world: World) {
     let job = site.start(team::command(&site, options, "127.0.0.1"));
     assert_eq!((restored(&job), ask(&job, "step()").as_str()), (2, "3"));
     ask(&job, "named.unlink()");
+}
+
+fn a_restart_replaces_a_network_that_has_been_killed(world: World) {
+    let (site, job, port) = team::start(world.on_machine(true), "--to STORE --restart 3 --on-signal TERM", "0.0.0.0");
+    site.snapshot(&job, "");
+    // In the network that stays, the last call has left a TIME_WAIT on the job's port.
+    for victim in [Some("gpunap-holder"), Some("hold-network"), None] {
+        let is_victim = |&pid: &u32| victim.is_some_and(|word| process::command(pid).contains(&word.into()));
+        let victims: Vec<u32> = site.world.machine().processes().into_iter().filter(is_victim).collect();
+        assert_eq!(victims.is_empty(), victim.is_none());
+        victims.into_iter().chain([team::leader(job.pid)]).for_each(|pid| signal(pid, libc::SIGKILL));
+        assert_eq!(restored(&job), 1);
+        let call = || site.world.machine().call(true, (ADDRESSES[0], port), "6 * 7");
+        eventually("the job answers after its restart", || call() == Some("42".into()));
+    }
+    assert_eq!(site.snapshot(&job, "")["snapshot"], 2);
+    [job.pid, team::leader(job.pid)].into_iter().for_each(|pid| signal(pid, libc::SIGTERM));
+    hear(&job, "the job is stopped");
+    assert_eq!(job.finish().code(), Some(75));
+    team::await_quiet(&site.world);
 }
 
 fn pasta(world: &World) -> u32 {
@@ -267,7 +288,7 @@ fn the_setting_in_the_way_is_named(world: World) {
 
 fn a_user_s_store_moves_to_another_machine(world: World) {
     // The user cannot make the old home again.
-    let job = moves(world.on_machine(true), "cp -r store moved", "chown root old");
+    let job = moves(world.on_machine(true), "cp -r store copy; rsync -r copy/ moved", "chown root old");
     assert!(ask(&job, "[line for line in open('/proc/self/maps') if 'libgpunap' in line][0]").contains("/new/lib/"));
 }
 

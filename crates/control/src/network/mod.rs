@@ -22,6 +22,7 @@ use std::process::{ChildStdin, Command, Stdio};
 use std::sync::Arc;
 
 use gpunap_os::namespace::{Namespaces, is_rootless};
+use gpunap_os::process::ProcessId;
 use gpunap_os::threads::without_signals;
 use gpunap_protocol::{Failure, Kind, Result};
 use serde::{Deserialize, Serialize};
@@ -91,7 +92,7 @@ struct Plan {
 /// A namespace that lasts while this does or any process is in it.
 #[derive(Debug)]
 pub struct Network {
-    holder: u32,
+    holder: ProcessId,
     _helper: ChildStdin,
 }
 
@@ -119,24 +120,31 @@ impl Network {
         let answer = BufReader::new(output).lines().next().transpose()?.unwrap_or_default();
         let holder: Result<u32> =
             serde_json::from_str(&answer).unwrap_or_else(|_| Err(Kind::Failed.because("its helper has ended")));
+        let holder =
+            holder.and_then(|pid| ProcessId::of(pid).ok_or_else(|| Kind::Failed.because("its holder has ended")));
         let holder = holder.map_err(|failure: Failure| failure.during("cannot give the job a network of its own"))?;
-        tracing::debug!(holder, "made a network namespace");
+        tracing::debug!(holder.pid, "made a network namespace");
         Ok(Self { holder, _helper: input })
     }
 
     /// A process that is in it for as long as it lasts.
     pub fn holder(&self) -> u32 {
-        self.holder
+        self.holder.pid
+    }
+
+    /// Whether the processes that keep it have been killed. It then has no way in or out.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.holder.has_ended()
     }
 
     /// Waits, within limits, until what the job has sent has left it.
     pub(crate) fn await_delivery(&self) {
-        delivery::wait(self.holder, &[]);
+        delivery::wait(self.holder.pid, &[]);
     }
 
     /// The way into it.
     pub fn namespaces(&self) -> Result<Namespaces> {
-        Ok(Namespaces::of(self.holder, &["net"])?)
+        Ok(Namespaces::of(self.holder.pid, &["net"])?)
     }
 }
 

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpunap_criu::{Criu, Forwarding};
+use gpunap_os::namespace::Namespaces;
 use gpunap_os::process::{self, ProcessId};
 use gpunap_protocol::{Kind, Result};
 
@@ -91,7 +92,7 @@ pub unsafe fn supervise(host: &Arc<dyn Host>, launch: &Launch, plan: &Plan) -> R
     let claim = Claim::new(host, &plan.folder, &origin, plan.timeout)?;
     // Before orphans are adopted, as its helper is none of the job's.
     let network = Network::for_snapshots(&**host)?;
-    let inside = network.as_deref().map(Network::namespaces).transpose()?.unwrap_or_default();
+    let inside = way_into(network.as_deref())?;
     let warnings = Warnings::listen(&plan.on_signal, &claim.record.token, inside, claim.is_warned.clone())?;
     root::adopt_orphans()?;
     let mut supervisor =
@@ -105,6 +106,10 @@ pub unsafe fn supervise(host: &Arc<dyn Host>, launch: &Launch, plan: &Plan) -> R
         supervisor.network.iter().for_each(|network| network.await_delivery());
     }
     ending
+}
+
+fn way_into(network: Option<&Network>) -> Result<Namespaces> {
+    Ok(network.map(Network::namespaces).transpose()?.unwrap_or_default())
 }
 
 /// It is made by [`supervise`] alone, whose caller vouches for the environment.
@@ -181,7 +186,17 @@ impl Supervisor<'_> {
                 self.host.note(&"a warning has come before the restart; the same line continues the job");
                 return Ok(Ending::Stopped);
             }
+            self.replace_lost_network()?;
         }
+    }
+
+    fn replace_lost_network(&mut self) -> Result<()> {
+        if self.network.take_if(|network| network.is_lost()).is_some() {
+            self.host.note(&"the job's network has been killed too, so it gets a new one");
+            self.network = Network::for_snapshots(&**self.host)?;
+            self.warnings.move_to(way_into(self.network.as_deref())?);
+        }
+        Ok(())
     }
 
     /// Starts the job afresh. The inner error is its program's.

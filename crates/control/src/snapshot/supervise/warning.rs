@@ -34,22 +34,21 @@ pub struct Warnings {
 
 struct Shared {
     socket_name: String,
-    /// The job's.
-    network: Namespaces,
     /// It changes only under the lock of `state`.
     is_raised: Arc<AtomicBool>,
     state: Mutex<State>,
 }
 
-#[derive(Default)]
 struct State {
+    /// The job's.
+    network: Namespaces,
     /// The socket, and since when it has been needed.
     shield: Option<(UnixDatagram, Instant)>,
 }
 
 impl Shared {
     fn shield(&self, state: &mut State) {
-        let bind = || socket::bind_in(&self.network, &self.socket_name, SocketType::DGRAM).map(UnixDatagram::from);
+        let bind = || socket::bind_in(&state.network, &self.socket_name, SocketType::DGRAM).map(UnixDatagram::from);
         let socket = state.shield.take().map_or_else(bind, |(socket, _)| Ok(socket));
         let socket = socket.inspect_err(|error| tracing::warn!(%error, "cannot keep the warning from the job"));
         state.shield = socket.ok().map(|socket| (socket, Instant::now()));
@@ -61,9 +60,8 @@ impl Warnings {
     pub fn listen(signals: &[i32], token: &str, network: Namespaces, is_raised: Arc<AtomicBool>) -> Result<Self> {
         let shared = Arc::new(Shared {
             socket_name: format!("gpunap/warning/{token}"),
-            network,
             is_raised,
-            state: Mutex::default(),
+            state: Mutex::new(State { network, shield: None }),
         });
         let (mut incoming, theirs) = (Signals::new(signals)?, shared.clone());
         let listener = incoming.handle();
@@ -77,6 +75,11 @@ impl Warnings {
         })?;
         mask(libc::SIG_BLOCK, signals);
         Ok(Self { signals: signals.into(), shared, listener })
+    }
+
+    /// Follows the job into another network.
+    pub fn move_to(&self, network: Namespaces) {
+        *self.shared.state.lock() = State { network, shield: None };
     }
 
     /// Sets up a job that is about to be started.
