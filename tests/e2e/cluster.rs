@@ -1,10 +1,12 @@
 //! Jobs on several nodes. `scripts/test-slurm-nodes` has a real Slurm carry the same lines.
 
+use std::time::Duration;
+
 use gpunap_simctl::Fault;
 use serde_json::{Value, json};
 
 use crate::cluster_support::{Cluster, Ring, Then, node, plan, settle};
-use crate::support::{Cgroup, Job, MIB, World, eventually, exit, number, signal};
+use crate::support::{Cgroup, Job, MIB, PATIENCE, World, eventually, exit, number, poll, signal};
 
 cases! {
     ranks_that_wait_for_each_other_on_three_nodes_are_suspended_together: sim_both;
@@ -16,6 +18,7 @@ cases! {
     a_suspend_that_commits_calls_off_a_node_s_return: sim;
     an_agent_that_has_finished_by_itself_says_so: sim;
     restored_neighbours_that_wait_for_each_other_across_nodes_are_held: sim;
+    a_restored_neighbour_waits_for_the_switch_of_a_killed_agent: sim;
     a_listing_that_slurm_breaks_off_is_asked_for_again: sim;
     a_node_that_lacks_host_memory_has_another_job_spill: cgroup;
     a_node_without_room_is_named_and_all_stay_suspended: sim;
@@ -207,6 +210,27 @@ fn restored_neighbours_that_wait_for_each_other_across_nodes_are_held(world: Wor
     }
     job.iter().for_each(Job::verify);
     ring.verify();
+}
+
+fn a_restored_neighbour_waits_for_the_switch_of_a_killed_agent(world: World) {
+    let [out, incoming] = [(); 2].map(|()| puppets(&world, 2, "alloc 0 4M"));
+    let (restored, cluster) = (node(&world, 1).puppet("alloc 0 4M; churn 1"), Cluster::new(&world, 2));
+    restored.cycle();
+    cluster.ok(&plan("suspend", &incoming, &[]));
+    let leaving = Fault::hang().call("cuCheckpointProcessCheckpoint").arm(out[1].pid).unwrap();
+    let agent = cluster.agents.borrow()[1].child.id();
+    let last = std::thread::scope(|scope| {
+        scope.spawn(|| leaving.wait(PATIENCE).map(|_| signal(agent, libc::SIGKILL)));
+        cluster.run(&plan("switch", &out, &incoming))
+    });
+    let before = restored.rounds();
+    assert!(poll(Duration::from_millis(500), || (restored.rounds() > before + 1).then_some(())).is_none());
+    drop(leaving);
+    restored.make_progress();
+    assert_refused(&last, "failed", &["n1"], "its agent has ended");
+    settle(&world, &out, "running");
+    settle(&world, &incoming, "suspended");
+    out.iter().for_each(Job::verify);
 }
 
 fn a_listing_that_slurm_breaks_off_is_asked_for_again(world: World) {

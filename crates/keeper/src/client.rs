@@ -365,6 +365,15 @@ mod tests {
     }
 
     #[test]
+    fn a_first_save_is_ready_only_once_all_of_it_is_prepared() {
+        let (client, mut pool) = (client(), Pool::private(None));
+        assert!(!client.is_ready_for(1));
+        pool.prepare(2 << 20, 0, None).unwrap();
+        client.publish(&Some(ClientState { copy: HostCopy::new(pool), gpu: None }));
+        assert_eq!([2 << 20, 4 << 20].map(|bytes| client.is_ready_for(bytes)), [true, false]);
+    }
+
+    #[test]
     fn spare_memory_goes_back_when_the_host_runs_short() {
         let (client, gpus, mut pool) = (client(), without_a_driver(), Pool::private(None));
         pool.prepare(2 << 20, 0, None).unwrap();
