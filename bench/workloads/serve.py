@@ -79,6 +79,15 @@ def words(seed: str, count: int) -> list[int]:
     return random.Random(seed).choices(range(3, 128000), k=count)
 
 
+def share_compiled_code() -> None:
+    """vLLM's compile cache is keyed by sleep mode too, which only chooses an allocator. That peer would start cold."""
+    from vllm.config import utils
+
+    factors = utils.get_hash_factors
+    allocator = {"enable_sleep_mode", "enable_cumem_allocator"}
+    utils.get_hash_factors = lambda config, ignored: factors(config, {*ignored, *allocator})
+
+
 class Engine(steer.Workload):
     """The offline engine."""
 
@@ -95,6 +104,7 @@ class Engine(steer.Workload):
         (folder / "config.json").write_text(json.dumps(CONFIG))
         from vllm import LLM
 
+        share_compiled_code()
         self.llm = LLM(
             model=str(folder),
             load_format="dummy",
@@ -109,7 +119,6 @@ class Engine(steer.Workload):
             gpu_memory_utilization=0.01,
             enable_prefix_caching=True,
             enable_sleep_mode=options.sleep_mode,
-            compilation_config={"cudagraph_capture_sizes": [1, 2, 4, 8]},
         )
         self.llm.apply_model(randomise)
         self.rounds = self.sprints = 0

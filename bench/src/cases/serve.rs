@@ -62,12 +62,17 @@ impl Fronts {
             command
         })?;
         for name in names {
-            let log =
-                || fs::File::open(self.rig.path(&format!("{name}.log"))).map(|it| crate::command::end_of(&it, 8000));
             let answered = serve.client()?.ask(COMPLETIONS, &json!({"model": name, "prompt": "short"}));
-            answered.map_err(|cause| format!("{cause}\n{}", log().unwrap_or_default()))?;
+            answered.map_err(|cause| self.with_logs(&cause, &serve, &[name]))?;
         }
         self.await_keeper(&mut serve, names[0]).map(|()| serve)
+    }
+
+    /// A failure, and the last that `serve` and these models have printed.
+    fn with_logs(&self, cause: &str, serve: &Endpoint, names: &[&str]) -> String {
+        let logs = names.iter().filter_map(|name| fs::File::open(self.rig.path(&format!("{name}.log"))).ok());
+        let ends = logs.map(|log| crate::command::end_of(&log, 8000 / names.len() as u64));
+        [cause.into(), serve.job.stderr()].into_iter().chain(ends).collect::<Vec<_>>().join("\n")
     }
 
     fn await_keeper(&self, serve: &mut Endpoint, model: &str) -> Result<()> {
@@ -147,6 +152,9 @@ impl Wakes {
                 return Err(format!("{name} should be parked, with its long prompt cached: {model}"));
             }
             times.push(complete(&mut client, &model, "short")?);
+            if !bench.rig.gpu.simulated {
+                row.fact("first_token_seconds", &times);
+            }
             complete(&mut client, &model, "long")?;
             row.fact("cached_tokens", &model["expected"]["long"]["cached_tokens"]);
         }
@@ -157,6 +165,8 @@ impl Wakes {
     /// The last of the models is parked by hand, with room on the GPU for its wake.
     fn naps(bench: &Bench, fronts: &Fronts, serve: &mut Endpoint, row: &Row, state: &str) -> Result<Vec<f64>> {
         let (name, option) = (MODELS[2], if state == "off_gpu" { "--free-context" } else { "--keep-context" });
+        // Turns that have failed may have left it parked.
+        serve.client()?.ask(COMPLETIONS, &json!({"model": name, "prompt": "short"}))?;
         let nap = |cycle| {
             bench.step(row, format_args!("cycle {cycle}"));
             fronts.rig.run(fronts.prepared(fronts.rig.gpunap()).args(["suspend", name, option]))?;
@@ -169,8 +179,8 @@ impl Wakes {
         (1..=bench.args.cycles).map(nap).collect()
     }
 
-    /// Without gpunap: the time of a start, and those of wakes from vLLM's sleep mode.
-    fn alone(bench: &Bench, fronts: &Fronts, row: &Row) -> Result<[Vec<f64>; 2]> {
+    /// A server without gpunap, and the time from its start to its first token.
+    fn restart(bench: &Bench, fronts: &Fronts, row: &Row) -> Result<(Endpoint, f64)> {
         bench.start_step(row, "starting a server");
         let server = Endpoint::start(&fronts.rig, |port| {
             let mut command = fronts.prepared(fronts.rig.bare(&fronts.python));
@@ -178,15 +188,21 @@ impl Wakes {
             command
         })?;
         let mut client = server.client()?;
+        entry(&mut client, "alone").and_then(|model| complete(&mut client, &model, "short"))?;
+        let seconds = server.job.started.elapsed().as_secs_f64();
+        Ok((server, seconds))
+    }
+
+    /// Its wakes from vLLM's sleep mode.
+    fn sleeps(bench: &Bench, server: &Endpoint, row: &Row) -> Result<Vec<f64>> {
+        let mut client = server.client()?;
         let model = entry(&mut client, "alone")?;
-        complete(&mut client, &model, "short")?;
-        let start = server.job.started.elapsed().as_secs_f64();
         let nap = |cycle| {
             bench.step(row, format_args!("cycle {cycle}"));
             client.ask("/sleep", &json!({}))?;
             Ok(client.ask("/wake_up", &json!({}))?.0 + complete(&mut client, &model, "short")?)
         };
-        Ok([vec![start], (1..=bench.args.peer_cycles).map(nap).collect::<Result<_>>()?])
+        (1..=bench.args.peer_cycles).map(nap).collect()
     }
 }
 
@@ -211,22 +227,25 @@ impl Kind for Wakes {
             (fronts(bench, rig, bytes, !simulated), |peer, variant| Row { bytes, ..Row::new(peer, variant) });
         let mut row = new(KeepContext.label(), "three take turns");
         bench.start_step(&row, "starting three servers");
-        let mut serve = fronts.serve(&MODELS);
-        let times =
-            serve.as_mut().map_err(|cause| cause.clone()).and_then(|it| Self::turns(bench, &fronts, it, &mut row));
-        report(bench, row, Some(0.6), times);
-        for (peer, state, target) in [(KeepContext, "context_kept", 0.4), (Gpunap, "off_gpu", 0.5)] {
-            let Ok(serve) = &mut serve else { return };
-            let row = new(peer.label(), "one is parked");
-            let times = Self::naps(bench, &fronts, serve, &row, state);
-            report(bench, row, Some(target), times);
+        match fronts.serve(&MODELS) {
+            Err(cause) => report(bench, row, None, Err(cause)),
+            Ok(mut serve) => {
+                let times = Self::turns(bench, &fronts, &mut serve, &mut row);
+                report(bench, row, Some(0.6), times.map_err(|cause| fronts.with_logs(&cause, &serve, &MODELS)));
+                for (peer, state, target) in [(KeepContext, "context_kept", 0.4), (Gpunap, "off_gpu", 0.5)] {
+                    let row = new(peer.label(), "one is parked");
+                    let times = Self::naps(bench, &fronts, &mut serve, &row, state);
+                    report(bench, row, Some(target), times.map_err(|it| fronts.with_logs(&it, &serve, &MODELS[2..])));
+                }
+            }
         }
-        drop(serve);
         if !bench.peers(&[Framework], &[]).is_empty() {
+            let row = new("restart", "");
+            let started = Self::restart(bench, &fronts, &row);
+            report(bench, row, None, started.as_ref().map(|(_, seconds)| vec![*seconds]).map_err(String::clone));
             let row = new(Framework.label(), "");
-            let times = Self::alone(bench, &fronts, &row);
-            report(bench, row, None, times.clone().map(|[_, wakes]| wakes));
-            report(bench, new("restart", ""), None, times.map(|[start, _]| start));
+            let times = started.and_then(|(server, _)| Self::sleeps(bench, &server, &row));
+            report(bench, row, None, times);
         }
     }
 }
