@@ -306,15 +306,6 @@ pub fn await_keeper(rig: &Rig, pid: u32) -> Result<bool> {
     }
 }
 
-/// Waits until a job's keeper has pinned what it holds, as it does within seconds of a first suspend.
-pub fn await_idle_keeper(rig: &Rig, pid: u32) -> Result<()> {
-    let start = Instant::now();
-    while keeper_of(rig, pid)?.is_some_and(|keeper| keeper.preparing) && start.elapsed() < PREPARE_LIMIT {
-        std::thread::sleep(Duration::from_millis(50));
-    }
-    Ok(())
-}
-
 /// What a job's keeper says, if it has one.
 pub fn keeper_of(rig: &Rig, pid: u32) -> Result<Option<gpunap_protocol::keeper::Status>> {
     Ok(serde_json::from_value(rig.control("status", pid, &[])?.1["keeper"].take()).ok())

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use super::{Kind, each_peer, roles};
 use crate::cycle::{cycle, verify};
 use crate::harness::Bench;
-use crate::launcher::{Role, Spec, Subject, await_idle_keeper};
+use crate::launcher::{Role, Spec, Subject, await_keeper};
 use crate::options::Peer::{self, Baseline, CudaCheckpoint, Gpunap, InProcess, Tuned};
 use crate::report::{Cycle, Row};
 use crate::{MIB, Result};
@@ -21,7 +21,7 @@ fn changed_cycle(
 ) -> Result<()> {
     bench.step(row, format_args!("cycle {}", row.cycles.len() + 1));
     if subject.spec.role.has_keeper() {
-        await_idle_keeper(subject.spec.role.rig(bench.rig), subject.job.pid())?;
+        await_keeper(subject.spec.role.rig(bench.rig), subject.job.pid())?;
     }
     row.fact("dirty_bytes", &subject.job.ask(&format!("dirty {dirty}"))?["bytes"]);
     let options: &[&OsStr] = if full { &["--full".as_ref()] } else { &[] };
