@@ -113,6 +113,7 @@ pub fn on_other_nodes(group: &Group) -> Option<Failure> {
     if saveable::is_declared_alone(&saveable::environment()) {
         return None;
     }
+    let mut known = Connections::default();
     group.members.iter().find_map(|&Member { pid, .. }| {
         let set = Some(variables(pid)).filter(|set| !saveable::is_declared_alone(set))?;
         let sign = counted_elsewhere(&set).or_else(|| {
@@ -123,7 +124,7 @@ pub fn on_other_nodes(group: &Group) -> Option<Failure> {
                 saveable::other_nodes(&words.join(" "), &set).filter(|_| role(pid, &ranks_by_socket(group)).is_some())
             })?;
             let meeting = set.get("MASTER_PORT").and_then(|port| port.parse().ok()).unwrap_or(MEETING_PORT);
-            let (ephemeral, connections) = (first_ephemeral_port(), Connections::default().of(pid));
+            let (ephemeral, connections) = (first_ephemeral_port(), known.of(pid));
             let (_, far) = connections.into_iter().find(|&(near, far)| may_be_a_rank(near, far, ephemeral, meeting))?;
             Some(format!("{sign}, and a connection to {far}"))
         })?;
