@@ -85,7 +85,7 @@ def share_compiled_code() -> None:
 
     factors = utils.get_hash_factors
     allocator = {"enable_sleep_mode", "enable_cumem_allocator"}
-    utils.get_hash_factors = lambda config, ignored: factors(config, {*ignored, *allocator})
+    utils.get_hash_factors = lambda config, ignored_factors: factors(config, {*ignored_factors, *allocator})
 
 
 class Engine(steer.Workload):
