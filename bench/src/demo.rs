@@ -25,6 +25,10 @@ pub struct DemoArgs {
 
 /// Runs the demo.
 pub fn demo(args: DemoArgs) -> Result<()> {
+    crate::interrupt::deferring(|| run(args))
+}
+
+fn run(args: DemoArgs) -> Result<()> {
     let rig = find_gpu(args.sim)?;
     let real = !rig.gpu.simulated;
     let host = gpunap_os::memory::available();

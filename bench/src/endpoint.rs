@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::job::Job;
 use crate::rig::Rig;
-use crate::{Doing, Result};
+use crate::{Doing, Result, interrupt};
 
 /// One connection, which is kept for many requests as real clients do.
 pub struct Client(BufReader<TcpStream>);
@@ -25,6 +25,7 @@ impl Client {
 
     /// Posts `body`, or gets the path if that is null. Returns the seconds that it took, and the answer.
     pub fn ask(&mut self, path: &str, body: &Value) -> Result<(f64, Value)> {
+        interrupt::check()?;
         let (method, body) = if body.is_null() { ("GET", String::new()) } else { ("POST", body.to_string()) };
         let request =
             format!("{method} {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}", body.len());
@@ -66,6 +67,7 @@ impl Endpoint {
     pub fn wait(&mut self, what: &str, holds: impl Fn(&Self) -> Result<bool>) -> Result<()> {
         let start = Instant::now();
         while !holds(self)? {
+            interrupt::check()?;
             if self.job.ended().is_some() || start.elapsed() > self.limit {
                 return Err(format!("waited in vain until {what}\n{}", self.job.stderr()));
             }

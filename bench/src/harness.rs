@@ -8,7 +8,7 @@ use crate::options::{BenchArgs, Peer};
 use crate::progress::Progress;
 use crate::report::{Report, Row};
 use crate::rig::Rig;
-use crate::{GIB, MIB, Result};
+use crate::{GIB, MIB, Result, interrupt};
 
 /// What a case works with.
 pub struct Bench<'a> {
@@ -65,6 +65,9 @@ impl<'a> Bench<'a> {
     }
 
     fn begin(&self, row: &Row, step: &str, limit: Duration) {
+        if interrupt::has_come() {
+            return;
+        }
         let words: Vec<&str> = [self.case.1, &row.variant, &row.peer].into_iter().filter(|it| !it.is_empty()).collect();
         self.progress.begin(&words.join(", "), step, limit);
         self.report.save_unfinished(self.case.1, row, step);
@@ -81,7 +84,11 @@ impl<'a> Bench<'a> {
         self.launcher.take(self.case.0, role).map_err(|cause| self.blame(&cause))
     }
 
+    /// Reports a row, unless an interrupt may have made it fail.
     pub fn add(&mut self, row: Row) {
+        if interrupt::has_come() {
+            return;
+        }
         let mut row = Row { case: self.case.1.into(), ..row };
         if row.peer == Peer::Baseline.label()
             && let Some(own) = self.report.last_like(&row, Peer::Gpunap.label())

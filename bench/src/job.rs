@@ -13,7 +13,7 @@ use gpunap_os::process;
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::{Doing, Result, command};
+use crate::{Doing, Result, command, interrupt};
 
 const POLL: Duration = Duration::from_millis(10);
 
@@ -69,6 +69,7 @@ impl Job {
     }
 
     fn connect(log: &Path, limit: Duration, start: impl FnOnce([OwnedFd; 3]) -> Result<Process>) -> Result<Self> {
+        interrupt::check()?;
         let stderr = File::create(log).doing(log.display())?;
         let pipe = || std::io::pipe().doing("making a pipe");
         let ((its_stdin, stdin), (stdout, its_stdout)) = (pipe()?, pipe()?);
@@ -119,6 +120,7 @@ impl Job {
         let name = names.join("' or '");
         let mut ended = None;
         loop {
+            interrupt::check()?;
             match self.answers.recv_timeout(POLL) {
                 Ok(answer) if names.iter().any(|&name| answer.fields["answer"] == name) => return Ok(answer),
                 Ok(answer) if answer.fields["answer"] == "busy" => continue,

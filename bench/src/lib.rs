@@ -10,6 +10,7 @@ mod demo;
 mod effects;
 mod endpoint;
 mod harness;
+mod interrupt;
 mod job;
 mod launcher;
 mod memory;

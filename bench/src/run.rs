@@ -12,10 +12,14 @@ use crate::harness::Bench;
 use crate::options::BenchArgs;
 use crate::report::{Report, Row};
 use crate::rig::Rig;
-use crate::{Result, say};
+use crate::{Result, interrupt, say};
 
 /// Runs the benchmark.
 pub fn bench(args: BenchArgs) -> Result<()> {
+    interrupt::deferring(|| run(args))
+}
+
+fn run(args: BenchArgs) -> Result<()> {
     let all = cases::all();
     if args.list {
         for case in &all {
@@ -42,6 +46,7 @@ pub fn bench(args: BenchArgs) -> Result<()> {
         obstacles.push(planned.err());
     }
     for (index, (case, obstacle)) in chosen.iter().zip(obstacles).enumerate() {
+        interrupt::check()?;
         bench.case = (index, case.name);
         match obstacle {
             Some(reason) => bench.add(Row { skipped: Some(reason), ..Row::default() }),
@@ -49,6 +54,7 @@ pub fn bench(args: BenchArgs) -> Result<()> {
         }
         bench.launcher.finish(index);
     }
+    interrupt::check()?;
     let outcome = bench.end();
     let Some((folder, json)) = args.charts.as_ref().zip(args.json.as_ref()) else { return outcome };
     let drawn = rig.run(Command::new(&args.python).arg(rig.path("charts.py")).arg(json).arg("--to").arg(folder));

@@ -1,11 +1,12 @@
 //! The demo, the benchmark and their workload.
 
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::support::{MIB, World, eventually, exit, number};
+use crate::support::{MIB, World, eventually, exit, number, signal};
 
 cases! {
     the_demo_verifies_and_quotes_no_simulated_speed: sim;
@@ -17,6 +18,7 @@ cases! {
     first_suspends_and_shared_weights_are_measured: sim;
     the_cost_is_measured_on_processes_of_every_kind: sim;
     a_hang_names_its_step_and_leaves_the_results_so_far: sim;
+    an_interrupted_benchmark_leaves_only_its_results: criu;
     the_async_checkpoint_is_timed_on_a_later_call_too: criu;
     another_binary_is_measured_beside_this_one: sim;
     ranks_are_left_alone_unless_doctor_rules_a_driver_restore_out: sim;
@@ -148,6 +150,26 @@ fn a_hang_names_its_step_and_leaves_the_results_so_far(world: World) {
     assert_eq!(outcome.status.code(), Some(exit::FAILED));
     let failure = results(&world)["rows"][1]["failure"].to_string();
     assert!(failure.contains("the undisturbed run: the workload did not answer 'work' in time"), "{failure}");
+}
+
+fn an_interrupted_benchmark_leaves_only_its_results(world: World) {
+    let (folder, named) = (world.path("folder"), world.path("pid"));
+    std::fs::create_dir(&folder).unwrap();
+    let python = fake_python(&world, &format!("[ $name = save ] && echo $$ >{} && exec sleep 100", named.display()));
+    let options = format!("--only snapshot,random --peers framework --stores {} {python}", folder.display());
+    for number in [libc::SIGINT, libc::SIGTERM] {
+        let running = world.begin(world.command(&bench_words(&world, &options)).env("TMPDIR", &folder));
+        let pid = || std::fs::read_to_string(&named).ok()?.trim().parse().ok();
+        eventually("the workload hangs", || pid().is_some());
+        let workload = gpunap_os::process::ProcessId::of(pid().unwrap()).unwrap();
+        assert_eq!(folder.read_dir().unwrap().count(), 2, "the scratch folder and a store");
+        signal(running.pid(), number);
+        assert_eq!(running.finish().status.signal(), Some(number));
+        assert!(!workload.is_alive() && folder.read_dir().unwrap().count() == 0);
+        let results = results(&world);
+        assert!(results["unfinished"]["step"] == "call 1 of 2" && results["rows"] == json!([]), "{results}");
+        std::fs::remove_file(&named).unwrap();
+    }
 }
 
 fn the_async_checkpoint_is_timed_on_a_later_call_too(world: World) {

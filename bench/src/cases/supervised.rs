@@ -16,7 +16,7 @@ use crate::launcher::{Role, Spec};
 use crate::options::Peer::Gpunap;
 use crate::report::Row;
 use crate::storage::{files, folder_in};
-use crate::{Doing, GIB, MIB, Result, command};
+use crate::{Doing, GIB, MIB, Result, command, interrupt};
 
 const SCRIPT: &str = "finetune.py";
 const KILLS: u32 = 3;
@@ -65,6 +65,7 @@ impl Run<'_> {
         self.bench.start_step(row, format_args!("waiting for {what}"));
         let deadline = Instant::now() + 2 * self.bench.rig.limit;
         loop {
+            interrupt::check()?;
             match (found(self), self.supervisor.ended()) {
                 (Some(found), _) => return Ok(found),
                 (None, Some(status)) => return Err(format!("the supervisor has ended ({status})")),
