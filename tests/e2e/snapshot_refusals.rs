@@ -19,6 +19,7 @@ cases! {
     a_job_whose_dump_fails_waits_for_the_keeper_s_copy: criu;
     a_failed_snapshot_and_a_switch_do_not_wait_for_each_other: criu;
     a_refusal_gives_back_the_pool_that_was_prepared: criu;
+    a_writer_that_is_soon_done_is_waited_for: criu;
     a_store_has_one_writer_and_is_private: criu;
     a_restore_needs_the_same_driver_and_gpu: criu;
     a_restore_needs_room_on_the_gpu: criu;
@@ -133,6 +134,17 @@ fn an_exclusive_gpu_is_named_and_the_job_runs_on(world: World) {
         job.cycle();
     }
     job.verify();
+}
+
+fn a_writer_that_is_soon_done_is_waited_for(world: World) {
+    let job = world.puppet("alloc 0 2M");
+    let site = Site::new(world);
+    let writer = gpunap_store::Store::open_for_writing(&site.store).unwrap();
+    let waiting = site.world.begin(&mut site.command(&format!("snapshot {} --to STORE", job.pid)));
+    std::thread::sleep(Duration::from_millis(500));
+    drop(writer);
+    waiting.finish().ok();
+    site.restore("").0.verify();
 }
 
 fn a_store_has_one_writer_and_is_private(world: World) {

@@ -3,6 +3,7 @@
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
+use std::time::{Duration, Instant};
 
 use gpunap_criu::Criu;
 use gpunap_protocol::{Failure, Kind, Result};
@@ -46,13 +47,22 @@ pub fn find_criu(host: &dyn Host) -> Result<Criu> {
     Ok(criu)
 }
 
-/// Opens or makes a store to add to. A writer starts by clearing up, which it must not do where others can write.
-pub fn open_writer(folder: &Path) -> Result<Writer> {
+/// Opens or makes a store to add to, and waits up to `patience` for another writer. A writer starts by clearing up,
+/// which it must not do where others can write.
+pub fn open_writer(folder: &Path, patience: Duration) -> Result<Writer> {
     let open = || {
         Store::open(folder).map_or(Ok(()), |store| store.check_private())?;
         Store::open_for_writing(folder).and_then(|writer| writer.check_private().map(|()| writer))
     };
-    open().map_err(store_failure)
+    let started = Instant::now();
+    loop {
+        match open().map_err(store_failure) {
+            Err(failure) if failure.kind == Kind::Busy && started.elapsed() < patience => {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Where a store keeps CRIU's log of the last dump and of the last restore that failed.

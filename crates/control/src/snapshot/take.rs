@@ -31,6 +31,9 @@ use crate::job::{DEFAULT_TIMEOUT, Job};
 use crate::recognise;
 use crate::report::{Report, merged, phases_line};
 
+/// How long a snapshot waits for its store. A supervisor has that while it records a job that has just started.
+const RECORDING: Duration = Duration::from_secs(2);
+
 /// How to take a snapshot.
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -87,11 +90,11 @@ impl Job {
         drop(Stall::begin(&job, options.timeout)?);
         let criu = find_criu(&*self.host)?;
         let Some(remote) = bucket::writer(&self.host, folder, true)? else {
-            let writer = open_writer(folder)?;
+            let writer = open_writer(folder, RECORDING)?;
             record::check_owner(&writer, job.pid())?;
             return take(&job, &criu, &writer, options, &|| Ok(()));
         };
-        let (writer, uploaded) = (open_writer(remote.store().path())?, Cell::new(Moved::default()));
+        let (writer, uploaded) = (open_writer(remote.store().path(), RECORDING)?, Cell::new(Moved::default()));
         record::check_owner(remote.store(), job.pid())?;
         let count = |moved| uploaded.set(uploaded.get() + moved);
         // A container ends with its job, and takes this command and the local copy along. So `stop` uploads first.

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use gpunap_protocol::{Failure, Kind, Result};
 use gpunap_s3::Sender;
@@ -43,12 +43,12 @@ impl Claim {
         let settings = bucket::settings(host, folder)?.map(|settings| settings.cancelled_by(is_warned.clone()));
         let remote = settings.map(|it| gpunap_s3::Writer::open(&it, true)).transpose().map_err(store_failure)?;
         if remote.is_none() && Store::open(folder).is_err() {
-            drop(writer(folder, patience)?);
+            drop(open_writer(folder, patience)?);
         }
         let store = remote.as_ref().map_or_else(|| open_private(host, folder), |remote| Ok(remote.store().clone()))?;
         let taken = || Kind::Busy.because(format_args!("another `gpunap run` is using {}", folder.display()));
         let _lock = Store::lock_for_supervisor(store.path()).map_err(store_failure)?.ok_or_else(taken)?;
-        let writer = writer(store.path(), patience)?;
+        let writer = open_writer(store.path(), patience)?;
         let has_snapshots = !store.ids().map_err(store_failure)?.is_empty();
         let found = match Record::of(&store) {
             Err(failure) if failure.kind == Kind::Damaged => {
@@ -72,7 +72,7 @@ impl Claim {
 
     /// The store's writer. Hold it only while needed, so that `gpunap snapshot` can add to the same store.
     pub fn writer(&self) -> Result<Writer> {
-        writer(self.store.path(), self.patience)
+        open_writer(self.store.path(), self.patience)
     }
 
     /// Makes the record durable.
@@ -133,18 +133,6 @@ impl Claim {
     pub fn was_stopped(&self, before: Option<u64>) -> bool {
         let id = self.store.ids().unwrap_or_default().pop().filter(|&id| Some(id) > before);
         id.and_then(|id| Metadata::parse(self.store.snapshot(id).ok()?.metadata()).ok()).is_some_and(|it| it.stop)
-    }
-}
-
-fn writer(folder: &Path, patience: Duration) -> Result<Writer> {
-    let started = Instant::now();
-    loop {
-        match open_writer(folder) {
-            Err(failure) if failure.kind == Kind::Busy && started.elapsed() < patience => {
-                std::thread::sleep(Duration::from_millis(20));
-            }
-            outcome => return outcome,
-        }
     }
 }
 
