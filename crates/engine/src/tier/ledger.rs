@@ -3,11 +3,11 @@
 //! Each pool fills slabs of its own, so that its end empties whole slabs. A chunk that it has offered is listed by its
 //! fingerprint, and other pools may then hold it too. Such a chunk never changes, and stays until its last holder lets go.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use gpunap_chunk::{ChunkRef, Extent, Fingerprint, GRAIN, Result};
 
+use super::listing::Listing;
 use super::space::{Space, vacancies};
 
 /// A pool's number in its heap.
@@ -25,18 +25,11 @@ struct Slab {
     held: BTreeMap<PoolId, u64>,
 }
 
-struct Listed {
-    at: Extent,
-    holds: u64,
-}
-
 #[derive(Default)]
 pub(crate) struct Ledger {
     accounts: BTreeMap<PoolId, Account>,
     slabs: BTreeMap<u16, Slab>,
-    listed: HashMap<Fingerprint, Listed>,
-    /// How many chunks have ever been listed.
-    listings: u64,
+    listed: Listing,
     last_id: PoolId,
 }
 
@@ -51,6 +44,7 @@ impl Ledger {
     pub(super) fn leave(&mut self, id: PoolId) -> Vec<u16> {
         let Some(Account { mut space, .. }) = self.accounts.remove(&id) else { return Vec::new() };
         let empty = space.trim(0, usize::MAX);
+        self.listed.prune();
         for (&number, slab) in self.slabs.iter_mut().filter(|(_, slab)| slab.owner == id) {
             let holders = slab.held.iter().filter(|(holder, _)| self.accounts.contains_key(holder));
             if let Some((&heir, _)) = holders.max_by_key(|(_, bytes)| **bytes) {
@@ -65,8 +59,9 @@ impl Ledger {
         self.accounts.len() > 1
     }
 
+    /// How many chunks have ever been listed.
     pub(crate) fn listings(&self) -> u64 {
-        self.listings
+        self.listed.added()
     }
 
     /// The slabs of a pool that has joined and not left.
@@ -99,41 +94,32 @@ impl Ledger {
 
     /// Has a pool hold each of these chunks that is listed.
     pub(super) fn find(&mut self, id: PoolId, wanted: &[Fingerprint]) -> Vec<Option<Extent>> {
-        let mut hold = |fingerprint| {
-            let listed = self.listed.get_mut(fingerprint)?;
-            listed.holds += 1;
-            Some(listed.at)
-        };
-        let found: Vec<_> = wanted.iter().map(&mut hold).collect();
+        let found: Vec<_> = wanted.iter().map(|fingerprint| self.listed.hold(fingerprint)).collect();
         self.count(id, &found.iter().flatten().copied().collect::<Vec<_>>(), 1);
         found
     }
 
     /// Whether an equal chunk is listed that lies elsewhere.
     pub(crate) fn has_twin(&self, chunk: &ChunkRef) -> bool {
-        chunk.at.is_some_and(|at| self.listed.get(&chunk.fingerprint).is_some_and(|listed| listed.at != at))
+        chunk.at.is_some_and(|at| self.listed.find(&chunk.fingerprint).is_some_and(|listed| listed != at))
     }
 
     /// Lists those of a pool's chunks that have no equal there.
     pub(crate) fn list(&mut self, chunks: &[ChunkRef]) {
-        for &ChunkRef { fingerprint, at } in chunks.iter().filter(|it| it.fingerprint != Fingerprint::UNKNOWN) {
-            if let (Some(at), Entry::Vacant(entry)) = (at, self.listed.entry(fingerprint)) {
-                entry.insert(Listed { at, holds: 1 });
-                self.listings += 1;
-            }
-        }
+        self.listed.add(chunks);
     }
 
     /// Whether a pool may overwrite a chunk of its: it lies in its own slab and has no other holder. It is not listed then.
     pub(super) fn own(&mut self, id: PoolId, chunk: &ChunkRef) -> bool {
         let is_own = |at: Extent| self.slabs.get(&at.segment).is_some_and(|slab| slab.owner == id);
-        chunk.at.is_some_and(is_own) && self.listing(chunk).is_none_or(|listed| listed.holds == 1) && self.let_go(chunk)
+        chunk.at.is_some_and(is_own) && self.listed.withdraw(chunk)
     }
 
     /// Ends a pool's hold on chunks, and frees those that have no other holder.
     pub(super) fn release(&mut self, id: PoolId, chunks: &[ChunkRef]) {
         self.count(id, &chunks.iter().filter_map(|chunk| chunk.at).collect::<Vec<_>>(), -1);
-        let freed: Vec<Extent> = chunks.iter().filter_map(|chunk| chunk.at.filter(|_| self.let_go(chunk))).collect();
+        let freed: Vec<Extent> =
+            chunks.iter().filter_map(|chunk| chunk.at.filter(|_| self.listed.let_go(chunk))).collect();
         for run in freed.chunk_by(|at, next| at.segment == next.segment) {
             let owner = self.slabs.get(&run[0].segment).and_then(|slab| self.accounts.get_mut(&slab.owner));
             owner.into_iter().for_each(|owner| owner.space.give(run));
@@ -168,17 +154,6 @@ impl Ledger {
         })
     }
 
-    fn listing(&mut self, chunk: &ChunkRef) -> Option<&mut Listed> {
-        self.listed.get_mut(&chunk.fingerprint).filter(|listed| Some(listed.at) == chunk.at)
-    }
-
-    /// Ends one hold on a chunk, and returns whether that was the last.
-    fn let_go(&mut self, chunk: &ChunkRef) -> bool {
-        let Some(listed) = self.listing(chunk) else { return true };
-        listed.holds -= 1;
-        listed.holds == 0 && self.listed.remove(&chunk.fingerprint).is_some()
-    }
-
     fn count(&mut self, id: PoolId, extents: &[Extent], sign: i64) {
         for run in extents.chunk_by(|at, next| at.segment == next.segment) {
             let Some(Slab { held, .. }) = self.slabs.get_mut(&run[0].segment) else { continue };
@@ -193,6 +168,8 @@ impl Ledger {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashMap;
+
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 

@@ -4,6 +4,7 @@ mod disk;
 mod heap;
 mod ledger;
 mod limit;
+mod listing;
 mod memory_file;
 mod pool;
 mod shared_index;
