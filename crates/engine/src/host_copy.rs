@@ -112,15 +112,15 @@ impl HostCopy<Pool> {
 
     /// A value that changes whenever a pool in its heap offers a chunk.
     pub fn listings(&self) -> Listings {
-        Listings(self.tier.heap.ledger().listings())
+        Listings(self.tier.heap.listing().added())
     }
 
     fn merge(&mut self) -> gpunap_chunk::Result<()> {
         let before = self.retired.len();
         for chunks in self.index.buffers.values_mut().flat_map(|chunks| chunks.chunks_mut(crate::GROUP)) {
-            let ledger = self.tier.heap.ledger();
-            let twins: Vec<&mut ChunkRef> = chunks.iter_mut().filter(|chunk| ledger.has_twin(chunk)).collect();
-            drop(ledger);
+            let listing = self.tier.heap.listing();
+            let twins: Vec<&mut ChunkRef> = chunks.iter_mut().filter(|chunk| listing.has_twin(chunk)).collect();
+            drop(listing);
             let found = self.tier.find(&twins.iter().map(|chunk| chunk.fingerprint).collect::<Vec<_>>());
             for (chunk, at) in twins.into_iter().zip(found).filter(|(_, at)| at.is_some()) {
                 self.retired.push(std::mem::replace(chunk, ChunkRef { at, ..*chunk }));
@@ -131,7 +131,7 @@ impl HostCopy<Pool> {
 
     fn list(&mut self) {
         let groups = self.index.buffers.values().flat_map(|chunks| chunks.chunks(crate::GROUP));
-        groups.for_each(|chunks| self.tier.heap.ledger().list(chunks));
+        groups.for_each(|chunks| self.tier.heap.listing().add(chunks));
         self.is_offered = true;
     }
 }

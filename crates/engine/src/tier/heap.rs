@@ -9,6 +9,7 @@ use gpunap_os::region::Region;
 
 use super::ledger::Ledger;
 use super::limit::no_memory;
+use super::listing::Listing;
 use super::memory_file;
 use super::shared_index::Form;
 use super::space::{SLAB, punch};
@@ -73,6 +74,8 @@ pub struct Heap {
     pub(super) form: Form,
     slabs: RwLock<Vec<Option<Arc<Slab>>>>,
     ledger: Mutex<Ledger>,
+    /// It has a lock of its own, since listing a save takes long and loads need the ledger. Whoever needs both takes this first.
+    listing: Mutex<Listing>,
     /// Held by a pool from when it looks for its chunks' equals until it has offered the rest.
     turn: Mutex<()>,
 }
@@ -89,7 +92,8 @@ impl Heap {
     }
 
     pub(super) fn new(file: Option<File>, form: Form) -> Arc<Self> {
-        Arc::new(Self { file, form, slabs: RwLock::default(), ledger: Mutex::default(), turn: Mutex::default() })
+        let (slabs, ledger, listing, turn) = Default::default();
+        Arc::new(Self { file, form, slabs, ledger, listing, turn })
     }
 
     pub(crate) fn turn(&self) -> MutexGuard<'_, ()> {
@@ -98,6 +102,10 @@ impl Heap {
 
     pub(crate) fn ledger(&self) -> MutexGuard<'_, Ledger> {
         lock(&self.ledger)
+    }
+
+    pub(crate) fn listing(&self) -> MutexGuard<'_, Listing> {
+        lock(&self.listing)
     }
 
     /// Has the file reach to the end of a slab. It never shrinks, since others have it mapped.

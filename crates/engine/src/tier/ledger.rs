@@ -29,7 +29,6 @@ struct Slab {
 pub(crate) struct Ledger {
     accounts: BTreeMap<PoolId, Account>,
     slabs: BTreeMap<u16, Slab>,
-    listed: Listing,
     last_id: PoolId,
 }
 
@@ -44,7 +43,6 @@ impl Ledger {
     pub(super) fn leave(&mut self, id: PoolId) -> Vec<u16> {
         let Some(Account { mut space, .. }) = self.accounts.remove(&id) else { return Vec::new() };
         let empty = space.trim(0, usize::MAX);
-        self.listed.prune();
         for (&number, slab) in self.slabs.iter_mut().filter(|(_, slab)| slab.owner == id) {
             let holders = slab.held.iter().filter(|(holder, _)| self.accounts.contains_key(holder));
             if let Some((&heir, _)) = holders.max_by_key(|(_, bytes)| **bytes) {
@@ -57,11 +55,6 @@ impl Ledger {
 
     pub(crate) fn has_others(&self) -> bool {
         self.accounts.len() > 1
-    }
-
-    /// How many chunks have ever been listed.
-    pub(crate) fn listings(&self) -> u64 {
-        self.listed.added()
     }
 
     /// The slabs of a pool that has joined and not left.
@@ -93,33 +86,22 @@ impl Ledger {
     }
 
     /// Has a pool hold each of these chunks that is listed.
-    pub(super) fn find(&mut self, id: PoolId, wanted: &[Fingerprint]) -> Vec<Option<Extent>> {
-        let found: Vec<_> = wanted.iter().map(|fingerprint| self.listed.hold(fingerprint)).collect();
+    pub(super) fn find(&mut self, listing: &mut Listing, id: PoolId, wanted: &[Fingerprint]) -> Vec<Option<Extent>> {
+        let found: Vec<_> = wanted.iter().map(|fingerprint| listing.hold(fingerprint)).collect();
         self.count(id, &found.iter().flatten().copied().collect::<Vec<_>>(), 1);
         found
     }
 
-    /// Whether an equal chunk is listed that lies elsewhere.
-    pub(crate) fn has_twin(&self, chunk: &ChunkRef) -> bool {
-        chunk.at.is_some_and(|at| self.listed.find(&chunk.fingerprint).is_some_and(|listed| listed != at))
-    }
-
-    /// Lists those of a pool's chunks that have no equal there.
-    pub(crate) fn list(&mut self, chunks: &[ChunkRef]) {
-        self.listed.add(chunks);
-    }
-
     /// Whether a pool may overwrite a chunk of its: it lies in its own slab and has no other holder. It is not listed then.
-    pub(super) fn own(&mut self, id: PoolId, chunk: &ChunkRef) -> bool {
+    pub(super) fn own(&mut self, listing: &mut Listing, id: PoolId, chunk: &ChunkRef) -> bool {
         let is_own = |at: Extent| self.slabs.get(&at.segment).is_some_and(|slab| slab.owner == id);
-        chunk.at.is_some_and(is_own) && self.listed.withdraw(chunk)
+        chunk.at.is_some_and(is_own) && listing.withdraw(chunk)
     }
 
     /// Ends a pool's hold on chunks, and frees those that have no other holder.
-    pub(super) fn release(&mut self, id: PoolId, chunks: &[ChunkRef]) {
+    pub(super) fn release(&mut self, listing: &mut Listing, id: PoolId, chunks: &[ChunkRef]) {
         self.count(id, &chunks.iter().filter_map(|chunk| chunk.at).collect::<Vec<_>>(), -1);
-        let freed: Vec<Extent> =
-            chunks.iter().filter_map(|chunk| chunk.at.filter(|_| self.listed.let_go(chunk))).collect();
+        let freed: Vec<Extent> = chunks.iter().filter_map(|chunk| chunk.at.filter(|_| listing.let_go(chunk))).collect();
         for run in freed.chunk_by(|at, next| at.segment == next.segment) {
             let owner = self.slabs.get(&run[0].segment).and_then(|slab| self.accounts.get_mut(&slab.owner));
             owner.into_iter().for_each(|owner| owner.space.give(run));
@@ -181,6 +163,7 @@ mod tests {
     #[derive(Default)]
     struct Model {
         ledger: Ledger,
+        listing: Listing,
         pools: Vec<(PoolId, Vec<ChunkRef>)>,
         written: HashMap<(u16, u64), Fingerprint>,
     }
@@ -188,13 +171,13 @@ mod tests {
     impl Model {
         /// As a save does it.
         fn store(&mut self, pool: usize, chunk: usize, contents: u64) {
-            let (ledger, (id, chunks)) = (&mut self.ledger, &mut self.pools[pool]);
+            let (ledger, listing, (id, chunks)) = (&mut self.ledger, &mut self.listing, &mut self.pools[pool]);
             let (old, fingerprint) = (chunks[chunk], Fingerprint([contents; 4]));
-            let found = ledger.find(*id, &[fingerprint])[0];
+            let found = ledger.find(listing, *id, &[fingerprint])[0];
             let mut taken: Vec<_> =
-                found.or(old.at.filter(|_| found.is_none() && ledger.own(*id, &old))).into_iter().collect();
+                found.or(old.at.filter(|_| found.is_none() && ledger.own(listing, *id, &old))).into_iter().collect();
             if found.is_some() || taken.is_empty() {
-                ledger.release(*id, &[old]);
+                ledger.release(listing, *id, &[old]);
             }
             ledger.take(*id, &[1024], &mut taken);
             if taken.is_empty() {
@@ -223,7 +206,8 @@ mod tests {
         /// Ends a pool, and has a new one take its place.
         fn end(&mut self, pool: usize) {
             let (id, chunks) = std::mem::replace(&mut self.pools[pool], (self.ledger.join(), vec![ChunkRef::ZERO; 6]));
-            self.ledger.release(id, &chunks);
+            self.ledger.release(&mut self.listing, id, &chunks);
+            self.listing.prune();
             let numbers = self.ledger.leave(id);
             self.remove(numbers);
         }
@@ -242,7 +226,7 @@ mod tests {
                 match step {
                     0 => model.end(pool),
                     1 => model.trim(model.pools[pool].0),
-                    2..5 => model.ledger.list(&model.pools[pool].1),
+                    2..5 => model.listing.add(&model.pools[pool].1),
                     _ => model.store(pool, chunk, contents),
                 }
                 for chunk in model.pools.iter().flat_map(|(_, chunks)| chunks) {
@@ -251,7 +235,7 @@ mod tests {
                 }
             }
             (0..3).for_each(|pool| model.end(pool));
-            prop_assert!(model.ledger.slabs.is_empty() && model.ledger.listed.is_empty());
+            prop_assert!(model.ledger.slabs.is_empty() && model.listing.is_empty());
         }
     }
 
@@ -261,9 +245,9 @@ mod tests {
         model.pools = (0..2).map(|_| (model.ledger.join(), vec![ChunkRef::ZERO])).collect();
         for pool in 0..2 {
             model.store(pool, 0, 7);
-            model.ledger.list(&model.pools[pool].1);
+            model.listing.add(&model.pools[pool].1);
         }
-        model.pools.iter().for_each(|(id, chunks)| model.ledger.release(*id, chunks));
+        model.pools.iter().for_each(|(id, chunks)| model.ledger.release(&mut model.listing, *id, chunks));
         assert_eq!([1, 2].map(|id| model.ledger.leave(id)), [vec![0], vec![]]);
     }
 
@@ -272,7 +256,7 @@ mod tests {
         let mut model = Model::default();
         model.pools = (0..2).map(|_| (model.ledger.join(), vec![ChunkRef::ZERO])).collect();
         model.store(0, 0, 7);
-        model.ledger.list(&model.pools[0].1);
+        model.listing.add(&model.pools[0].1);
         model.ledger.set_direct(2, true);
         assert!(!model.ledger.is_used_directly(0));
         model.store(1, 0, 7);

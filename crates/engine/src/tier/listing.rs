@@ -17,22 +17,27 @@ struct Listed {
 }
 
 #[derive(Default)]
-pub(super) struct Listing {
+pub(crate) struct Listing {
     /// By place: the offset in the heap.
     chunks: BTreeMap<u64, Listed>,
     /// An entry counts only while `chunks` agrees.
     places: HashMap<Fingerprint, u64>,
-    /// How many chunks have ever been listed.
     added: u64,
 }
 
 impl Listing {
-    pub(super) fn added(&self) -> u64 {
+    /// How many chunks have ever been listed.
+    pub(crate) fn added(&self) -> u64 {
         self.added
     }
 
+    /// Whether an equal chunk is listed that lies elsewhere.
+    pub(crate) fn has_twin(&self, chunk: &ChunkRef) -> bool {
+        chunk.at.is_some_and(|at| self.find(&chunk.fingerprint).is_some_and(|listed| listed != at))
+    }
+
     /// Where the listed chunk with this fingerprint lies.
-    pub(super) fn find(&self, fingerprint: &Fingerprint) -> Option<Extent> {
+    fn find(&self, fingerprint: &Fingerprint) -> Option<Extent> {
         let listed = self.chunks.get(self.places.get(fingerprint)?)?;
         (listed.fingerprint == *fingerprint).then_some(listed.at)
     }
@@ -45,7 +50,7 @@ impl Listing {
     }
 
     /// Lists those of these chunks that have no equal there. Each has one holder.
-    pub(super) fn add(&mut self, chunks: &[ChunkRef]) {
+    pub(crate) fn add(&mut self, chunks: &[ChunkRef]) {
         self.prune();
         let known = chunks.iter().filter(|chunk| chunk.fingerprint != Fingerprint::UNKNOWN);
         for (fingerprint, at) in known.filter_map(|chunk| Some((chunk.fingerprint, chunk.at?))) {

@@ -245,16 +245,18 @@ impl Tier for Pool {
     }
 
     fn find(&self, wanted: &[Fingerprint]) -> Vec<Option<Extent>> {
-        self.heap.ledger().find(self.id, wanted)
+        let mut listing = self.heap.listing();
+        self.heap.ledger().find(&mut listing, self.id, wanted)
     }
 
     fn own(&self, chunks: &[ChunkRef]) -> Vec<bool> {
-        let mut ledger = self.heap.ledger();
-        chunks.iter().map(|chunk| ledger.own(self.id, chunk)).collect()
+        let (mut listing, mut ledger) = (self.heap.listing(), self.heap.ledger());
+        chunks.iter().map(|chunk| ledger.own(&mut listing, self.id, chunk)).collect()
     }
 
     fn release(&self, chunks: &[ChunkRef]) {
-        self.heap.ledger().release(self.id, chunks);
+        let mut listing = self.heap.listing();
+        self.heap.ledger().release(&mut listing, self.id, chunks);
     }
 
     fn publish(&self, index: &ChunkIndex) -> chunk::Result<()> {
@@ -274,6 +276,7 @@ impl Tier for Pool {
 /// Chunks that it still holds stay as they are, for whoever has its files.
 impl Drop for Pool {
     fn drop(&mut self) {
+        self.heap.listing().prune();
         let empty = self.heap.ledger().leave(self.id);
         empty.into_iter().for_each(|number| self.heap.remove(number));
     }
@@ -308,6 +311,18 @@ mod tests {
         at.into_iter().for_each(|at| pool.release(&[ChunkRef { at: Some(at), ..ChunkRef::ZERO }]));
         pool.shrink();
         assert_eq!((pool.host_bytes(), taken(&pool)), (0, 0));
+    }
+
+    #[test]
+    fn what_a_load_asks_of_a_pool_does_not_wait_for_a_neighbour_that_lists_its_chunks() {
+        let heap = Heap::plain().unwrap();
+        let (mut pool, (tell, told)) = (Pool::shared(heap.clone(), None).unwrap(), std::sync::mpsc::channel());
+        let _listing = heap.listing();
+        std::thread::spawn(move || {
+            pool.go_indirect();
+            tell.send([pool.unpinned_bytes(), pool.spare_bytes(), pool.host_bytes(), pool.borrowed_and_lent().0])
+        });
+        assert_eq!(told.recv_timeout(std::time::Duration::from_secs(30)), Ok([0; 4]));
     }
 
     #[test]
